@@ -1,0 +1,95 @@
+// Attention over a paged cache. docs/cpp.md walks through a plan's life cycle.
+#pragma once
+
+#include <latens/cache.h>
+#include <latens/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace latens {
+
+enum class Backend : std::uint8_t { kAuto, kCpu, kPortable, kSm90, kSm100 };
+
+// What changes once a step. All int32.
+struct Batch {
+  Tensor page_table;      // [B, max_pages]
+  Tensor kv_lens;         // [B], counting the new tokens
+  Tensor query_starts{};  // [B + 1]; without it each request has T / B tokens
+};
+
+// What changes once a layer.
+struct Operands {
+  Tensor q;         // [T, H, D], or its latent part where `q_rope` is given
+  Tensor q_rope{};  // [T, H, rope_dim]
+  Cache cache;
+  std::optional<float> scale{};  // needed to run: no default suits both MLA and per-head attention
+  Tensor out{};                  // [T, H, value dim], of q's type or float32
+  Tensor lse{};                  // float32 [T, H]; may be left out
+};
+
+struct PlanOptions {
+  bool causal = true;
+  std::optional<int> max_query_len{};
+  std::vector<int> splits{};  // none: automatic; one: for all requests; else one per request
+  bool invariant = false;
+  Backend backend = Backend::kAuto;
+};
+
+// Memory on the cache's device, aligned to 16 bytes. It may hold anything at first.
+struct Workspace {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+// How the main kernel fills the device. On the CPU, a block is a thread.
+struct Occupancy {
+  int blocks = 0;
+  int blocks_per_sm = 0;
+  int threads_per_block = 0;
+  std::size_t shared_bytes = 0;
+};
+
+class LATENS_API Plan {
+ public:
+  // Why the constructor would refuse, or nothing if it would not.
+  static std::optional<std::string> why_not(const Operands& operands, const Batch& batch,
+                                            const PlanOptions& options = {});
+
+  // Chooses kernels from types, shapes and strides, which become capacities. Reads no tensor.
+  Plan(const Operands& operands, const Batch& batch, const PlanOptions& options = {});
+  Plan(Plan&&) noexcept;
+  Plan& operator=(Plan&&) noexcept;
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
+  ~Plan();
+
+  [[nodiscard]] std::size_t workspace_size() const;
+  [[nodiscard]] Occupancy occupancy() const;
+  [[nodiscard]] std::vector<std::string> kernels() const;
+
+  // Binds a workspace, which must outlive the plan's work, and plans the first step.
+  void initialize(Workspace workspace, const Batch& batch, Stream stream = nullptr);
+  // Plans a step on the device. Copies what it needs, and accepts a smaller batch.
+  void update(const Batch& batch, Stream stream = nullptr);
+  void run(const Operands& operands, Stream stream = nullptr) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Plans and runs in one call. The workspace needs Plan(operands, batch, options).workspace_size() bytes.
+LATENS_API void attention(const Operands& operands, const Batch& batch, const PlanOptions& options,
+                          Workspace workspace, Stream stream = nullptr);
+
+// Combines partial results, each [T, H, D] with its float32 [T, H], in the order given.
+LATENS_API void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Tensor& out,
+                      const Tensor& lse, Stream stream = nullptr);
+
+}  // namespace latens

@@ -1,0 +1,55 @@
+// Paged caches, as views of the caller's memory. docs/formats.md gives the bytes.
+#pragma once
+
+#include <latens/tensor.h>
+
+#include <cstdint>
+#include <variant>
+
+namespace latens {
+
+enum class Format : std::uint8_t { kBF16, kFP16, kFP32, kFP8, kFP8Block, kNVFP4 };
+
+// How NVFP4 block scales are chosen.
+enum class Method : std::uint8_t { kSearch, kNearest };
+
+// A number, or a float32 tensor on the cache's device, which a captured graph sees change.
+struct Scale {
+  float value = 1.0F;
+  Tensor tensor{};  // [1], or [kv_heads]
+};
+
+struct MLACache {
+  Tensor data;  // [pages, page_size, record]
+  Format format = Format::kBF16;
+  int latent_dim = 512;
+  int rope_dim = 64;
+  Scale scale{};
+};
+
+struct KVCache {
+  Tensor k;  // [pages, page_size, kv_heads, dim], with dim / 2 bytes in NVFP4
+  Tensor v;  // not given in a cache of keys alone
+  Format format = Format::kBF16;
+  Tensor k_block_scales{};
+  Tensor v_block_scales{};
+  Scale k_scale{};
+  Scale v_scale{};
+  bool interleaved_v_scales = false;
+};
+
+using Cache = std::variant<MLACache, KVCache>;
+
+// The bytes that one token takes in an MLA cache.
+LATENS_API std::int64_t mla_record_bytes(Format format, int latent_dim = 512, int rope_dim = 64);
+
+// Quantizes (latent [T, L], rope [T, R]) or (k, v [T, kv_heads, dim]) into `slots`, int32 or int64 [T].
+// A slot is page * page_size + offset, and a negative one is skipped.
+LATENS_API void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& slots,
+                       Method method = Method::kSearch, Stream stream = nullptr);
+
+// Writes what the cache holds at `slots` to float32 `a` and `b`.
+LATENS_API void read(const Cache& cache, const Tensor& slots, const Tensor& a, const Tensor& b,
+                     Stream stream = nullptr);
+
+}  // namespace latens

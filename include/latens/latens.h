@@ -1,0 +1,7 @@
+// The whole public API. It needs no Python, torch or CUDA header.
+#pragma once
+
+#include <latens/attention.h>
+#include <latens/cache.h>
+#include <latens/error.h>
+#include <latens/tensor.h>

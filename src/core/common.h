@@ -1,0 +1,56 @@
+// The few words that host and device code share.
+#pragma once
+
+#include <latens/tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define LATENS_HD __host__ __device__ __forceinline__
+#else
+// Always inlined, so that no copy built for one CPU instruction set is linked into another.
+#define LATENS_HD inline __attribute__((always_inline))
+#endif
+
+namespace latens {
+
+using std::int64_t;
+using std::uint16_t;
+using std::uint32_t;
+using std::uint64_t;
+using std::uint8_t;
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+template <class T>
+LATENS_HD constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+LATENS_HD constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+LATENS_HD constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kInt64 ? 8 : 1;
+}
+
+// A checked [tokens, heads, dim] tensor whose last axis is dense. Strides are in bytes.
+struct Rows {
+  std::byte* data = nullptr;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] LATENS_HD std::byte* at(int64_t token, int head) const {
+    return data + token * token_stride + head * head_stride;
+  }
+};
+
+}  // namespace latens

@@ -1,0 +1,15 @@
+// The Hopper backend. This header needs no CUDA.
+#pragma once
+
+#include <span>
+
+#include "schedule/kernel.h"
+
+namespace latens::sm90 {
+
+// Why no kernel here takes the problem, or null if one does.
+const char* why_not(const Problem& problem);
+
+std::span<const AttentionKernel> attention_kernels();
+
+}  // namespace latens::sm90
