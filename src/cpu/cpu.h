@@ -1,0 +1,22 @@
+// The CPU backend. Arguments are already checked, and work is shared among OpenMP's threads.
+#pragma once
+
+#include <span>
+
+#include "formats/transfer.h"
+#include "schedule/kernel.h"
+#include "schedule/merge.h"
+
+namespace latens::cpu {
+
+// "avx512", "avx2" or "baseline": the best that the processor has and LATENS_CPU_ISA allows.
+const char* instruction_set();
+
+// Unlike a GPU kernel's, their `run` also merges the splits.
+std::span<const AttentionKernel> attention_kernels();
+
+void append(const Transfer& transfer, Method method);
+void read(const Transfer& transfer);
+void merge(const Merge& merge);
+
+}  // namespace latens::cpu

@@ -1,0 +1,20 @@
+// The kernels that run on sm_80 and later. This header needs no CUDA.
+// Arguments are already checked, and the tensors' device is current.
+#pragma once
+
+#include <span>
+
+#include "formats/transfer.h"
+#include "schedule/kernel.h"
+#include "schedule/merge.h"
+
+namespace latens::portable {
+
+// They take key and value dimensions in multiples of 16 up to 576, and BF16 or FP16 queries.
+std::span<const AttentionKernel> attention_kernels();
+
+void append(const Transfer& transfer, Method method, Stream stream);
+void read(const Transfer& transfer, Stream stream);
+void merge(const Merge& merge, Stream stream);
+
+}  // namespace latens::portable
