@@ -1,7 +1,7 @@
 // One checked append or read, as every backend receives it.
 #pragma once
 
-#include "formats/cache_view.h"
+#include "formats/plane.h"
 
 namespace latens {
 
@@ -27,6 +27,15 @@ struct Transfer {
   Rows b;
   Slots slots;
   int64_t tokens = 0;
+
+  // Finds a token's slot, and says whether the cache has it.
+  LATENS_HD bool locate(int64_t token, Place& place) const {
+    const int64_t slot = slots.at(token);
+    if (slot < 0 || slot >= int64_t{cache.num_pages} * cache.page_size) return false;
+    place.page = static_cast<int>(slot / cache.page_size);
+    place.offset = static_cast<int>(slot % cache.page_size);
+    return true;
+  }
 };
 
 }  // namespace latens

@@ -1,0 +1,110 @@
+// Decodes and encodes the runs of a cache's rows, in every format.
+#pragma once
+
+#include "formats/cache_view.h"
+#include "formats/fp8_block.h"
+#include "formats/nvfp4.h"
+
+namespace latens {
+
+// One token and head.
+struct Place {
+  int page;
+  int offset;
+  int head;
+};
+
+LATENS_HD std::byte* codes_at(const Plane& plane, Place place) {
+  return plane.codes.at(place.page, place.offset, place.head);
+}
+
+// Where the E4M3 scale of an NVFP4 row's `block` lies.
+LATENS_HD std::byte* nvfp4_scale_at(const Plane& plane, Place place, int block) {
+  const int blocks = plane.dim / nvfp4::kBlock;
+  if (plane.order == ScaleOrder::kQuarters) block = (blocks / 4) * (block % 4) + block / 4;
+  if (plane.order == ScaleOrder::kTokenQuads) {
+    // The order counts through a page's scales as if its tokens were adjacent, which they need not be.
+    const int in_quad = 4 * block + place.offset % 4;
+    place.offset = place.offset / 4 * 4 + in_quad / blocks;
+    block = in_quad % blocks;
+  }
+  return plane.scales.at(place.page, place.offset, place.head) + block;
+}
+
+// Where the float32 scale of an fp8_block row's `block` lies.
+LATENS_HD std::byte* fp8_scale_at(const Plane& plane, Place place, int block) {
+  return plane.scales.at(place.page, place.offset, place.head) + block * sizeof(float);
+}
+
+LATENS_HD float fp8_scale(const Plane& plane, Place place, int block) {
+  return Pack<float, 1>::load(fp8_scale_at(plane, place, block)).at[0];
+}
+
+// code * block scale for the run that starts at `first`. The global scale is left to the caller.
+LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
+  const std::byte* row = codes_at(plane, place);
+  const int count = run_length(first, plane.dim);
+  switch (plane.format) {
+    case Format::kBF16:
+      return load_run<BF16>(row, first, count);
+    case Format::kFP16:
+      return load_run<FP16>(row, first, count);
+    case Format::kFP32:
+      return load_run<FP32>(row, first, count);
+    case Format::kNVFP4:
+      return nvfp4::decode(nvfp4::Codes::load(row + first / 2),
+                           static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
+    default:
+      return load_run<E4M3>(row, first, count) *
+             (plane.format == Format::kFP8Block ? fp8_scale(plane, place, first / plane.block) : 1.0F);
+  }
+}
+
+// A row that is to be encoded, in BF16, FP16 or float32.
+struct Source {
+  const std::byte* row;
+  DType dtype;
+  Method method;
+  bool mla;
+};
+
+// Every run of a block finds the block's scale for itself, so that runs need nothing of each other.
+LATENS_HD float choose_fp8_scale(const Plane& plane, const Source& source, int block, float global) {
+  float largest = 0.0F;
+  for (int first = block * plane.block; first < (block + 1) * plane.block; first += kRun) {
+    largest = at_least(largest_magnitude(load_run(source.row, source.dtype, first, plane.dim)), largest);
+  }
+  return source.mla ? fp8_block::mla_scale(largest / global) : fp8_block::key_scale(largest / global);
+}
+
+LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
+  const Run values = load_run(source.row, source.dtype, first, plane.dim);
+  const int count = run_length(first, plane.dim);
+  std::byte* row = codes_at(plane, place);
+  float divisor = plane.global.of(place.head);
+  if (plane.format == Format::kNVFP4) {
+    const uint8_t scale = nvfp4::choose_scale(values, divisor, source.method);
+    nvfp4::encode(values, scale, divisor).store(row + first / 2);
+    *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
+    return;
+  }
+  if (plane.format == Format::kFP8Block) {
+    const int block = first / plane.block;
+    const Pack<float, 1> scale{{choose_fp8_scale(plane, source, block, divisor)}};
+    if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, block));
+    divisor *= scale.at[0];
+  }
+  const Run scaled = values / divisor;
+  switch (plane.format) {
+    case Format::kBF16:
+      return store_run<BF16>(scaled, row, first, count);
+    case Format::kFP16:
+      return store_run<FP16>(scaled, row, first, count);
+    case Format::kFP32:
+      return store_run<FP32>(scaled, row, first, count);
+    default:
+      return store_run<E4M3>(scaled, row, first, count);
+  }
+}
+
+}  // namespace latens
