@@ -1,9 +1,10 @@
-// One checked merge, as every backend receives it.
+// One checked merge, as every backend receives it, and its arithmetic.
 #pragma once
 
+#include <cmath>
 #include <span>
 
-#include "core/common.h"
+#include "formats/run.h"
 
 namespace latens {
 
@@ -19,6 +20,50 @@ struct Merge {
   int64_t tokens = 0;
   int heads = 0;
   int dim = 0;
+};
+
+// One row of one part.
+struct PartRow {
+  const std::byte* out;
+  DType dtype;
+  float lse;
+};
+
+LATENS_HD PartRow part_row(const Result& part, int64_t token, int head) {
+  return {part.out.at(token, head), part.out.dtype,
+          *reinterpret_cast<const float*>(part.lse.at(token, head))};
+}
+
+// Merges one row of `count` parts, in order. `part(i)` gives a PartRow.
+template <class Parts>
+class RowMerge {
+ public:
+  LATENS_HD RowMerge(int count, Parts part) : count_(count), part_(part) {
+    for (int i = 0; i < count; ++i) peak_ = at_least(part(i).lse, peak_);
+    for (int i = 0; i < count; ++i) {
+      if (part(i).lse != -kInfinity) sum_ += expf(part(i).lse - peak_);
+    }
+  }
+
+  [[nodiscard]] LATENS_HD float lse() const { return sum_ == 0.0F ? -kInfinity : peak_ + logf(sum_); }
+
+  [[nodiscard]] LATENS_HD Run run(int first, int dim) const {
+    Run merged{};
+    for (int i = 0; i < count_; ++i) {
+      const PartRow row = part_(i);
+      if (row.lse == -kInfinity) continue;  // its output may hold anything
+      const float weight = row.lse == peak_ ? 1.0F : expf(row.lse - peak_);
+      const Run values = load_run(row.out, row.dtype, first, dim);
+      for (int j = 0; j < kRun; ++j) merged.at[j] += weight * values.at[j];
+    }
+    return sum_ == 0.0F ? merged : merged * (1.0F / sum_);
+  }
+
+ private:
+  int count_;
+  Parts part_;
+  float peak_ = -kInfinity;
+  float sum_ = 0.0F;
 };
 
 }  // namespace latens

@@ -1,0 +1,237 @@
+// Runs one item of a work list, with an online softmax over tiles of keys.
+#pragma once
+
+#include <cmath>
+
+#include "cpu/products.h"
+#include "cpu/tile.h"
+
+namespace latens::cpu::LATENS_ISA {
+
+// An item is run in passes over its keys, each for as many rows and KV heads as fit on the stack.
+template <class Arithmetic>
+class Attention {
+ public:
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): a pass fills what it uses of the large arrays
+  Attention(const Problem& problem, const WorkList& work, const Item& item)
+      : problem_(problem),
+        cache_(problem.cache),
+        work_(work),
+        item_(item),
+        rope_start_(padded(cache_.a.dim)),
+        key_dim_(rope_start_ + (cache_.mla ? padded(cache_.b.dim) : 0)),
+        value_dim_(padded(cache_.values().dim)),
+        fitting_rows_(std::min(kRoom / std::max(key_dim_, value_dim_) / 4 * 4, +kMaxRows)) {}
+
+  // Returns false, with the item unfinished, if Arithmetic cannot hold the cache's values exactly.
+  bool run() {
+    const int row_end = problem_.row_end(item_);
+    for (first_row_ = item_.row_begin; first_row_ < row_end; first_row_ += rows_) {
+      rows_ = std::min(row_end - first_row_, fitting_rows_);
+      block_rows_ = round_up(rows_, kBlockRows);
+      for (first_head_ = 0; first_head_ < cache_.heads; first_head_ += heads_) {
+        heads_ = std::min(cache_.heads - first_head_, fitting_rows_ / block_rows_);
+        start_pass();
+        if (!sweep_keys()) return false;
+        finish_pass();
+      }
+    }
+    return true;
+  }
+
+ private:
+  using Element = typename Arithmetic::Element;
+
+  static constexpr int kRoom = 32 * 576;  // elements in each large array
+  static constexpr int kMaxRows = 256;    // of all a pass's heads together
+  static_assert(kRoom >= 4 * (kMaxDim + 2 * kRowPadding));
+
+  struct Softmax {
+    float peak;
+    float sum;
+    float rounded_sum;  // of the weights as they were multiplied, so that they come to exactly 1
+  };
+
+  [[nodiscard]] int64_t index_of(int head, int row) const { return int64_t{head} * block_rows_ + row; }
+
+  static void load_query(const Rows& from, QueryRow row, int dim, bool exists, Element* to) {
+    for (int first = 0; first < padded(dim); first += kRun) {
+      const Run values =
+          exists && first < dim ? load_run(from.at(row.token, row.head), from.dtype, first, dim) : Run{};
+      store_run<typename Arithmetic::Number>(values, reinterpret_cast<std::byte*>(to), first, kRun);
+    }
+  }
+
+  void start_pass() {
+    for (int head = 0; head < heads_; ++head) {
+      for (int row = 0; row < block_rows_; ++row) {
+        const QueryRow source = problem_.query_row(item_, first_head_ + head, first_row_ + row);
+        Element* query = queries_ + index_of(head, row) * key_dim_;
+        load_query(problem_.q, source, cache_.a.dim, row < rows_, query);
+        if (cache_.mla) load_query(problem_.q_rope, source, cache_.b.dim, row < rows_, query + rope_start_);
+        softmax_[index_of(head, row)] = {-kInfinity, 0.0F, 0.0F};
+      }
+    }
+    __builtin_memset(out_, 0, index_of(heads_, 0) * value_dim_ * sizeof(float));
+    // Rows that only fill a block are never weighed.
+    for (int row = rows_; row < block_rows_; ++row) {
+      __builtin_memset(weights_[row], 0, sizeof(weights_[row]));
+      decays_[row] = 0.0F;
+    }
+  }
+
+  bool sweep_keys() {
+    const int key_end = item_.visible_end(first_row_ + rows_ - 1, problem_.group);
+    const int tile_keys = std::min(fitting_rows_ * Arithmetic::kDepth, +kTileKeys);
+    const int steps = heads_ * (block_rows_ / kBlockRows) * (tile_keys / kBlockKeys);
+    const auto locate = [&](Tile& tile, int begin) {
+      tile.locate(problem_, item_.request, begin, begin + std::min(tile_keys, key_end - begin));
+    };
+    Tile tiles[2];
+    locate(tiles[0], item_.key_begin);
+    for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
+      const Tile& tile = tiles[turn];
+      locate(tiles[turn ^ 1], tile.first_key + tile.count);
+      Prefetcher next(cache_, tiles[turn ^ 1], first_head_, heads_, steps);
+      for (int head = 0; head < heads_; ++head) {
+        if (!TileRows<Arithmetic>::are_exact(cache_.a, tile, first_head_ + head)) return false;
+        attend_tile(tile, head, next);
+      }
+    }
+    return true;
+  }
+
+  void attend_tile(const Tile& tile, int head, Prefetcher& next) {
+    // Heads' rows lie a power of two apart and evict each other from L1, so rows read often are copied.
+    const bool may_point = cache_.mla || rows_ <= 4 * kBlockRows;
+    const int kv_head = first_head_ + head;
+    TileRows<Arithmetic> a;
+    TileRows<Arithmetic> b;
+    a.load(cache_.a, tile, kv_head, staging_, may_point);
+    if (cache_.mla) b.load(cache_.b, tile, kv_head, staging_ + tile.count * rope_start_, may_point);
+    score(tile, head, a, b, next);
+    for (int row = 0; row < rows_; ++row) weigh(tile, row, softmax_[index_of(head, row)]);
+    if (!cache_.mla) b.load(cache_.b, tile, kv_head, staging_, may_point);
+    add_values(tile, head, cache_.mla ? a : b);
+  }
+
+  void score(const Tile& tile, int head, const TileRows<Arithmetic>& a, const TileRows<Arithmetic>& b,
+             Prefetcher& next) {
+    const int rope_dim = key_dim_ - rope_start_;
+    const float weight = problem_.scale * cache_.a.global.of(first_head_ + head);
+    const float rope_weight = rope_dim > 0 ? problem_.scale * cache_.b.global.of(first_head_ + head) : 0.0F;
+    for (int key = 0; key < tile.count; key += kBlockKeys) {
+      for (int row = 0; row < block_rows_; row += kBlockRows) {
+        const Element* queries = queries_ + index_of(head, row) * key_dim_;
+        float* scores = &scores_[row][key];
+        next.step();
+        score_block<Arithmetic>(queries, key_dim_, a.at + key, rope_start_, weight, false, scores);
+        if (rope_dim == 0) continue;
+        score_block<Arithmetic>(queries + rope_start_, key_dim_, b.at + key, rope_dim, rope_weight, true,
+                                scores);
+      }
+    }
+  }
+
+  // Turns a row's scores into weights, and finds by how much its earlier output decays.
+  void weigh(const Tile& tile, int row, Softmax& softmax) {
+    float* scores = scores_[row];
+    const int end = round_up(tile.count, +kLanes);
+    const int visible = item_.visible_end(first_row_ + row, problem_.group) - tile.first_key;
+    for (int key = std::clamp(visible, 0, tile.count); key < end; ++key) scores[key] = -kInfinity;
+
+    Floats peaks = splat(softmax.peak);
+    for (int key = 0; key < end; key += kLanes) peaks = kLarger(load(scores + key), peaks);
+    const float peak = fold(peaks, kLarger);
+    const float origin = peak == -kInfinity ? 0.0F : peak;
+    Floats sums{};
+    Floats rounded_sums{};
+    for (int key = 0; key < end; key += kLanes) {
+      const Floats weights = exp(load(scores + key) - origin);
+      sums += weights;
+      rounded_sums += Arithmetic::round(weights, &weights_[row][key]);
+    }
+    const float decay = peak == softmax.peak ? 1.0F : exp(splat(softmax.peak - origin))[0];
+    softmax = {peak, softmax.sum * decay + fold(sums, kAdd),
+               softmax.rounded_sum * decay + fold(rounded_sums, kAdd)};
+    decays_[row] = decay;
+  }
+
+  void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values) {
+    for (int column = 0; column < value_dim_; column += 4 * kLanes) {
+      for (int row = 0; row < block_rows_; row += kBlockRows) {
+        float* out = out_ + index_of(head, row) * value_dim_;
+        if (column + 4 * kLanes <= value_dim_) {
+          value_block<Arithmetic, 4>(weights_[row], values.at, tile.count, column, decays_ + row, out,
+                                     value_dim_);
+        } else {
+          value_block<Arithmetic, 2>(weights_[row], values.at, tile.count, column, decays_ + row, out,
+                                     value_dim_);
+        }
+      }
+    }
+  }
+
+  void finish_pass() {
+    const int dim = cache_.values().dim;
+    for (int head = 0; head < heads_; ++head) {
+      for (int row = 0; row < rows_; ++row) {
+        const Softmax& softmax = softmax_[index_of(head, row)];
+        const bool empty = softmax.sum == 0.0F;
+        const float factor = cache_.values().global.of(first_head_ + head) / softmax.rounded_sum;
+        const float* out = out_ + index_of(head, row) * value_dim_;
+        const Destination to = problem_.destination(work_, item_, first_head_ + head, first_row_ + row);
+        for (int first = 0; first < dim; first += kRun) {
+          Run values;
+          for (int i = 0; i < kRun; ++i)
+            values.at[i] = out[Arithmetic::position(first) + Arithmetic::position(i)];
+          store_run(empty ? Run{} : values * factor, to.out, to.dtype, first, dim);
+        }
+        if (to.lse != nullptr) *to.lse = empty ? -kInfinity : softmax.peak + logf(softmax.sum);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const CacheView& cache_;
+  const WorkList& work_;
+  const Item& item_;
+  const int rope_start_;  // these three are padded
+  const int key_dim_;
+  const int value_dim_;
+  const int fitting_rows_;
+
+  // The present pass.
+  int first_row_ = 0;
+  int rows_ = 0;
+  int block_rows_ = 0;  // `rows_`, in whole blocks
+  int first_head_ = 0;
+  int heads_ = 0;
+  Softmax softmax_[kMaxRows];
+  alignas(64) Element queries_[kRoom];
+  alignas(64) float out_[kRoom];
+
+  // The present tile and head.
+  alignas(64) Element staging_[kRoom * Arithmetic::kDepth];
+  alignas(64) float scores_[kTileRows][kTileKeys];
+  alignas(64) Element weights_[kTileRows][kTileKeys];
+  float decays_[kTileRows];
+};
+
+// Not inlined, so that only one Attention is on the stack at a time.
+template <class Arithmetic>
+[[gnu::noinline]] bool attend_with(const Problem& problem, const WorkList& work, const Item& item) {
+  return Attention<Arithmetic>(problem, work, item).run();
+}
+
+inline void attend(const Problem& problem, const WorkList& work, const Item& item) {
+#ifdef __AVX512BF16__
+  const Format format = problem.cache.format();
+  const bool in_pairs =
+      problem.q.dtype == DType::kBFloat16 && format != Format::kFP16 && format != Format::kFP32;
+  if (in_pairs && attend_with<PairArithmetic>(problem, work, item)) return;
+#endif
+  attend_with<FloatArithmetic>(problem, work, item);
+}
+
+}  // namespace latens::cpu::LATENS_ISA

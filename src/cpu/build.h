@@ -1,0 +1,35 @@
+// What each build of the CPU kernels offers.
+#pragma once
+
+#include "formats/transfer.h"
+#include "schedule/merge.h"
+#include "schedule/problem.h"
+
+namespace latens::cpu {
+
+inline constexpr int kTileRows = 64;
+inline constexpr int kTileKeys = 64;
+inline constexpr int kMaxDim = 4096;  // of a key or a value, whose tiles live on the stack
+
+// Each function is the work of one thread.
+struct Build {
+  const char* name;
+  const char* kernel_name;
+  void (*append)(const Transfer&, Method, int64_t token);
+  void (*read)(const Transfer&, int64_t token);
+  void (*merge)(const Merge&, int64_t token);
+  void (*attend)(const Problem&, const WorkList&, const Item&);
+  void (*merge_splits)(const Problem&, const WorkList&, int slot);
+};
+
+namespace baseline {
+extern const Build kBuild;
+}
+namespace avx2 {
+extern const Build kBuild;
+}
+namespace avx512 {
+extern const Build kBuild;
+}
+
+}  // namespace latens::cpu

@@ -1,0 +1,77 @@
+// The entry points of one build.
+#pragma once
+
+#include "cpu/attention.h"
+#include "cpu/build.h"
+
+namespace latens::cpu::LATENS_ISA {
+
+inline void append_token(const Transfer& transfer, Method method, int64_t token) {
+  Place place{};
+  if (!transfer.locate(token, place)) return;
+  for (const bool second : {false, true}) {
+    const Plane& plane = second ? transfer.cache.b : transfer.cache.a;
+    const Rows& rows = second ? transfer.b : transfer.a;
+    for (place.head = 0; place.head < transfer.cache.heads; ++place.head) {
+      for (int first = 0; first < plane.dim; first += kRun) {
+        encode_run(plane, place, first, {rows.at(token, place.head), rows.dtype, method, transfer.cache.mla});
+      }
+    }
+  }
+}
+
+inline void read_token(const Transfer& transfer, int64_t token) {
+  Place place{};
+  const bool held = transfer.locate(token, place);
+  for (const bool second : {false, true}) {
+    const Plane& plane = second ? transfer.cache.b : transfer.cache.a;
+    const Rows& rows = second ? transfer.b : transfer.a;
+    for (place.head = 0; place.head < transfer.cache.heads; ++place.head) {
+      for (int first = 0; first < plane.dim; first += kRun) {
+        const Run values = held ? decode_run(plane, place, first) * plane.global.of(place.head) : Run{};
+        store_run(values, rows.at(token, place.head), rows.dtype, first, plane.dim);
+      }
+    }
+  }
+}
+
+template <class Parts>
+void merge_row(int count, Parts part, const Destination& to, int dim) {
+  const RowMerge merge(count, part);
+  for (int first = 0; first < dim; first += kRun)
+    store_run(merge.run(first, dim), to.out, to.dtype, first, dim);
+  if (to.lse != nullptr) *to.lse = merge.lse();
+}
+
+inline void merge_token(const Merge& merge, int64_t token) {
+  const auto& [out, lse] = merge.merged;
+  for (int head = 0; head < merge.heads; ++head) {
+    const auto part = [&](int i) { return part_row(merge.parts[i], token, head); };
+    auto* row_lse = lse.data != nullptr ? reinterpret_cast<float*>(lse.at(token, head)) : nullptr;
+    merge_row(static_cast<int>(merge.parts.size()), part, {out.at(token, head), row_lse, out.dtype},
+              merge.dim);
+  }
+}
+
+// A unit's slots share out its KV heads and rows, so that a long request is merged on every thread.
+inline void merge_splits(const Problem& problem, const WorkList& work, int slot) {
+  const Part& unit = work.parts[slot];
+  const int dim = problem.cache.values().dim;
+  const int rows = problem.row_end(unit) - unit.row_begin;
+  for (int index = slot - unit.first_slot; index < rows * problem.cache.heads; index += unit.count) {
+    const int head = index / rows;
+    const int row = index % rows;
+    const auto part = [&](int i) {
+      const int64_t at = problem.partial_index(work, unit.first_slot + i, head, row);
+      return PartRow{reinterpret_cast<const std::byte*>(work.partial_out + at * dim), DType::kFloat32,
+                     work.partial_lse[at]};
+    };
+    merge_row(unit.count, part, problem.result(problem.query_row(unit, head, unit.row_begin + row)), dim);
+  }
+}
+
+constexpr Build make_build(const char* name, const char* kernel_name) {
+  return {name, kernel_name, append_token, read_token, merge_token, attend, merge_splits};
+}
+
+}  // namespace latens::cpu::LATENS_ISA

@@ -1,0 +1,54 @@
+// Attention's two matrix products, a register block at a time. Neither transposes the cache's rows.
+#pragma once
+
+#include "cpu/build.h"
+#include "cpu/simd.h"
+
+namespace latens::cpu::LATENS_ISA {
+
+// Query rows in a block. With four columns of sums, they take half the registers.
+inline constexpr int kBlockRows = kLanes == 16 ? 4 : 2;
+inline constexpr int kBlockKeys = 4;
+
+// scores[row][key] = weight * queries[row] . keys[key], or += where `add`.
+template <class Arithmetic, class Element>
+LATENS_HD void score_block(const Element* queries, int64_t query_stride, const Element* const* keys, int dim,
+                           float weight, bool add, float* scores) {
+  Floats sums[kBlockRows][kBlockKeys]{};
+  for (int i = 0; i < dim; i += kLanes * Arithmetic::kDepth) {
+    Floats rows[kBlockRows];
+    for (int row = 0; row < kBlockRows; ++row) rows[row] = load(queries + row * query_stride + i);
+    for (int key = 0; key < kBlockKeys; ++key) {
+      const Floats column = load(keys[key] + i);
+      for (int row = 0; row < kBlockRows; ++row)
+        sums[row][key] = Arithmetic::dot(rows[row], column, sums[row][key]);
+    }
+  }
+  for (int row = 0; row < kBlockRows; ++row, scores += kTileKeys) {
+    store(scores, sum_each(sums[row]) * weight + (add ? load<Quad>(scores) : Quad{}));
+  }
+}
+
+// out[row] = decays[row] * out[row] + weights[row] . values, for kVectors vectors from `column`.
+template <class Arithmetic, int kVectors, class Element>
+LATENS_HD void value_block(const Element* weights, const Element* const* values, int count, int column,
+                           const float* decays, float* out, int64_t out_stride) {
+  Floats sums[kBlockRows][kVectors]{};
+  for (int key = 0; key < count; key += Arithmetic::kDepth) {
+    Floats columns[kVectors];
+    for (int i = 0; i < kVectors; i += 2)
+      Arithmetic::load_columns(values + key, column + i * kLanes, columns + i);
+    for (int row = 0; row < kBlockRows; ++row) {
+      const Floats weight = as_floats(Words{} + load<uint32_t>(weights + row * kTileKeys + key));
+      for (int i = 0; i < kVectors; ++i) sums[row][i] = Arithmetic::dot(weight, columns[i], sums[row][i]);
+    }
+  }
+  for (int row = 0; row < kBlockRows; ++row) {
+    for (int i = 0; i < kVectors; ++i) {
+      float* to = out + row * out_stride + column + i * kLanes;
+      store(to, multiply_add(load(to), splat(decays[row]), sums[row][i]));
+    }
+  }
+}
+
+}  // namespace latens::cpu::LATENS_ISA
