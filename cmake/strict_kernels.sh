@@ -1,0 +1,12 @@
+# Runs a compiler command, and fails if ptxas spilled registers or serialized wgmma.
+# ptxas reports the second as mere information, so no flag can make it an error.
+output=$("$@" 2>&1)
+status=$?
+[ -z "$output" ] || printf '%s\n' "$output" >&2
+case $output in
+  *"are spilled"* | *"Potential Performance Loss"*)
+    echo "error: a tuned kernel spills or serializes wgmma; -DLATENS_STRICT_KERNELS=OFF allows it" >&2
+    exit 1
+    ;;
+esac
+exit $status
