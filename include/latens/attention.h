@@ -84,7 +84,7 @@ class LATENS_API Plan {
   std::unique_ptr<State> state_;
 };
 
-// Plans and runs in one call. The workspace needs Plan(operands, batch, options).workspace_size() bytes.
+// Plans and runs in one call. Plan(operands, batch, options).workspace_size() bytes are enough.
 LATENS_API void attention(const Operands& operands, const Batch& batch, const PlanOptions& options,
                           Workspace workspace, Stream stream = nullptr);
 

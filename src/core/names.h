@@ -1,0 +1,45 @@
+// How the API's enumerations are spelled, in errors and in Python.
+#pragma once
+
+#include <latens/attention.h>
+
+#include <array>
+#include <ostream>
+#include <string_view>
+
+namespace latens {
+
+// Each lists its enumeration in order.
+template <class Enum>
+inline constexpr std::array<std::string_view, 0> kNames{};
+template <>
+inline constexpr auto kNames<DType> = std::to_array<std::string_view>(
+    {"bool", "uint8", "int32", "int64", "float8_e4m3fn", "float16", "bfloat16", "float32"});
+template <>
+inline constexpr auto kNames<Format> =
+    std::to_array<std::string_view>({"bf16", "fp16", "fp32", "fp8", "fp8_block", "nvfp4"});
+template <>
+inline constexpr auto kNames<Method> = std::to_array<std::string_view>({"search", "nearest"});
+template <>
+inline constexpr auto kNames<Backend> =
+    std::to_array<std::string_view>({"auto", "cpu", "portable", "sm90", "sm100"});
+
+template <class Enum>
+concept Named = !kNames<Enum>.empty();
+
+template <Named Enum>
+constexpr bool is_valid(Enum value) {
+  return static_cast<std::size_t>(value) < kNames<Enum>.size();
+}
+
+template <Named Enum>
+std::ostream& operator<<(std::ostream& stream, Enum value) {
+  const auto index = static_cast<std::size_t>(value);
+  return is_valid(value) ? stream << kNames<Enum>[index] : stream << index;
+}
+
+inline std::ostream& operator<<(std::ostream& stream, Device device) {
+  return device.type == Device::Type::kCpu ? stream << "cpu" : stream << "cuda:" << device.index;
+}
+
+}  // namespace latens

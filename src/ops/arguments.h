@@ -1,0 +1,27 @@
+// The checks on attention's arguments.
+#pragma once
+
+#include "core/checks.h"
+#include "ops/target.h"
+#include "schedule/problem.h"
+
+namespace latens {
+
+// Checks whatever is given. With `to_run`, the scale and `out` must be. The page table is left unset.
+Problem problem_of(const Checks& checks, const Operands& operands, bool to_run);
+
+void check_shapes(const Checks& checks, const Batch& batch);
+
+void check_options(const Checks& checks, const PlanOptions& options, int requests);
+
+// How much of a call's q and cache a step touches.
+struct Extent {
+  int tokens = 0;
+  int pages = 0;
+};
+
+// Checks a step's lengths and the page-table entries that they reach, against `step`'s capacities.
+Extent check_indices(const Checks& checks, const Target& target, const Batch& batch, const Step& step,
+                     const CacheView& cache, int max_query_len);
+
+}  // namespace latens

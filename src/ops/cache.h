@@ -1,0 +1,21 @@
+// Checks a cache, and turns it into the planes that kernels read.
+#pragma once
+
+#include "core/checks.h"
+#include "formats/cache_view.h"
+
+namespace latens {
+
+// Checks for an operation whose tensors must all be on the cache's device.
+Checks checks_for(const char* operation, const Cache& cache);
+
+CacheView view_of(const Checks& checks, const Cache& cache);
+
+// The element types that may hold a format's codes.
+DTypes storage_types(Format format);
+
+constexpr bool is_quantized(Format format) {
+  return format == Format::kFP8 || format == Format::kFP8Block || format == Format::kNVFP4;
+}
+
+}  // namespace latens

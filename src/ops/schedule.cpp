@@ -1,0 +1,201 @@
+#include "ops/schedule.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/arena.h"
+#include "ops/cache.h"
+#include "ops/limits.h"
+
+namespace latens {
+namespace {
+
+void check_workspace(const Checks& checks, Workspace workspace, std::size_t bytes) {
+  constexpr std::size_t kAlignment = 16;
+  checks.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
+                 workspace.bytes);
+  checks.require(
+      workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % kAlignment == 0,
+      "workspace must point to memory aligned to ", kAlignment, " bytes, got address ", workspace.data);
+}
+
+int max_keys_of(const Batch& batch, const CacheView& cache) {
+  return static_cast<int>(std::min(batch.page_table.shape[1] * cache.page_size, limits::kCount));
+}
+
+PageTable table_of(const Batch& batch) {
+  return {static_cast<const int*>(batch.page_table.data),
+          byte_stride(batch.page_table, 0) / int64_t{sizeof(int)}};
+}
+
+}  // namespace
+
+Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options)
+    : use_(use) {
+  const Checks checks = checks_for(use == Use::kOnce ? "attention" : "plan", operands.cache);
+  device_ = checks.device();
+  planned_ = problem_of(checks, operands, use == Use::kOnce);
+  check_shapes(checks, batch);
+  const int requests = static_cast<int>(batch.page_table.shape[0]);
+  check_options(checks, options, requests);
+
+  largest_.requests = requests;
+  largest_.tokens = planned_.tokens;
+  largest_.tokens_per_request = ceil_div(planned_.tokens, std::max(requests, 1));
+  largest_.max_keys = max_keys_of(batch, planned_.cache);
+  largest_.group = planned_.group;
+  largest_.causal = options.causal;
+  if (options.invariant) largest_.mode = SplitMode::kInvariant;
+  if (!options.splits
+           .empty()) {  // forced splits depend on nothing but the request, so they are invariant too
+    largest_.mode = SplitMode::kForced;
+    largest_.splits = std::ranges::max(options.splits);
+  }
+  if (options.splits.size() > 1) request_splits_ = options.splits;
+  max_pages_ = static_cast<int>(batch.page_table.shape[1]);
+  max_query_len_ = std::min(options.max_query_len.value_or(planned_.tokens), planned_.tokens);
+  static_cast<void>(step_of(checks, batch));
+
+  // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
+  const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
+  const int rows = planned_.group * (options.invariant ? 1 : std::max(expected_tokens, 1));
+  const Target target(checks, nullptr);
+  backend_ = target.resolve(options.backend, planned_);
+  kernel_ = &target.choose(backend_, planned_, rows);
+  const Configuration configuration = kernel_->configure(planned_, rows);
+  occupancy_ = configuration.occupancy;
+  work_.geometry = configuration.geometry;
+
+  capacity_ = capacity_for(largest_, work_.geometry);
+  constexpr int64_t kMaxInt = std::numeric_limits<int>::max();
+  const int64_t max_slots = limits::kCount / planned_.cache.heads / work_.geometry.unit_rows();
+  checks.require(capacity_.slots <= max_slots && capacity_.items < kMaxInt, "splits must leave at most ",
+                 max_slots, " partial results, got ", capacity_.slots);
+  work_.max_slots = static_cast<int>(capacity_.slots);
+  scratch_.max_units = static_cast<int>(capacity_.units);
+  workspace_size_ = lay_out(nullptr);
+}
+
+std::vector<std::string> Schedule::kernels() const {
+  std::vector<std::string> names{kernel_->name};
+  if (backend_ != Backend::kCpu && work_.max_slots > 0) names.emplace_back("merge_splits");
+  return names;
+}
+
+std::size_t Schedule::lay_out(void* base) {
+  Arena arena(base);
+  const int64_t partial_rows = capacity_.slots * planned_.cache.heads * work_.geometry.unit_rows();
+  work_.partial_out = arena.take<float>(partial_rows * planned_.cache.values().dim);
+  work_.partial_lse = arena.take<float>(partial_rows);
+  work_.shares = arena.take<int>(work_.geometry.teams + 1);
+  work_.items = arena.take<Item>(capacity_.items);
+  work_.num_slots = arena.take<int>(1);
+  work_.parts = arena.take<Part>(capacity_.slots);
+  scratch_.requests = arena.take<Request>(largest_.requests + 1);
+  scratch_.units = arena.take<Unit>(capacity_.units);
+  scratch_.item_teams = arena.take<int>(capacity_.items);
+  if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
+  if (use_ == Use::kPlan) table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
+  return arena.used();
+}
+
+// `batch` has passed check_shapes.
+Step Schedule::step_of(const Checks& checks, const Batch& batch) const {
+  const auto& shape = batch.page_table.shape;
+  checks.require(shape[0] <= largest_.requests && shape[1] <= max_pages_, "page_table must fit the plan's [",
+                 largest_.requests, ", ", max_pages_, "], got [", shape[0], ", ", shape[1], "]");
+  Step step = largest_;
+  step.requests = static_cast<int>(shape[0]);
+  step.max_keys = max_keys_of(batch, planned_.cache);
+  step.kv_lens = static_cast<const int*>(batch.kv_lens.data);
+  if (batch.query_starts) {
+    step.query_starts = static_cast<const int*>(batch.query_starts.data);
+    step.tokens_per_request = 0;
+    return step;
+  }
+  checks.require(largest_.tokens_per_request * largest_.requests == largest_.tokens,
+                 "without query_starts, q must have a multiple of the ", largest_.requests,
+                 " requests as its tokens, got ", largest_.tokens);
+  checks.require(step.tokens_per_request <= max_query_len_,
+                 "max_query_len must be at least T / B = ", step.tokens_per_request, ", got ",
+                 max_query_len_);
+  return step;
+}
+
+void Schedule::plan(const Checks& checks, const Target& target, const Batch& batch,
+                    const Workspace* workspace) {
+  Step step = step_of(checks, batch);
+  if (workspace != nullptr) check_workspace(checks, *workspace, workspace_size_);
+  extent_ = target.checks_indices()
+                ? check_indices(checks, target, batch, step, planned_.cache, max_query_len_)
+                : Extent{};
+  if (workspace != nullptr) {
+    lay_out(workspace->data);
+    if (splits_ != nullptr) target.upload(request_splits_, splits_);
+    initialized_ = true;
+  }
+  step.request_splits = splits_;
+  const int columns = static_cast<int>(batch.page_table.shape[1]);
+  if (step.tokens > 0) target.plan(step, scratch_, work_, {table_of(batch), columns, table_, max_pages_});
+}
+
+void Schedule::initialize(Workspace workspace, const Batch& batch, Stream stream) {
+  const Checks checks = checks_of("plan");
+  check_shapes(checks, batch);
+  plan(checks, Target(checks, stream), batch, &workspace);
+}
+
+void Schedule::update(const Batch& batch, Stream stream) {
+  const Checks checks = checks_of("plan.update");
+  checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
+  check_shapes(checks, batch);
+  plan(checks, Target(checks, stream), batch, nullptr);
+}
+
+void Schedule::require_same_kind(const Checks& checks, const Problem& problem) const {
+  const auto same = [&](const char* what, const auto& planned, const auto& given) {
+    checks.require(given == planned, what, " must be ", planned, ", as in the plan, got ", given);
+  };
+  const auto kind = [](const CacheView& cache) {
+    return std::string_view(cache.mla ? "MLACache" : "KVCache");
+  };
+  const CacheView& planned = planned_.cache;
+  const CacheView& cache = problem.cache;
+  same("the cache's device", device_, checks.device());
+  same("the cache's class", kind(planned), kind(cache));
+  same("the cache's format", planned.format(), cache.format());
+  same("the cache's page_size", planned.page_size, cache.page_size);
+  same("the cache's kv_heads", planned.heads, cache.heads);
+  same("the cache's key dimension", planned.key_dim(), cache.key_dim());
+  same("the cache's value dimension", planned.values().dim, cache.values().dim);
+  same("the number of q's heads", planned_.group * planned.heads, problem.group * cache.heads);
+  if (problem.q.dtype != planned_.q.dtype) {
+    checks.fail(Error::Kind::kType, "q must be ", planned_.q.dtype, ", as in the plan, got ",
+                problem.q.dtype);
+  }
+}
+
+void Schedule::run(const Operands& operands, Stream stream) const {
+  const Checks checks = checks_for("plan", operands.cache);
+  checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
+  Problem problem = problem_of(checks, operands, true);
+  require_same_kind(checks, problem);
+  checks.range("the number of q's tokens", problem.tokens, extent_.tokens, planned_.tokens);
+  checks.require(problem.cache.num_pages >= extent_.pages, "cache must have the ", extent_.pages,
+                 " pages that page_table reaches, got ", problem.cache.num_pages);
+  problem.pages = {table_, max_pages_};
+  const Target target(checks, stream);
+  if (problem.tokens == 0) return;
+  target.require_support(backend_, kernel_, problem);
+  target.attend(*kernel_, problem, work_);
+}
+
+void Schedule::run_once(Workspace workspace, const Batch& batch, Stream stream) {
+  const Checks checks = checks_of("attention");
+  const Target target(checks, stream);
+  plan(checks, target, batch, &workspace);
+  planned_.pages = table_of(batch);
+  if (planned_.tokens > 0) target.attend(*kernel_, planned_, work_);
+}
+
+}  // namespace latens

@@ -1,0 +1,63 @@
+// A kernel, its capacities and its workspace: what stands behind both a Plan and a single call.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/arguments.h"
+
+namespace latens {
+
+class Schedule {
+ public:
+  // A plan copies each step's page table. A single call reads the caller's.
+  enum class Use : uint8_t { kPlan, kOnce };
+
+  Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options);
+
+  [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }
+  [[nodiscard]] Occupancy occupancy() const { return occupancy_; }
+  [[nodiscard]] std::vector<std::string> kernels() const;
+
+  void initialize(Workspace workspace, const Batch& batch, Stream stream);
+  void update(const Batch& batch, Stream stream);
+  void run(const Operands& operands, Stream stream) const;
+
+  // For Use::kOnce: plans `batch`, and runs the constructor's operands.
+  void run_once(Workspace workspace, const Batch& batch, Stream stream);
+
+ private:
+  [[nodiscard]] Checks checks_of(const char* operation) const {
+    return Checks(operation, "the cache", device_);
+  }
+  std::size_t lay_out(void* base);
+  [[nodiscard]] Step step_of(const Checks& checks, const Batch& batch) const;
+  // Binds `workspace` first, where one is given.
+  void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace);
+  void require_same_kind(const Checks& checks, const Problem& problem) const;
+
+  Use use_;
+  Device device_;
+  Problem planned_;
+  Backend backend_ = Backend::kAuto;
+  const AttentionKernel* kernel_ = nullptr;
+  Occupancy occupancy_;
+
+  Step largest_;
+  int max_pages_ = 0;
+  int max_query_len_ = 0;
+  std::vector<int> request_splits_;
+  Capacity capacity_{};
+  std::size_t workspace_size_ = 0;
+
+  // In the workspace.
+  WorkList work_;
+  PlannerScratch scratch_;
+  int* splits_ = nullptr;
+  int* table_ = nullptr;
+
+  bool initialized_ = false;
+  Extent extent_;  // of the last step, as far as the host knows it
+};
+
+}  // namespace latens

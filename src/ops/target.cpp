@@ -1,0 +1,212 @@
+#include "ops/target.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "cpu/cpu.h"
+#include "cuda/device.h"
+#include "cuda/portable/portable.h"
+#include "cuda/sm90/attention.h"
+#include "ops/info.h"
+
+namespace latens {
+namespace {
+
+#ifdef LATENS_HAS_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+#ifdef LATENS_HAS_SM90
+constexpr bool kHasSm90 = true;
+#else
+constexpr bool kHasSm90 = false;
+#endif
+
+// The backend that `auto` prefers on a GPU, or none if this build cannot run there.
+std::optional<Backend> best_backend(int capability) {
+  if (kHasSm90 && capability == 90) return Backend::kSm90;
+  const std::span<const int> built = built_architectures();
+  const auto runs = [&](int architecture) {
+    const bool as_ptx = architecture == built.back() && architecture >= 90;
+    return architecture <= capability && (as_ptx || architecture / 10 == capability / 10);
+  };
+  if (std::ranges::any_of(built, runs)) return Backend::kPortable;
+  return std::nullopt;
+}
+
+std::span<const AttentionKernel> kernels_of(Backend backend) {
+  if constexpr (kHasSm90) {
+    if (backend == Backend::kSm90) return sm90::attention_kernels();
+  }
+  if constexpr (kHasCuda) {
+    if (backend == Backend::kPortable) return portable::attention_kernels();
+  }
+  return cpu::attention_kernels();
+}
+
+const char* sm90_refusal([[maybe_unused]] const Problem& problem) {
+  if constexpr (kHasSm90) return sm90::why_not(problem);
+  return "it is not built";
+}
+
+}  // namespace
+
+std::vector<Gpu> gpus() {
+  std::vector<Gpu> found;
+  if constexpr (kHasCuda) {
+    for (int index = 0; index < cuda::device_count(); ++index) {
+      const int capability = cuda::compute_capability(index);
+      found.push_back({cuda::device_name(index), capability, best_backend(capability)});
+    }
+  }
+  return found;
+}
+
+HostIndices::HostIndices(const Tensor& tensor, [[maybe_unused]] Stream stream)
+    : data_(static_cast<const std::byte*>(tensor.data)),
+      dtype_(tensor.dtype),
+      row_stride_(tensor.rank == 2 ? byte_stride(tensor, 0) : 0) {
+  if constexpr (kHasCuda) {
+    const int64_t rows = tensor.rank == 2 ? tensor.shape[0] : 1;
+    const int64_t row_bytes = tensor.shape[tensor.rank - 1] * size_of(dtype_);
+    if (tensor.device.type == Device::Type::kCpu || rows * row_bytes == 0) return;
+    copy_.resize(rows * row_bytes);
+    cuda::copy_to_host(copy_.data(), data_, rows, row_bytes, row_stride_, stream);
+    data_ = copy_.data();
+    row_stride_ = row_bytes;
+  }
+}
+
+int64_t HostIndices::at(int64_t column, int64_t row) const {
+  return Slots{data_ + row * row_stride_, size_of(dtype_), dtype_}.at(column);
+}
+
+Target::Target(const Checks& checks, Stream stream)
+    : checks_(checks), stream_(stream), on_cpu_(checks.device().type == Device::Type::kCpu) {
+  const Device device = checks.device();
+  if (on_cpu_) {
+    checks.require(stream == nullptr, "stream must be null on the CPU, got ", stream);
+    return;
+  }
+  checks.require(kHasCuda, "device must be cpu, as this build of Latens has no CUDA, got ", device);
+  if constexpr (kHasCuda) {
+    static const int count = cuda::device_count();
+    checks.require(device.index >= 0 && device.index < count, "device must be one of the ", count,
+                   " GPUs that the driver offers this build of Latens, got ", device);
+    const int capability = cuda::compute_capability(device.index);
+    const std::optional<Backend> best = best_backend(capability);
+    if (!best) {
+      checks.fail(Error::Kind::kValue,
+                  "device must have an architecture that this build of Latens holds, got ", device,
+                  ", which is sm_", capability);
+    }
+    best_ = *best;
+    previous_device_ = cuda::exchange_device(device.index);
+  }
+}
+
+Target::~Target() {
+  if constexpr (kHasCuda) {
+    if (!on_cpu_ && previous_device_ != checks_.device().index) cuda::restore_device(previous_device_);
+  }
+}
+
+bool Target::checks_indices() const {
+  if constexpr (kHasCuda) {
+    if (!on_cpu_) {
+      const char* setting = std::getenv("LATENS_CHECK");
+      return setting != nullptr && std::string_view(setting) == "1" && !cuda::is_capturing(stream_);
+    }
+  }
+  return true;
+}
+
+Backend Target::resolve(Backend requested, const Problem& problem) const {
+  checks_.option("backend", requested);
+  if (requested == Backend::kAuto) {
+    return best_ == Backend::kSm90 && sm90_refusal(problem) != nullptr ? Backend::kPortable : best_;
+  }
+  const char* others = best_ == Backend::kSm90 ? ", portable" : "";
+  checks_.require(requested == best_ || (!on_cpu_ && requested == Backend::kPortable), "backend must be auto",
+                  others, " or ", best_, " on ", checks_.device(), ", got ", requested);
+  return requested;
+}
+
+void Target::require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const {
+  if (backend == Backend::kSm90) {
+    const char* refusal = sm90_refusal(problem);
+    checks_.require(refusal == nullptr, "backend sm90 cannot take this problem: ", refusal);
+  }
+  const CacheView& cache = problem.cache;
+  checks_.require(kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
+                  problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ",
+                  cache.key_dim(), " and values of ", cache.values().dim,
+                  on_cpu_ ? "" : "; a GPU takes dimensions in multiples of 16 up to 576");
+}
+
+const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
+  const AttentionKernel* chosen = nullptr;
+  for (const AttentionKernel& kernel : kernels_of(backend)) {
+    if (!kernel.supports(problem)) continue;
+    chosen = &kernel;
+    if (kernel.tile_rows >= rows) break;
+  }
+  require_support(backend, chosen, problem);
+  return *chosen;
+}
+
+void Target::upload(std::span<const int> values, int* to) const {
+  if (on_cpu_) {
+    std::ranges::copy(values, to);
+  } else if constexpr (kHasCuda) {
+    portable::upload(values, to, stream_);
+  }
+}
+
+void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
+                  const portable::TableCopy& copy) const {
+  if (on_cpu_) {
+    for (int row = 0; copy.to != nullptr && row < step.requests; ++row) {
+      std::copy_n(copy.from.data + row * copy.from.stride, copy.columns, copy.to + row * copy.to_stride);
+    }
+    Planner<OneThread>(step, scratch, work).run();
+  } else if constexpr (kHasCuda) {
+    portable::plan(step, scratch, work, copy, stream_);
+  }
+}
+
+void Target::attend(const AttentionKernel& kernel, const Problem& problem, const WorkList& work) const {
+  kernel.run(problem, work, stream_);
+  if constexpr (kHasCuda) {
+    if (!on_cpu_ && work.max_slots > 0) portable::merge_splits(problem, work, stream_);
+  }
+}
+
+void Target::append(const Transfer& transfer, Method method) const {
+  if (on_cpu_) {
+    cpu::append(transfer, method);
+  } else if constexpr (kHasCuda) {
+    portable::append(transfer, method, stream_);
+  }
+}
+
+void Target::read(const Transfer& transfer) const {
+  if (on_cpu_) {
+    cpu::read(transfer);
+  } else if constexpr (kHasCuda) {
+    portable::read(transfer, stream_);
+  }
+}
+
+void Target::merge(const Merge& merge) const {
+  if (on_cpu_) {
+    cpu::merge(merge);
+  } else if constexpr (kHasCuda) {
+    portable::merge(merge, stream_);
+  }
+}
+
+}  // namespace latens

@@ -1,0 +1,61 @@
+// The device and stream of one call. This is the only place that knows which backends are built.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "core/checks.h"
+#include "cuda/portable/schedule.h"
+#include "formats/transfer.h"
+#include "schedule/kernel.h"
+#include "schedule/merge.h"
+
+namespace latens {
+
+// A rank-1 or rank-2 integer tensor that the host can read.
+class HostIndices {
+ public:
+  HostIndices(const Tensor& tensor, Stream stream);
+  [[nodiscard]] int64_t at(int64_t column, int64_t row = 0) const;
+
+ private:
+  std::vector<std::byte> copy_;
+  const std::byte* data_;
+  DType dtype_;
+  int64_t row_stride_;
+};
+
+// Keeps the device current while it lives.
+class Target {
+ public:
+  Target(const Checks& checks, Stream stream);
+  Target(const Target&) = delete;
+  Target& operator=(const Target&) = delete;
+  ~Target();
+
+  // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
+  [[nodiscard]] bool checks_indices() const;
+  [[nodiscard]] HostIndices on_host(const Tensor& tensor) const { return {tensor, stream_}; }
+
+  // These throw where the backend cannot take the problem.
+  [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
+  [[nodiscard]] const AttentionKernel& choose(Backend backend, const Problem& problem, int rows) const;
+  void require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const;
+
+  void upload(std::span<const int> values, int* to) const;
+  void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
+            const portable::TableCopy& copy) const;
+  void attend(const AttentionKernel& kernel, const Problem& problem, const WorkList& work) const;
+  void append(const Transfer& transfer, Method method) const;
+  void read(const Transfer& transfer) const;
+  void merge(const Merge& merge) const;
+
+ private:
+  const Checks& checks_;
+  Stream stream_;
+  bool on_cpu_;
+  Backend best_ = Backend::kCpu;
+  int previous_device_ = 0;
+};
+
+}  // namespace latens
