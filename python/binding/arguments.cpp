@@ -1,0 +1,126 @@
+#include "arguments.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+
+namespace latens::python {
+
+void Arguments::refuse_type(Name name, const char* expected, nb::handle object) const {
+  checks_.fail(Error::Kind::kType, name, " must be ", expected, ", got ", nb::inst_name(object).c_str());
+}
+
+Tensor Arguments::tensor(Name name, nb::handle object) const {
+  if (!is_tensor(object)) refuse_type(name, "a torch.Tensor", object);
+  const Tensor view = view_of_tensor(checks_, name, object);
+  checks_.require(view.rank > 0, name, " must have at least one axis, got shape []");
+  return view;
+}
+
+Tensor Arguments::optional_tensor(Name name, nb::handle object) const {
+  return object.is_none() ? Tensor{} : tensor(name, object);
+}
+
+std::vector<Tensor> Arguments::tensors(const char* name, const nb::tuple& objects) const {
+  std::vector<Tensor> views;
+  for (const nb::handle object : objects) views.push_back(tensor({name, std::ssize(views)}, object));
+  return views;
+}
+
+int Arguments::integer(Name name, nb::handle object) const {
+  // A tensor would convert, but only by waiting for its device.
+  if (is_tensor(object) || nb::isinstance<nb::bool_>(object) || PyIndex_Check(object.ptr()) == 0) {
+    refuse_type(name, "an int", object);
+  }
+  int value = 0;
+  if (!nb::try_cast(object, value)) {
+    checks_.fail(Error::Kind::kValue, name, " must fit in 32 bits, got ", nb::repr(object).c_str());
+  }
+  return value;
+}
+
+float Arguments::number(Name name, nb::handle object) const {
+  float value = 0;
+  if (is_tensor(object) || nb::isinstance<nb::bool_>(object) || !nb::try_cast(object, value)) {
+    refuse_type(name, "a float", object);
+  }
+  return value;
+}
+
+bool Arguments::flag(Name name, nb::handle object) const {
+  if (!nb::isinstance<nb::bool_>(object)) refuse_type(name, "a bool", object);
+  return nb::cast<bool>(object);
+}
+
+std::size_t Arguments::index_among(Name name, nb::handle object,
+                                   std::span<const std::string_view> names) const {
+  std::string_view text;
+  if (!nb::try_cast(object, text)) refuse_type(name, "a str", object);
+  const auto found = std::ranges::find(names, text);
+  if (found != names.end()) return found - names.begin();
+  std::string list;
+  for (const std::string_view known : names) list.append(known).append(", ");
+  checks_.fail(Error::Kind::kValue, name, " must be one of ", list, "got ", nb::repr(object).c_str());
+}
+
+Scale Arguments::scale(Name name, nb::handle object) const {
+  if (!is_tensor(object)) return {number(name, object), {}};
+  Tensor view = view_of_tensor(checks_, name, object);
+  if (view.rank == 0) view.shape[view.rank++] = 1;
+  return {1.0F, view};
+}
+
+Cache Arguments::cache(nb::handle object) const {
+  const nb::object mla = nb::getattr(object, "_mla", nb::none());
+  if (mla.is_none()) refuse_type("cache", "an MLACache or a KVCache", object);
+  const auto field = [&](auto convert, const char* name) {
+    return (this->*convert)(name, object.attr(name));
+  };
+  const Format format = field(&Arguments::choice<Format>, "format");
+  if (nb::cast<bool>(mla)) {
+    return MLACache{field(&Arguments::tensor, "data"), format, field(&Arguments::integer, "latent_dim"),
+                    field(&Arguments::integer, "rope_dim"), field(&Arguments::scale, "scale")};
+  }
+  return KVCache{field(&Arguments::tensor, "k"),
+                 field(&Arguments::optional_tensor, "v"),
+                 format,
+                 field(&Arguments::optional_tensor, "k_block_scales"),
+                 field(&Arguments::optional_tensor, "v_block_scales"),
+                 field(&Arguments::scale, "k_scale"),
+                 field(&Arguments::scale, "v_scale"),
+                 field(&Arguments::flag, "interleaved_v_scales")};
+}
+
+Batch Arguments::batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const {
+  return {tensor("page_table", page_table), tensor("kv_lens", kv_lens),
+          optional_tensor("query_starts", query_starts)};
+}
+
+Operands Arguments::operands(nb::handle q, nb::handle cache, nb::handle scale, nb::handle out,
+                             nb::handle lse) const {
+  return {tensor("q", q),    {}, this->cache(cache), number("scale", scale), tensor("out", out),
+          tensor("lse", lse)};
+}
+
+PlanOptions Arguments::options(const Batch& batch, nb::handle causal, nb::handle splits, nb::handle invariant,
+                               nb::handle backend) const {
+  PlanOptions options;
+  options.causal = flag("causal", causal);
+  options.invariant = flag("invariant", invariant);
+  options.backend = choice<Backend>("backend", backend);
+  if (splits.is_none()) return options;
+  if (is_tensor(splits)) refuse_type("splits", "an int or a host sequence of them", splits);
+  if (PySequence_Check(splits.ptr()) == 0) {
+    options.splits = {integer("splits", splits)};
+    return options;
+  }
+  for (const nb::handle count : splits)
+    options.splits.push_back(integer({"splits", std::ssize(options.splits)}, count));
+  // C++ would take a sequence of one for all requests, and an empty one as automatic.
+  const int64_t requests = batch.page_table.shape[0];
+  checks_.require(std::ssize(options.splits) == requests, "splits must have one entry for each of the ",
+                  requests, " requests, got ", options.splits.size());
+  return options;
+}
+
+}  // namespace latens::python

@@ -1,0 +1,45 @@
+// Turns Python values into the C++ API's arguments, with errors that name them.
+#pragma once
+
+#include <latens/latens.h>
+
+#include <vector>
+
+#include "torch.h"
+
+namespace latens::python {
+
+class Arguments {
+ public:
+  explicit Arguments(const char* operation) : checks_(operation) {}
+
+  [[nodiscard]] Tensor tensor(Name name, nb::handle object) const;
+  [[nodiscard]] Tensor optional_tensor(Name name, nb::handle object) const;
+  [[nodiscard]] std::vector<Tensor> tensors(const char* name, const nb::tuple& objects) const;
+  [[nodiscard]] int integer(Name name, nb::handle object) const;
+  [[nodiscard]] float number(Name name, nb::handle object) const;
+  [[nodiscard]] bool flag(Name name, nb::handle object) const;
+
+  template <Named Enum>
+  [[nodiscard]] Enum choice(Name name, nb::handle object) const {
+    return static_cast<Enum>(index_among(name, object, kNames<Enum>));
+  }
+
+  // Reads the cache's attributes anew for each call, so that no pointer outlives a tensor's storage.
+  [[nodiscard]] Cache cache(nb::handle object) const;
+  [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
+  [[nodiscard]] Operands operands(nb::handle q, nb::handle cache, nb::handle scale, nb::handle out,
+                                  nb::handle lse) const;
+  [[nodiscard]] PlanOptions options(const Batch& batch, nb::handle causal, nb::handle splits,
+                                    nb::handle invariant, nb::handle backend) const;
+
+ private:
+  [[noreturn]] void refuse_type(Name name, const char* expected, nb::handle object) const;
+  [[nodiscard]] std::size_t index_among(Name name, nb::handle object,
+                                        std::span<const std::string_view> names) const;
+  [[nodiscard]] Scale scale(Name name, nb::handle object) const;
+
+  Checks checks_;
+};
+
+}  // namespace latens::python

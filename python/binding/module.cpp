@@ -1,0 +1,171 @@
+// latens._core. The package around it allocates results; everything is checked here or below.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "cpu/cpu.h"
+#include "ops/cache.h"
+#include "ops/info.h"
+#include "ops/schedule.h"
+
+namespace latens::python {
+namespace {
+
+// Takes any value, None included, so that a wrong one gets an error that names it.
+using Any = nb::handle;
+
+// Runs `work` as torch would run it on `device`, and lets other Python threads run meanwhile.
+template <class Work>
+void submit(Device device, Work work) {
+  Stream stream = follow_torch(device);
+  const nb::gil_scoped_release release;
+  work(stream);
+}
+
+Workspace workspace_in(nb::handle bytes) {
+  const Tensor tensor = view_of_tensor(Checks("plan"), "workspace", bytes);
+  return {tensor.data, static_cast<std::size_t>(tensor.shape[0])};
+}
+
+int64_t record_bytes(Any format, Any latent_dim, Any rope_dim) {
+  const Arguments arguments("MLACache");
+  return mla_record_bytes(arguments.choice<Format>("format", format),
+                          arguments.integer("latent_dim", latent_dim),
+                          arguments.integer("rope_dim", rope_dim));
+}
+
+void check_cache(const char* operation, Any object) {
+  const Cache cache = Arguments(operation).cache(object);
+  view_of(checks_for(operation, cache), cache);
+}
+
+void append_rows(Any object, Any a, Any b, Any slots, Any method) {
+  const Arguments arguments("append");
+  const Cache cache = arguments.cache(object);
+  const bool mla = std::holds_alternative<MLACache>(cache);
+  const Tensor first = arguments.tensor(mla ? "latent" : "k", a);
+  const Tensor second = arguments.optional_tensor(mla ? "rope" : "v", b);
+  const Tensor where = arguments.tensor("slots", slots);
+  const auto how = arguments.choice<Method>("method", method);
+  submit(where.device, [&](Stream stream) { append(cache, first, second, where, how, stream); });
+}
+
+void read_rows(Any object, Any slots, Any a, Any b) {
+  const Arguments arguments("read");
+  const Cache cache = arguments.cache(object);
+  const Tensor where = arguments.tensor("slots", slots);
+  const Tensor first = arguments.tensor("a", a);
+  const Tensor second = arguments.tensor("b", b);
+  submit(where.device, [&](Stream stream) { read(cache, where, first, second, stream); });
+}
+
+void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any scale, Any causal,
+            Any splits, Any invariant, Any backend, Any out, Any lse) {
+  const Arguments arguments("attention");
+  const Operands operands = arguments.operands(q, cache, scale, out, lse);
+  const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
+  const PlanOptions options = arguments.options(batch, causal, splits, invariant, backend);
+  Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
+  Schedule schedule(Schedule::Use::kOnce, operands, batch, options);
+  // torch's allocator hands these bytes out again only to later work on this stream.
+  const nb::object bytes = allocate_beside(q, schedule.workspace_size());
+  const Workspace workspace = workspace_in(bytes);
+  const nb::gil_scoped_release release;
+  schedule.run_once(workspace, batch, stream);
+}
+
+void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse) {
+  const Arguments arguments("merge");
+  const std::vector<Tensor> out_parts = arguments.tensors("outs", outs);
+  const std::vector<Tensor> lse_parts = arguments.tensors("lses", lses);
+  const Tensor merged_out = arguments.tensor("out", out);
+  const Tensor merged_lse = arguments.tensor("lse", lse);
+  submit(merged_out.device,
+         [&](Stream stream) { latens::merge(out_parts, lse_parts, merged_out, merged_lse, stream); });
+}
+
+// A plan that owns its workspace.
+struct OwningPlan {
+  Plan plan;
+  nb::object workspace;
+};
+
+OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any causal,
+                     Any max_query_len, Any splits, Any invariant, Any backend) {
+  const Arguments arguments("plan");
+  const Operands operands{.q = arguments.tensor("q", q), .cache = arguments.cache(cache)};
+  const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
+  PlanOptions options = arguments.options(batch, causal, splits, invariant, backend);
+  if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
+  Stream stream = follow_torch(operands.q.device);
+  Plan plan(operands, batch, options);
+  nb::object bytes = allocate_beside(q, plan.workspace_size());
+  plan.initialize(workspace_in(bytes), batch, stream);
+  return {std::move(plan), std::move(bytes)};
+}
+
+void update_plan(OwningPlan& self, Any page_table, Any kv_lens, Any query_starts) {
+  const Batch batch = Arguments("plan.update").batch(page_table, kv_lens, query_starts);
+  submit(batch.page_table.device, [&](Stream stream) { self.plan.update(batch, stream); });
+}
+
+void run_plan(const OwningPlan& self, Any q, Any cache, Any scale, Any out, Any lse) {
+  const Operands operands = Arguments("plan").operands(q, cache, scale, out, lse);
+  submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream); });
+}
+
+nb::list list_gpus() {
+  nb::list list;
+  for (const Gpu& gpu : gpus()) {
+    std::optional<std::string_view> backend;
+    if (gpu.backend) backend = kNames<Backend>[static_cast<std::size_t>(*gpu.backend)];
+    list.append(nb::make_tuple(gpu.name, gpu.compute_capability, backend));
+  }
+  return list;
+}
+
+void translate(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyObject* type = error.kind() == Error::Kind::kType ? PyExc_TypeError : PyExc_ValueError;
+    PyErr_SetString(error.kind() == Error::Kind::kDevice ? PyExc_RuntimeError : type, error.what());
+  }
+}
+
+// nanobind turns None away from any argument that is not marked to take it.
+template <class Result, class... Parameters>
+void define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
+  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  import_torch();
+  nb::register_exception_translator(translate);
+
+  module.attr("version") = version();
+  module.attr("commit") = commit();
+  module.attr("architectures") = std::vector(built_architectures().begin(), built_architectures().end());
+  module.def("instruction_set", cpu::instruction_set);
+  module.def("gpus", list_gpus);
+
+  define(module, "mla_record_bytes", record_bytes);
+  define(module, "check_cache", check_cache);
+  define(module, "append", append_rows);
+  define(module, "read", read_rows);
+  define(module, "attention", attend);
+  define(module, "merge", merge_parts);
+
+  nb::class_<OwningPlan>(module, "Plan")
+      .def_prop_ro("kernels", [](const OwningPlan& self) { return self.plan.kernels(); })
+      .def_ro("workspace", &OwningPlan::workspace);
+  define(module, "plan", make_plan);
+  define(module, "update", update_plan);
+  define(module, "run", run_plan);
+}
+
+}  // namespace latens::python

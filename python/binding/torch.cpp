@@ -1,0 +1,135 @@
+#include "torch.h"
+
+#include <nanobind/ndarray.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <optional>
+
+namespace latens::python {
+namespace {
+
+namespace dlpack = nb::dlpack;
+
+// DLPack's table of C functions, in major version 1. Each returns 0, or sets a Python exception.
+struct Exchange {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* older_table;
+  std::array<const void*, 3> owning_functions;
+  int (*view)(void* object, dlpack::dltensor* tensor);
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
+};
+
+// These references are never dropped, as the interpreter is gone by the time that statics are destroyed.
+struct Torch {
+  nb::handle module;
+  nb::handle tensor_class;
+  nb::handle uint8;
+  const Exchange* exchange = nullptr;  // null before torch 2.11
+};
+Torch torch;
+
+std::optional<DType> dtype_of(dlpack::dtype type) {
+  using Code = dlpack::dtype_code;
+  // In DType's order.
+  constexpr std::array kCodes{Code::Bool,          Code::UInt,  Code::Int,    Code::Int,
+                              Code::Float8_E4M3FN, Code::Float, Code::Bfloat, Code::Float};
+  for (std::size_t index = 0; index < kCodes.size(); ++index) {
+    const auto dtype = static_cast<DType>(index);
+    if (Code{type.code} == kCodes[index] && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
+  }
+  return std::nullopt;
+}
+
+std::string attribute_text(nb::handle object, const char* attribute) {
+  return nb::str(nb::handle(object.attr(attribute))).c_str();
+}
+
+[[noreturn]] void refuse_device(const Checks& checks, Name name, nb::handle object) {
+  checks.fail(Error::Kind::kValue, name, " must be a strided tensor on a cpu or cuda device, got ",
+              attribute_text(object, "layout"), " on ", attribute_text(object, "device"));
+}
+
+Tensor convert(const Checks& checks, Name name, nb::handle object, const dlpack::dltensor& from) {
+  const std::optional<DType> dtype = dtype_of(from.dtype);
+  if (!dtype) {
+    checks.fail(Error::Kind::kType, name, " must be bfloat16, float16, float32, float8_e4m3fn, uint8, int32 ",
+                "or int64, as its role asks, got ", attribute_text(object, "dtype"));
+  }
+  const int32_t type = from.device.device_type;
+  const bool cuda = type == nb::device::cuda::value;
+  if (!cuda && type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
+    refuse_device(checks, name, object);
+  }
+  checks.require(from.ndim <= Tensor::kMaxRank, name, " must have at most 4 axes, got ", from.ndim);
+
+  Tensor tensor;
+  tensor.data = static_cast<std::byte*>(from.data) + from.byte_offset;
+  tensor.dtype = *dtype;
+  tensor.device = cuda ? Device::cuda(from.device.device_id) : Device::cpu();
+  tensor.rank = from.ndim;
+  std::copy_n(from.shape, from.ndim, tensor.shape.begin());
+  std::copy_n(from.strides, from.ndim, tensor.strides.begin());
+  return tensor;
+}
+
+// The slower way, for a torch without the table. Those versions export no 8-bit float.
+Tensor view_through_capsule(const Checks& checks, Name name, nb::handle object) {
+  const bool e4m3 = nb::handle(object.attr("dtype")).is(torch.module.attr("float8_e4m3fn"));
+  const nb::object exported = e4m3 ? object.attr("view")(torch.uint8) : nb::borrow(object);
+  const nb::capsule capsule = nb::cast<nb::capsule>(torch.module.attr("to_dlpack")(exported));
+  Tensor tensor =
+      convert(checks, name, object, *static_cast<const dlpack::dltensor*>(capsule.data("dltensor")));
+  if (e4m3) tensor.dtype = DType::kE4M3;
+  return tensor;
+}
+
+}  // namespace
+
+void import_torch() {
+  torch.module = nb::module_::import_("torch").release();
+  torch.tensor_class = nb::getattr(torch.module, "Tensor").release();
+  torch.uint8 = nb::getattr(torch.module, "uint8").release();
+  const nb::object table = nb::getattr(torch.tensor_class, "__dlpack_c_exchange_api__", nb::none());
+  if (!nb::isinstance<nb::capsule>(table)) return;
+  const auto* exchange =
+      static_cast<const Exchange*>(nb::cast<nb::capsule>(table).data("dlpack_exchange_api"));
+  if (exchange->major_version == 1 && exchange->view != nullptr) torch.exchange = exchange;
+}
+
+bool is_tensor(nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_class.ptr())) != 0;
+}
+
+Tensor view_of_tensor(const Checks& checks, Name name, nb::handle object) {
+  try {
+    if (torch.exchange == nullptr) return view_through_capsule(checks, name, object);
+    dlpack::dltensor exported;
+    if (torch.exchange->view(object.ptr(), &exported) != 0) throw nb::python_error();
+    return convert(checks, name, object, exported);
+  } catch (const nb::python_error&) {  // torch exports no sparse, quantized or meta tensor
+    refuse_device(checks, name, object);
+  }
+}
+
+Stream follow_torch(Device device) {
+  if (device.type == Device::Type::kCpu) {
+    omp_set_num_threads(nb::cast<int>(torch.module.attr("get_num_threads")()));
+    return nullptr;
+  }
+  if (torch.exchange == nullptr) {
+    return PyLong_AsVoidPtr(
+        nb::getattr(torch.module.attr("cuda").attr("current_stream")(device.index), "cuda_stream").ptr());
+  }
+  Stream stream = nullptr;
+  if (torch.exchange->current_stream(nb::device::cuda::value, device.index, &stream) != 0)
+    throw nb::python_error();
+  return stream;
+}
+
+nb::object allocate_beside(nb::handle tensor, std::size_t bytes) {
+  return tensor.attr("new_empty")(bytes, nb::arg("dtype") = torch.uint8);
+}
+
+}  // namespace latens::python

@@ -1,0 +1,142 @@
+"""Attention over a paged cache, as one call or as a plan and its calls, and the merge of partial results."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from latens import _core
+from latens._cache import KVCache, MLACache
+from latens._checks import require_dtype, require_tensor
+
+
+def _results(
+    operation: str,
+    q: Tensor,
+    cache: MLACache | KVCache,
+    out: Tensor | None,
+    lse: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    """Allocates whichever of `out` and `lse` is missing. The extension refuses a `q` of the wrong shape."""
+    if out is None or lse is None or out_dtype is not None:
+        require_tensor(operation, "q", q)
+    if out_dtype is not None:
+        allowed = [out.dtype] if isinstance(out, Tensor) else [q.dtype, torch.float32]
+        require_dtype(operation, out_dtype, *allowed)
+    if out is None:
+        if not isinstance(cache, (MLACache, KVCache)):
+            raise TypeError(
+                f"{operation}: cache must be an MLACache or a KVCache, got {type(cache).__name__}"
+            )
+        out = q.new_empty((*q.shape[:2], cache.v_dim), dtype=out_dtype)
+    if lse is None:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+    return out, lse
+
+
+def attention(
+    q: Tensor,
+    cache: MLACache | KVCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool = True,
+    splits: int | Sequence[int] | None = None,
+    invariant: bool = False,
+    backend: str = "auto",
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends the packed queries `q`, [T, H, D], to their requests' keys. Returns (out, lse).
+
+    `page_table` is int32 [B, max_pages]. `kv_lens` is int32 [B] and counts the new tokens, which are
+    already appended. `query_starts` is int32 [B + 1]; without it each request has T / B tokens.
+    `lse` is float32 [T, H], in natural log. docs/api.md describes the options.
+    """
+    out, lse = _results("attention", q, cache, out, None, out_dtype)
+    _core.attention(
+        q, cache, page_table, kv_lens, query_starts, scale, causal, splits, invariant, backend, out, lse
+    )
+    return out, lse
+
+
+class Plan:
+    """`attention` in two parts: `update` once a step, and a call once a layer. Made by `latens.plan`."""
+
+    def __init__(self, core: _core.Plan) -> None:
+        self._core = core
+
+    @property
+    def kernels(self) -> list[str]:
+        """The names of the kernels that a call runs."""
+        return self._core.kernels
+
+    def update(self, page_table: Tensor, kv_lens: Tensor, query_starts: Tensor | None = None) -> None:
+        """Plans a step on the device. Copies what it needs, and accepts a smaller batch."""
+        _core.update(self._core, page_table, kv_lens, query_starts)
+
+    def __call__(
+        self,
+        q: Tensor,
+        cache: MLACache | KVCache,
+        *,
+        scale: float,
+        out: Tensor | None = None,
+        lse: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
+        out, lse = _results("plan", q, cache, out, lse, out_dtype)
+        _core.run(self._core, q, cache, scale, out, lse)
+        return out, lse
+
+
+def plan(
+    q: Tensor,
+    cache: MLACache | KVCache,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    causal: bool = True,
+    max_query_len: int | None = None,
+    splits: int | Sequence[int] | None = None,
+    invariant: bool = False,
+    backend: str = "auto",
+) -> Plan:
+    """Chooses kernels, allocates their scratch and plans the first step. These shapes become capacities."""
+    return Plan(
+        _core.plan(
+            q, cache, page_table, kv_lens, query_starts, causal, max_query_len, splits, invariant, backend
+        )
+    )
+
+
+def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:
+    if isinstance(parts, Tensor):
+        if parts.ndim != len(axes):
+            raise ValueError(f"merge: {name} must have shape [{', '.join(axes)}], got {list(parts.shape)}")
+    elif not isinstance(parts, Sequence):
+        raise TypeError(f"merge: {name} must be a tensor or a sequence of them, got {type(parts).__name__}")
+    if len(parts) == 0:
+        raise ValueError(f"merge: {name} must hold at least one part, got none")
+    return tuple(parts)
+
+
+def merge(
+    outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Combines results over disjoint keys, given as sequences or stacked on axis 0. Returns (out, lse)."""
+    out_parts = _parts("outs", outs, ("parts", "T", "H", "D"))
+    lse_parts = _parts("lses", lses, ("parts", "T", "H"))
+    first = out_parts[0]
+    require_tensor("merge", "outs[0]", first)
+    if out_dtype is not None:
+        require_dtype("merge", out_dtype, torch.bfloat16, torch.float16, torch.float32)
+    out = first.new_empty(first.shape, dtype=out_dtype)
+    lse = first.new_empty(first.shape[:2], dtype=torch.float32)
+    _core.merge(out_parts, lse_parts, out, lse)
+    return out, lse

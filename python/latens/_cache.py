@@ -1,0 +1,236 @@
+"""Paged caches. Each is a few torch tensors and a format; docs/formats.md gives the bytes."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from latens import _core
+from latens._checks import require_sizes, require_tensor, usable_device
+
+_STORAGE = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "fp8": torch.float8_e4m3fn,
+    "fp8_block": torch.float8_e4m3fn,
+    "nvfp4": torch.uint8,
+}
+_NVFP4_BLOCK = 16
+
+
+class _Cache:
+    """What both kinds share. The extension reads their attributes, by `wrap`'s names, on every call."""
+
+    _mla: ClassVar[bool]
+    format: str
+
+    def _tensors(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        raise NotImplementedError
+
+    @property
+    def num_pages(self) -> int:
+        return self._tensors()[0].shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self._tensors()[0].shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self._tensors()[0].device
+
+    @property
+    def bytes_per_token(self) -> int:
+        """What one token takes, over all KV heads and with its block scales."""
+        return sum(tensor.shape[2:].numel() * tensor.element_size() for tensor in self._tensors())
+
+    def append(self, a: Tensor, b: Tensor | None, slots: Tensor, *, method: str = "search") -> None:
+        """Quantizes (latent, rope) or (k, v) into `slots`, and skips negative slots.
+
+        A slot is `page * page_size + offset`. `method` chooses NVFP4's block scales: "search" or "nearest".
+        """
+        _core.append(self, a, b, slots, method)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns what the cache holds at `slots`, as float32 (latent, rope) or (k, v)."""
+        require_tensor("read", "slots", slots)
+        a, b = (
+            torch.empty((*slots.shape[:1], *shape), dtype=torch.float32, device=self.device)
+            for shape in self._row_shapes()
+        )
+        _core.read(self, slots, a, b)
+        return a, b
+
+    def __repr__(self) -> str:
+        sizes = f"num_pages={self.num_pages}, page_size={self.page_size}, rows={self._row_shapes()}"
+        return f"{type(self).__name__}({sizes}, format={self.format!r}, device='{self.device}')"
+
+
+class MLACache(_Cache):
+    """One record for each token: a latent, which is both key and value, and a RoPE key."""
+
+    _mla = True
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        *,
+        format: str = "bf16",
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        scale: float | Tensor = 1.0,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        require_sizes("MLACache", 1, num_pages=num_pages, page_size=page_size)
+        record_bytes = _core.mla_record_bytes(format, latent_dim, rope_dim)
+        dtype = torch.uint8 if format == "fp8_block" else _STORAGE[format]  # its record mixes types
+        shape = (num_pages, page_size, record_bytes // dtype.itemsize)
+        data = torch.zeros(shape, dtype=dtype, device=usable_device("MLACache", device))
+        self._adopt(data, format, latent_dim, rope_dim, scale)
+
+    @classmethod
+    def wrap(
+        cls,
+        data: Tensor,
+        *,
+        format: str,
+        latent_dim: int = 512,
+        rope_dim: int = 64,
+        scale: float | Tensor = 1.0,
+    ) -> MLACache:
+        """A cache in the memory of `data`, [pages, page_size, record]. Nothing is copied."""
+        cache = cls.__new__(cls)
+        cache._adopt(data, format, latent_dim, rope_dim, scale)
+        return cache
+
+    def _adopt(
+        self, data: Tensor, format: str, latent_dim: int, rope_dim: int, scale: float | Tensor
+    ) -> None:
+        self.data = data
+        self.format = format
+        self.latent_dim = latent_dim
+        self.rope_dim = rope_dim
+        self.scale = scale
+        _core.check_cache("MLACache", self)
+
+    @property
+    def v_dim(self) -> int:
+        """The last axis of attention's output."""
+        return self.latent_dim
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.data]
+
+    def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.latent_dim,), (self.rope_dim,)
+
+
+def _allocate_rows(
+    pages: tuple[int, int, int], name: str, dim: int, format: str, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Zeroed codes and block scales, for K or for V."""
+
+    def zeros(width: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros((*pages, width), dtype=dtype, device=device)
+
+    if format != "nvfp4":
+        return zeros(dim, _STORAGE[format]), zeros(1, torch.float32) if format == "fp8_block" else None
+    if dim % _NVFP4_BLOCK:
+        raise ValueError(f"KVCache: {name} must be a multiple of {_NVFP4_BLOCK} in nvfp4, got {dim}")
+    return zeros(dim // 2, torch.uint8), zeros(dim // _NVFP4_BLOCK, torch.float8_e4m3fn)
+
+
+class KVCache(_Cache):
+    """A key and a value for each token and KV head. With `v_dim=0` it holds keys alone."""
+
+    _mla = False
+
+    def __init__(
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        v_dim: int | None = None,
+        format: str = "bf16",
+        k_scale: float | Tensor = 1.0,
+        v_scale: float | Tensor = 1.0,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        v_dim = head_dim if v_dim is None else v_dim
+        require_sizes(
+            "KVCache", 1, num_pages=num_pages, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim
+        )
+        require_sizes("KVCache", 0, v_dim=v_dim)
+        if not isinstance(format, str) or format not in _STORAGE:
+            raise ValueError(f"KVCache: format must be one of {', '.join(_STORAGE)}, got {format!r}")
+        device = usable_device("KVCache", device)
+        pages = (num_pages, page_size, kv_heads)
+        k, k_block_scales = _allocate_rows(pages, "head_dim", head_dim, format, device)
+        v, v_block_scales = _allocate_rows(pages, "v_dim", v_dim, format, device) if v_dim else (None, None)
+        self._adopt(k, v, format, k_block_scales, v_block_scales, k_scale, v_scale, False)
+
+    @classmethod
+    def wrap(
+        cls,
+        k: Tensor,
+        v: Tensor | None,
+        *,
+        format: str,
+        k_block_scales: Tensor | None = None,
+        v_block_scales: Tensor | None = None,
+        k_scale: float | Tensor = 1.0,
+        v_scale: float | Tensor = 1.0,
+        interleaved_v_scales: bool = False,
+    ) -> KVCache:
+        """A cache in the memory of `k` and `v`, [pages, page_size, kv_heads, dim]. Nothing is copied."""
+        cache = cls.__new__(cls)
+        cache._adopt(k, v, format, k_block_scales, v_block_scales, k_scale, v_scale, interleaved_v_scales)
+        return cache
+
+    def _adopt(
+        self,
+        k: Tensor,
+        v: Tensor | None,
+        format: str,
+        k_block_scales: Tensor | None,
+        v_block_scales: Tensor | None,
+        k_scale: float | Tensor,
+        v_scale: float | Tensor,
+        interleaved_v_scales: bool,
+    ) -> None:
+        self.k, self.k_block_scales, self.k_scale = k, k_block_scales, k_scale
+        self.v, self.v_block_scales, self.v_scale = v, v_block_scales, v_scale
+        self.format = format
+        self.interleaved_v_scales = interleaved_v_scales
+        _core.check_cache("KVCache", self)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.k.shape[2]
+
+    @property
+    def head_dim(self) -> int:
+        return self._dim(self.k)
+
+    @property
+    def v_dim(self) -> int:
+        """The last axis of attention's output."""
+        return 0 if self.v is None else self._dim(self.v)
+
+    def _dim(self, codes: Tensor) -> int:
+        return codes.shape[3] * (2 if self.format == "nvfp4" else 1)
+
+    def _tensors(self) -> list[Tensor]:
+        return [t for t in (self.k, self.v, self.k_block_scales, self.v_block_scales) if t is not None]
+
+    def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (self.kv_heads, self.head_dim), (self.kv_heads, self.v_dim)

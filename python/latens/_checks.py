@@ -1,0 +1,34 @@
+"""The few checks that must precede an allocation. The extension makes all the others."""
+
+from numbers import Integral
+
+import torch
+
+
+def require_tensor(operation: str, name: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{operation}: {name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided:
+        raise ValueError(f"{operation}: {name} must be a strided tensor, got {value.layout}")
+
+
+def require_sizes(operation: str, least: int, **sizes: object) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, Integral):
+            raise TypeError(f"{operation}: {name} must be an int, got {type(size).__name__}")
+        if int(size) < least:
+            raise ValueError(f"{operation}: {name} must be at least {least}, got {size}")
+
+
+def require_dtype(operation: str, out_dtype: object, *allowed: torch.dtype) -> None:
+    if out_dtype not in allowed:
+        expected = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise TypeError(f"{operation}: out_dtype must be {expected}, got {out_dtype!r}")
+
+
+def usable_device(operation: str, device: str | torch.device) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if str(device) != "cpu" else []
+    names = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if str(device) not in names:
+        raise ValueError(f"{operation}: device must be one of {', '.join(names)} here, got {device!r}")
+    return torch.device(device)
