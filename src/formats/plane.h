@@ -18,6 +18,13 @@ LATENS_HD std::byte* codes_at(const Plane& plane, Place place) {
   return plane.codes.at(place.page, place.offset, place.head);
 }
 
+// The bytes that a row's codes take.
+LATENS_HD int code_bytes(const Plane& plane) {
+  if (plane.format == Format::kNVFP4) return plane.dim / 2;
+  if (plane.format == Format::kFP8 || plane.format == Format::kFP8Block) return plane.dim;
+  return plane.dim * (plane.format == Format::kFP32 ? 4 : 2);
+}
+
 // Where the E4M3 scale of an NVFP4 row's `block` lies.
 LATENS_HD std::byte* nvfp4_scale_at(const Plane& plane, Place place, int block) {
   const int blocks = plane.dim / nvfp4::kBlock;
