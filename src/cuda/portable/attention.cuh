@@ -58,15 +58,10 @@ class Attention {
         shared_(*reinterpret_cast<SharedState<kShape>*>(memory)),
         queries_(memory + sizeof(shared_)),
         tile_(queries_ + kRows * query_stride()),
-        key_end_(task.item.visible_end(std::min(task.row_begin + kRows, task.row_end) - 1, problem.group)) {
-    // Given `{}`, nvcc may copy the zeros from a global array, and then keeps the whole object in memory.
-#pragma unroll
-    for (int i = 0; i < 8 * kRowFragments * kColumnFragments; ++i) {
-      out_[i / 8 / kColumnFragments][i / 8 % kColumnFragments][i / 4 % 2][i % 4] = 0.0F;
-    }
-  }
+        key_end_(task.item.visible_end(std::min(task.row_begin + kRows, task.row_end) - 1, problem.group)) {}
 
   __device__ void run() {
+    Output out{};  // as a member, it makes nvcc keep the whole object in memory
     load_queries();
     if (thread() < kKeys) shared_.places[0][thread()] = locate(task_.item.key_begin);
     __syncthreads();
@@ -83,11 +78,11 @@ class Attention {
       __syncthreads();
       weigh(first_key);
       __syncthreads();
-      add_values();
+      add_values(out);
       __syncthreads();
     }
     ptx::wait_for_async_copies();  // of the queries, if there was no key
-    finish();
+    finish(out);
   }
 
  private:
@@ -105,6 +100,7 @@ class Attention {
 
   using Tiles = Loader<kType, kKeys, 32 * kWarps>;
   using Sums = float[2][4];  // a fragment, as two of mma's results
+  using Output = Sums[kRowFragments][kColumnFragments];
 
   __device__ static int thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int warp() { return static_cast<int>(threadIdx.x / 32); }
@@ -282,18 +278,18 @@ class Attention {
 
   __device__ static int column_of(int fragment) { return (warp() + fragment * kWarps) * kFragment; }
 
-  __device__ void scale_output() {
+  __device__ void scale_output(Output& out) {
 #pragma unroll
     for (int i = 0; i < 2 * kRowFragments; ++i) {
       const float factor = shared_.factors[8 * i + sum_row()];
 #pragma unroll
       for (int j = 0; j < 4 * kColumnFragments; ++j)
-        out_[i / 2][j / 4][j / 2 % 2][i % 2 * 2 + j % 2] *= factor;
+        out[i / 2][j / 4][j / 2 % 2][i % 2 * 2 + j % 2] *= factor;
     }
   }
 
-  __device__ void add_values() {
-    scale_output();
+  __device__ void add_values(Output& out) {
+    scale_output(out);
     const uint32_t values = fragment_address(tile_ + (cache_.mla ? 0 : 2 * cache_.a.dim), tile_stride());
     const float inverse_unit = has_block_scales() ? 1.0F / value_unit_ : 1.0F;
     const int dim = cache_.values().dim;
@@ -315,14 +311,14 @@ class Attention {
         }
 #pragma unroll
         for (int i = 0; i < kRowFragments; ++i) {
-          ptx::mma_16x8x16<kType>(out_[i][j][0], weights[i], b[0], b[1]);
-          ptx::mma_16x8x16<kType>(out_[i][j][1], weights[i], b[2], b[3]);
+          ptx::mma_16x8x16<kType>(out[i][j][0], weights[i], b[0], b[1]);
+          ptx::mma_16x8x16<kType>(out[i][j][1], weights[i], b[2], b[3]);
         }
       }
     }
   }
 
-  __device__ void finish() {
+  __device__ void finish(const Output& out) {
     const auto add = [](float a, float b) { return a + b; };
     const float sum = tile::across_lanes<1, kSoftmaxLanes>(sum_, add);
     const float rounded_sum = tile::across_lanes<1, kSoftmaxLanes>(rounded_sum_, add);
@@ -344,7 +340,7 @@ class Attention {
       for (int j = 0; j < kColumnFragments; ++j) {
         if (column_of(j) >= cache_.values().dim) continue;
         tile::store_runs<2, 2, 8>(to, column_of(j) + sum_column(), [&](int half, int column) {
-          return factor == 0.0F ? 0.0F : out_[i / 2][j][half][i % 2 * 2 + column] * factor * unit;
+          return factor == 0.0F ? 0.0F : out[i / 2][j][half][i % 2 * 2 + column] * factor * unit;
         });
       }
     }
@@ -365,7 +361,6 @@ class Attention {
   float sum_ = 0.0F;
   float rounded_sum_ = 0.0F;  // of the weights as they were multiplied, so that they come to exactly 1
   float value_unit_ = power_of_two(-126);
-  Sums out_[kRowFragments][kColumnFragments];
 };
 
 }  // namespace latens::portable
