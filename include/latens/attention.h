@@ -84,7 +84,11 @@ class LATENS_API Plan {
   std::unique_ptr<State> state_;
 };
 
-// Plans and runs in one call. Plan(operands, batch, options).workspace_size() bytes are enough.
+// What `attention` needs: less than a plan, which also keeps a copy of the page table.
+LATENS_API std::size_t workspace_size(const Operands& operands, const Batch& batch,
+                                      const PlanOptions& options = {});
+
+// Plans and runs in one call.
 LATENS_API void attention(const Operands& operands, const Batch& batch, const PlanOptions& options,
                           Workspace workspace, Stream stream = nullptr);
 

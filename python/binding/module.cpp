@@ -73,7 +73,7 @@ void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any
   const nb::object bytes = allocate_beside(q, schedule.workspace_size());
   const Workspace workspace = workspace_in(bytes);
   const nb::gil_scoped_release release;
-  schedule.run_once(workspace, batch, stream);
+  schedule.run_once(operands, batch, workspace, stream);
 }
 
 void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse) {

@@ -4,7 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <optional>
+#include <string>
 
 namespace latens::python {
 namespace {
@@ -30,16 +30,17 @@ struct Torch {
 };
 Torch torch;
 
-std::optional<DType> dtype_of(dlpack::dtype type) {
-  using Code = dlpack::dtype_code;
-  // In DType's order.
-  constexpr std::array kCodes{Code::Bool,          Code::UInt,  Code::Int,    Code::Int,
-                              Code::Float8_E4M3FN, Code::Float, Code::Bfloat, Code::Float};
-  for (std::size_t index = 0; index < kCodes.size(); ++index) {
-    const auto dtype = static_cast<DType>(index);
-    if (Code{type.code} == kCodes[index] && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
-  }
-  return std::nullopt;
+DType dtype_of(dlpack::dtype type) {
+  using enum dlpack::dtype_code;
+  constexpr auto of = [](dlpack::dtype_code code, uint8_t bits) {
+    return dlpack::dtype{static_cast<uint8_t>(code), bits, 1};
+  };
+  // In the order of kNames<DType>, whose last name stands for all that are not found.
+  constexpr std::array kTypes{of(Bool, 8),          of(UInt, 8),   of(Int, 32),    of(Int, 64),
+                              of(Float8_E4M3FN, 8), of(Float, 16), of(Bfloat, 16), of(Float, 32),
+                              of(Float, 64),        of(Int, 8),    of(Int, 16),    of(Float8_E5M2, 8)};
+  static_assert(kTypes.size() + 1 == kNames<DType>.size());
+  return static_cast<DType>(std::ranges::find(kTypes, type) - kTypes.begin());
 }
 
 std::string attribute_text(nb::handle object, const char* attribute) {
@@ -52,11 +53,6 @@ std::string attribute_text(nb::handle object, const char* attribute) {
 }
 
 Tensor convert(const Checks& checks, Name name, nb::handle object, const dlpack::dltensor& from) {
-  const std::optional<DType> dtype = dtype_of(from.dtype);
-  if (!dtype) {
-    checks.fail(Error::Kind::kType, name, " must be bfloat16, float16, float32, float8_e4m3fn, uint8, int32 ",
-                "or int64, as its role asks, got ", attribute_text(object, "dtype"));
-  }
   const int32_t type = from.device.device_type;
   const bool cuda = type == nb::device::cuda::value;
   if (!cuda && type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
@@ -66,7 +62,7 @@ Tensor convert(const Checks& checks, Name name, nb::handle object, const dlpack:
 
   Tensor tensor;
   tensor.data = static_cast<std::byte*>(from.data) + from.byte_offset;
-  tensor.dtype = *dtype;
+  tensor.dtype = dtype_of(from.dtype);
   tensor.device = cuda ? Device::cuda(from.device.device_id) : Device::cpu();
   tensor.rank = from.ndim;
   std::copy_n(from.shape, from.ndim, tensor.shape.begin());

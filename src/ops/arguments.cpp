@@ -30,7 +30,7 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
 
 }  // namespace
 
-Problem problem_of(const Checks& checks, const Operands& operands, bool to_run) {
+Problem problem_of(const Checks& checks, const Operands& operands) {
   Problem problem;
   const CacheView& cache = problem.cache = view_of(checks, operands.cache);
   checks.require(cache.values().dim > 0, "cache must hold values, got one of keys alone");
@@ -45,12 +45,11 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool to_run) 
     if (problem.tokens > 0) problem.q_rope.data += int64_t{cache.a.dim} * size_of(q.dtype);
   }
 
-  checks.require(operands.scale || !to_run, "scale must be a number, got none");
   problem.scale = operands.scale.value_or(1.0F);
   checks.require(std::isfinite(problem.scale), "scale must be finite, got ", problem.scale);
 
   problem.out.dtype = q.dtype;
-  if (operands.out || to_run) {
+  if (operands.out) {
     const std::array dtypes{q.dtype, DType::kFloat32};
     checks.output("out", operands.out, DTypes(dtypes).first(q.dtype == DType::kFloat32 ? 1 : 2),
                   {q.shape[0], q.shape[1], cache.values().dim});

@@ -7,8 +7,8 @@
 
 namespace latens {
 
-// Checks whatever is given. With `to_run`, the scale and `out` must be. The page table is left unset.
-Problem problem_of(const Checks& checks, const Operands& operands, bool to_run);
+// Checks whatever is given. The page table is left unset.
+Problem problem_of(const Checks& checks, const Operands& operands);
 
 void check_shapes(const Checks& checks, const Batch& batch);
 

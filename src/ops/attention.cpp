@@ -36,9 +36,13 @@ void Plan::update(const Batch& batch, Stream stream) { state_->update(batch, str
 
 void Plan::run(const Operands& operands, Stream stream) const { state_->run(operands, stream); }
 
+std::size_t workspace_size(const Operands& operands, const Batch& batch, const PlanOptions& options) {
+  return Schedule(Schedule::Use::kOnce, operands, batch, options).workspace_size();
+}
+
 void attention(const Operands& operands, const Batch& batch, const PlanOptions& options, Workspace workspace,
                Stream stream) {
-  Schedule(Schedule::Use::kOnce, operands, batch, options).run_once(workspace, batch, stream);
+  Schedule(Schedule::Use::kOnce, operands, batch, options).run_once(operands, batch, workspace, stream);
 }
 
 }  // namespace latens

@@ -19,6 +19,12 @@ void check_workspace(const Checks& checks, Workspace workspace, std::size_t byte
       "workspace must point to memory aligned to ", kAlignment, " bytes, got address ", workspace.data);
 }
 
+// Planning needs neither of these.
+void require_runnable(const Checks& checks, const Operands& operands) {
+  checks.require(operands.scale.has_value(), "scale must be a number, got none");
+  if (!operands.out) checks.fail(Error::Kind::kType, "out must be a tensor, got none");
+}
+
 int max_keys_of(const Batch& batch, const CacheView& cache) {
   return static_cast<int>(std::min(batch.page_table.shape[1] * cache.page_size, limits::kCount));
 }
@@ -34,7 +40,7 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
     : use_(use) {
   const Checks checks = checks_for(use == Use::kOnce ? "attention" : "plan", operands.cache);
   device_ = checks.device();
-  planned_ = problem_of(checks, operands, use == Use::kOnce);
+  planned_ = problem_of(checks, operands);
   check_shapes(checks, batch);
   const int requests = static_cast<int>(batch.page_table.shape[0]);
   check_options(checks, options, requests);
@@ -178,7 +184,8 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
 void Schedule::run(const Operands& operands, Stream stream) const {
   const Checks checks = checks_for("plan", operands.cache);
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
-  Problem problem = problem_of(checks, operands, true);
+  Problem problem = problem_of(checks, operands);
+  require_runnable(checks, operands);
   require_same_kind(checks, problem);
   checks.range("the number of q's tokens", problem.tokens, extent_.tokens, planned_.tokens);
   checks.require(problem.cache.num_pages >= extent_.pages, "cache must have the ", extent_.pages,
@@ -190,8 +197,9 @@ void Schedule::run(const Operands& operands, Stream stream) const {
   target.attend(*kernel_, problem, work_);
 }
 
-void Schedule::run_once(Workspace workspace, const Batch& batch, Stream stream) {
+void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream) {
   const Checks checks = checks_of("attention");
+  require_runnable(checks, operands);
   const Target target(checks, stream);
   plan(checks, target, batch, &workspace);
   planned_.pages = table_of(batch);

@@ -23,8 +23,8 @@ class Schedule {
   void update(const Batch& batch, Stream stream);
   void run(const Operands& operands, Stream stream) const;
 
-  // For Use::kOnce: plans `batch`, and runs the constructor's operands.
-  void run_once(Workspace workspace, const Batch& batch, Stream stream);
+  // For Use::kOnce, with the constructor's arguments, which are not checked again.
+  void run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream);
 
  private:
   [[nodiscard]] Checks checks_of(const char* operation) const {
