@@ -1,0 +1,72 @@
+"""The backends and devices that tests run on. `-k sm90` selects one, and `-m gpu` all that need a GPU."""
+
+import os
+
+import pytest
+import torch
+
+from cases import Backend
+
+HAS_GPU = torch.cuda.is_available()
+CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
+CPU = torch.backends.cpu.get_cpu_capability()
+
+
+def _gpu(name, present, need):
+    return pytest.param(
+        name, marks=[pytest.mark.gpu, pytest.mark.skipif(not present, reason=f"needs {need}")]
+    )
+
+
+def _cpu(isa, present):
+    return pytest.param(f"cpu_{isa}", marks=pytest.mark.skipif(not present, reason=f"needs a CPU with {isa}"))
+
+
+CUDA = _gpu("cuda", CAPABILITY >= (8, 0), "a GPU of sm_80 or later")
+GPU_BACKENDS = [
+    _gpu("portable", CAPABILITY >= (8, 0), "a GPU of sm_80 or later"),
+    _gpu("sm90", CAPABILITY == (9, 0), "a Hopper GPU"),
+]
+CPU_BACKENDS = [
+    _cpu("baseline", True),
+    _cpu("avx2", CPU in {"AVX2", "AVX512"}),
+    _cpu("avx512", CPU == "AVX512" and torch.cpu._is_avx512_bf16_supported()),
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(2)  # the workers share the cores
+
+
+def pytest_collection_modifyitems(items):
+    # A signal cannot interrupt a hung kernel, so the time limit is kept by a thread.
+    for item in items:
+        if item.get_closest_marker("timeout") is None:
+            item.add_marker(
+                pytest.mark.timeout(40 if item.get_closest_marker("gpu") else 300, method="thread")
+            )
+
+
+@pytest.fixture(params=CPU_BACKENDS + GPU_BACKENDS)
+def backend(request, monkeypatch):
+    name, _, isa = request.param.partition("_")
+    if isa:
+        monkeypatch.setenv("LATENS_CPU_ISA", isa)
+    return Backend(name, "cpu" if isa else "cuda")
+
+
+@pytest.fixture(params=GPU_BACKENDS)
+def gpu_backend(request):
+    return Backend(request.param, "cuda")
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[CUDA])
+def gpu(request):
+    return request.param

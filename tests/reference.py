@@ -1,0 +1,99 @@
+"""Attention and merge as the interface defines them, in float64, with the promised error bound."""
+
+import math
+from collections import defaultdict
+
+import torch
+
+# A request's own error is bounded too, or short requests' large outputs would hide a long one's
+# fault. With fewer output elements than this, the yardstick's error is too much a matter of luck.
+ELEMENTS_TO_JUDGE_A_REQUEST = 256
+
+
+def attend(q, k, v, scale, causal, rounding=None):
+    """q is [B, n, H, D], and k and v are [B, keys, kv_heads, dim]. With `rounding`, this is the
+    yardstick: float32, with keys, values, probabilities and output rounded to that dtype."""
+
+    def narrow(x):
+        return x.double() if rounding is None else x.to(rounding).float()
+
+    queries, keys, kv_heads = q.shape[1], k.shape[1], k.shape[2]
+    q = narrow(q).unflatten(2, (kv_heads, -1))
+    scores = torch.einsum("bihgd,bjhd->bihgj", q, narrow(k)) * scale
+    if causal:
+        positions = torch.arange(keys - queries, keys, device=q.device)
+        later = torch.arange(keys, device=q.device) > positions[:, None]
+        scores = scores.masked_fill(later[:, None, None], -math.inf)
+    lse = scores.logsumexp(-1)
+    probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
+    out = torch.einsum("bihgj,bjhd->bihgd", narrow(probabilities), narrow(v))
+    return narrow(out).flatten(2, 3).double(), lse.flatten(2, 3).double()
+
+
+def merge(outs, lses):
+    outs, lses = torch.stack(list(outs)).double(), torch.stack(list(lses)).double()
+    lse = lses.logsumexp(0)
+    terms = (lses - lse).exp()[..., None] * outs
+    return terms.masked_fill(lses[..., None] == -math.inf, 0).sum(0), lse
+
+
+class Expected:
+    """The right result for packed queries, on keys and values that are packed by request too."""
+
+    def __init__(self, q, k, v, kv_lens, query_lens, scale, causal=True):
+        self.kv_lens, self.query_lens = kv_lens, query_lens
+        self.out = q.new_zeros((*q.shape[:2], v.shape[-1]), dtype=torch.float64)
+        self.lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float64)
+        self.yardstick = self.out.clone()
+
+        alike = defaultdict(list)  # requests of one shape are computed together
+        first_query = first_key = 0
+        for queries, keys in zip(query_lens, kv_lens, strict=True):
+            if queries and keys:
+                alike[queries, keys].append((first_query, first_key))
+            first_query, first_key = first_query + queries, first_key + keys
+        for (queries, keys), firsts in alike.items():
+            firsts = torch.tensor(firsts)
+            rows = (firsts[:, :1] + torch.arange(queries)).to(q.device)
+            columns = (firsts[:, 1:] + torch.arange(keys)).to(q.device)
+            operands = q[rows], k[columns], v[columns], scale, causal
+            self.out[rows], self.lse[rows] = attend(*operands)
+            self.yardstick[rows] = attend(*operands, rounding=q.dtype)[0]
+
+    def check(self, out, lse):
+        assert out.shape == self.out.shape
+        assert (lse.shape, lse.dtype) == (self.lse.shape, torch.float32)
+        empty = self.lse == -math.inf
+        self._nowhere(~out.isfinite().all(-1), "out is not finite")
+        self._nowhere(empty & (out != 0).any(-1), "an empty row's out is not 0")
+        self._nowhere(empty & (lse != -math.inf), "an empty row's lse is not -inf")
+        close = (lse - self.lse).abs() <= 1e-3 * self.lse.abs().clamp(min=1)
+        self._nowhere(~empty & ~close, "lse is off", lse)
+
+        terms = self.out, out - self.out, self.yardstick - self.out
+        squares = torch.stack([term.flatten(1).norm(dim=1) for term in terms]).square()
+        _assert_within_bound(*squares.sum(1).tolist(), "the batch")
+        requests = squares.cpu().numpy()
+        first = 0
+        for request, (queries, keys) in enumerate(zip(self.query_lens, self.kv_lens, strict=True)):
+            if queries * out.shape[1] * out.shape[2] >= ELEMENTS_TO_JUDGE_A_REQUEST:
+                name = f"request {request} ({queries} queries, {keys} keys)"
+                _assert_within_bound(*requests[:, first : first + queries].sum(1), name)
+            first += queries
+
+    def _nowhere(self, wrong, what, lse=None):
+        if wrong.any():
+            places = wrong.nonzero().tolist()
+            token, head = places[0]
+            got = "" if lse is None else f": {lse[token, head]:.6g}, not {self.lse[token, head]:.6g}"
+            raise AssertionError(f"{what}{got} in {len(places)} rows; (token, head) = {places[:8]}")
+
+
+def _assert_within_bound(size, error, yardstick_error, name):
+    """Promise 6. The arguments are sums of squares."""
+    if size == 0:
+        assert error == 0, f"{name} should be all zeros"
+        return
+    error, bound = math.sqrt(error / size), 1e-4 + 2 * math.sqrt(yardstick_error / size)
+    assert bound < 0.5, f"the case is at fault: a bound of {bound:.2g} on {name} tests nothing"
+    assert error <= bound, f"{name} has a relative error of {error:.3g}, over its bound of {bound:.3g}"
