@@ -70,3 +70,14 @@ def device(request):
 @pytest.fixture(params=[CUDA])
 def gpu(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of the demo's model."""
+    from latens._models import find_model  # imports transformers, which most tests do without
+
+    try:
+        return find_model(None, "(none in tests)")[1]
+    except OSError:
+        pytest.skip("needs a model from Hugging Face, which cannot be reached")

@@ -1,0 +1,1 @@
+"""Latens inside other libraries. Each module imports its library; `import latens` imports none."""
