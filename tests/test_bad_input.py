@@ -133,6 +133,12 @@ def test_no_argument_is_ignored(name):
     assert_attention_refuses(Case(Backend("cpu", "cpu"), gqa(), [20]), name, lambda _: "wrong")
 
 
+@pytest.mark.parametrize("dim", [72, 592])
+def test_head_dimensions_that_no_gpu_kernel_takes(gpu_backend, dim):
+    with refused(str(dim)):
+        Case(gpu_backend, gqa(dim=dim), [20]).run()
+
+
 def test_keys_alone_cannot_be_attended_to(device):
     case = Case(Backend("auto", device), gqa(), [20])
     case.cache = latens.KVCache.wrap(case.cache.k, None, format="bf16")
@@ -184,7 +190,7 @@ BAD_CACHES = [
     (["scale", "nan"], lambda: latens.MLACache(2, 16, format="fp8", scale=math.nan)),
     (["scale"], lambda: latens.MLACache(2, 16, format="bf16", scale=2.0)),
     (["kv_heads", "0"], lambda: latens.KVCache(2, 16, 0, 64)),
-    (["(head_dim|k)", "72"], lambda: latens.KVCache(2, 16, 2, 72)),
+    (["(head_dim|k)", "72"], lambda: latens.KVCache(2, 16, 2, 72, format="nvfp4")),
     (["fp8_block"], lambda: latens.KVCache(2, 16, 2, 128, format="fp8_block")),
     (["k_scale", "3"], lambda: latens.KVCache(2, 16, 2, 64, format="fp8", k_scale=torch.ones(3))),
     (["v_scale", "-1"], lambda: latens.KVCache(2, 16, 2, 64, format="fp8", v_scale=-1.0)),

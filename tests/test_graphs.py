@@ -71,7 +71,7 @@ def test_plans_queued_on_a_stalled_stream(gpu_backend, shape):
         case.q.zero_()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(20_000_000)
+        torch.cuda._sleep(100_000_000)
         for case, q in zip(cases, queries, strict=True):
             case.q.copy_(q)  # work on any other stream would still see zeros
         plans = [case.plan() for case in cases]

@@ -26,10 +26,14 @@ _app = typer.Typer(
 @_app.command("info")
 def _show_info() -> None:
     """Show this build and the devices that it can use."""
+    info = _info.describe()
     table = Table.grid(padding=(0, 2))
-    for key, value in _info.describe().items():
-        text = ", ".join(map(str, value)) or "none" if isinstance(value, list) else str(value)
-        table.add_row(key.replace("_", " "), text)
+    table.add_row("version", f"{info['version']}, commit {info['commit']}")
+    table.add_row("GPU kernels", ", ".join(info["architectures"]) or "none in this build")
+    table.add_row("cpu", f"{info['cpu_instruction_set']}, {info['threads']} threads")
+    for index, gpu in enumerate(info["gpus"]):
+        backend = f"backend {gpu['backend']}" if gpu["backend"] else "not supported by this build"
+        table.add_row(f"cuda:{index}", f"{gpu['name']}, {gpu['architecture']}, {backend}")
     console().print(table)
 
 

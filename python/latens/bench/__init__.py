@@ -1,15 +1,13 @@
 """The implementation of `latens bench`. The command is public; nothing in this package is."""
 
 import fnmatch
-import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from latens import _core
 from latens._terminal import console, device_name
 from latens.bench import decode, recorded, timing
 from latens.bench.report import Report
@@ -52,7 +50,7 @@ def run(arguments: Sequence[str], device: torch.device, *, peers: bool = True) -
         limits = timing.limits(device)
         report = Report(
             device=device_name(device),
-            commit=_commit(),
+            commit=_core.commit,
             torch=str(torch.__version__),
             limits=limits,
             rows={},
@@ -72,16 +70,3 @@ def run(arguments: Sequence[str], device: torch.device, *, peers: bool = True) -
                 row.recorded_peers = {}
             report["rows"][name] = vars(row)
     return report
-
-
-def _commit() -> str | None:
-    """The checkout's commit, if this file is in one: an installed copy may sit in another's."""
-    git = shutil.which("git")
-    if git is None:
-        return None
-
-    def ask(*arguments: str) -> str:
-        command = [git, "-C", str(Path(__file__).parent), *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-
-    return ask("describe", "--always", "--dirty") if ask("ls-files", "__init__.py") else None

@@ -76,7 +76,7 @@ def _unpaged(x: Inputs, *, attend: Callable[..., Tensor], fold: bool) -> Calls:
     masks = [pad(corner, (n - w.queries, 0))[None, None] if w.queries > 1 else None for n in lengths]
 
     def head_major(tokens: Tensor) -> list[Tensor]:
-        parts = tokens.split([batch * n for n in lengths])
+        parts = torch.split(tokens, [batch * n for n in lengths])
         return [
             part.unflatten(0, (batch, -1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
             for part in parts
@@ -85,7 +85,7 @@ def _unpaged(x: Inputs, *, attend: Callable[..., Tensor], fold: bool) -> Calls:
     def call(keys: list[Tensor], values: list[Tensor]) -> Tensor:
         outs = [attend(*part, w) for part in zip(q, keys, values, masks, strict=True)]
         out = outs[0] if len(outs) == 1 else torch.cat(outs)
-        return out.unflatten(2, (w.queries, fold_heads)).transpose(1, 2)
+        return torch.unflatten(out, 2, (w.queries, fold_heads)).transpose(1, 2)
 
     copies = [head_major(x.k) for _ in x.caches]
     return [partial(call, keys, keys if w.mla else head_major(x.v)) for keys in copies]
@@ -122,7 +122,7 @@ def _planes(x: Inputs) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _flash_mla(module: Any, x: Inputs) -> Calls:
     w = x.workload
-    q = x.q.unflatten(0, (-1, w.queries))
+    q = torch.unflatten(x.q, 0, (-1, w.queries))
     metadata, _ = module.get_mla_metadata()  # the first call fills it
 
     def call(records: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ def _flash_mla(module: Any, x: Inputs) -> Calls:
 
 def _flash_attention(module: Any, x: Inputs) -> Calls:
     w = x.workload
-    q = x.q.unflatten(0, (-1, w.queries))
+    q = torch.unflatten(x.q, 0, (-1, w.queries))
     call = partial(
         module.flash_attn_with_kvcache,
         cache_seqlens=x.kv_lens,

@@ -130,7 +130,7 @@ class Inputs:
 
     def _reference(self, request: int) -> torch.Tensor:
         w = self.workload
-        a, b = self.caches[0].read(self.slots.split(list(w.lengths))[request])
+        a, b = self.caches[0].read(torch.split(self.slots, list(w.lengths))[request])
         k, v = (torch.cat([a, b], 1)[:, None], a[:, None]) if w.mla else (a, b)
         q = self.q.view(len(w.lengths), w.queries, w.kv_heads, -1, w.key_dim)[request]
         scores = torch.einsum("thgd,nhd->thgn", q.double(), k.double()) * w.scale
