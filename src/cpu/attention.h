@@ -12,7 +12,7 @@ namespace latens::cpu::LATENS_ISA {
 template <class Arithmetic>
 class Attention {
  public:
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): a pass fills what it uses of the large arrays
+  // The large arrays are left as they are: a pass fills what it uses.
   Attention(const Problem& problem, const WorkList& work, const Item& item)
       : problem_(problem),
         cache_(problem.cache),
@@ -83,7 +83,9 @@ class Attention {
   bool sweep_keys() {
     const int key_end = item_.visible_end(first_row_ + rows_ - 1, problem_.group);
     const int tile_keys = std::min(fitting_rows_ * Arithmetic::kDepth, +kTileKeys);
-    const int steps = heads_ * (block_rows_ / kBlockRows) * (tile_keys / kBlockKeys);
+    const int steps =
+        heads_ * (block_rows_ / kBlockRows) *
+        (tile_keys / kBlockKeys + tile_keys / kKeysPerPrefetch * ceil_div(value_dim_, 4 * kLanes));
     const auto locate = [&](Tile& tile, int begin) {
       tile.locate(problem_, item_.request, begin, begin + std::min(tile_keys, key_end - begin));
     };
@@ -112,7 +114,7 @@ class Attention {
     score(tile, head, a, b, next);
     for (int row = 0; row < rows_; ++row) weigh(tile, row, softmax_[index_of(head, row)]);
     if (!cache_.mla) b.load(cache_.b, tile, kv_head, staging_, may_point);
-    add_values(tile, head, cache_.mla ? a : b);
+    add_values(tile, head, cache_.mla ? a : b, next);
   }
 
   void score(const Tile& tile, int head, const TileRows<Arithmetic>& a, const TileRows<Arithmetic>& b,
@@ -157,16 +159,16 @@ class Attention {
     decays_[row] = decay;
   }
 
-  void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values) {
+  void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values, Prefetcher& next) {
     for (int column = 0; column < value_dim_; column += 4 * kLanes) {
       for (int row = 0; row < block_rows_; row += kBlockRows) {
         float* out = out_ + index_of(head, row) * value_dim_;
         if (column + 4 * kLanes <= value_dim_) {
           value_block<Arithmetic, 4>(weights_[row], values.at, tile.count, column, decays_ + row, out,
-                                     value_dim_);
+                                     value_dim_, next);
         } else {
           value_block<Arithmetic, 2>(weights_[row], values.at, tile.count, column, decays_ + row, out,
-                                     value_dim_);
+                                     value_dim_, next);
         }
       }
     }

@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kParallelValues = 1 << 14;
 
 const Build& chosen_build() {
-  const char* setting = std::getenv("LATENS_CPU_ISA");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  const char* setting = std::getenv("LATENS_CPU_ISA");
   const std::string_view cap = setting != nullptr && *setting != '\0' ? setting : "avx512";
   if (cap != "baseline" && cap != "avx2" && cap != "avx512") {
     throw Error(Error::Kind::kValue,

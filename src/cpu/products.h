@@ -1,14 +1,14 @@
 // Attention's two matrix products, a register block at a time. Neither transposes the cache's rows.
 #pragma once
 
-#include "cpu/build.h"
-#include "cpu/simd.h"
+#include "cpu/tile.h"
 
 namespace latens::cpu::LATENS_ISA {
 
 // Query rows in a block. With four columns of sums, they take half the registers.
 inline constexpr int kBlockRows = kLanes == 16 ? 4 : 2;
 inline constexpr int kBlockKeys = 4;
+inline constexpr int kKeysPerPrefetch = 8;  // in value_block
 
 // scores[row][key] = weight * queries[row] . keys[key], or += where `add`.
 template <class Arithmetic, class Element>
@@ -32,9 +32,10 @@ LATENS_HD void score_block(const Element* queries, int64_t query_stride, const E
 // out[row] = decays[row] * out[row] + weights[row] . values, for kVectors vectors from `column`.
 template <class Arithmetic, int kVectors, class Element>
 LATENS_HD void value_block(const Element* weights, const Element* const* values, int count, int column,
-                           const float* decays, float* out, int64_t out_stride) {
+                           const float* decays, float* out, int64_t out_stride, Prefetcher& next) {
   Floats sums[kBlockRows][kVectors]{};
   for (int key = 0; key < count; key += Arithmetic::kDepth) {
+    if (key % kKeysPerPrefetch == 0) next.step();
     Floats columns[kVectors];
     for (int i = 0; i < kVectors; i += 2)
       Arithmetic::load_columns(values + key, column + i * kLanes, columns + i);

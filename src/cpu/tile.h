@@ -34,54 +34,11 @@ struct Tile {
   [[nodiscard]] LATENS_HD Place place(int key, int head) const { return {pages[key], offsets[key], head}; }
 };
 
-// Decodes whole vectors from the start of a row, and returns how many values they hold.
-template <class Arithmetic>
-LATENS_HD int decode_vectors(const Plane& plane, Place place, typename Arithmetic::Element* to) {
-  constexpr int kWidth = kLanes * Arithmetic::kDepth;
-  const std::byte* codes = codes_at(plane, place);
-  const auto decode = [&](int begin, int end, auto vector_at) {
-    for (; begin + kWidth <= end; begin += kWidth) store(to + begin, vector_at(int64_t{begin}));
-    return begin;
-  };
-  switch (plane.format) {
-    case Format::kBF16:
-      return decode(0, plane.dim, [&](int64_t i) { return Arithmetic::bf16(codes + 2 * i); });
-    case Format::kFP8:
-      return decode(0, plane.dim, [&](int64_t i) { return Arithmetic::e4m3(codes + i); });
-    case Format::kFP8Block: {
-      int done = 0;
-      for (int block = 0; done < plane.dim && done == block * plane.block; ++block) {
-        const float scale = fp8_scale(plane, place, block);
-        done = decode(done, done + plane.block,
-                      [&](int64_t i) { return Arithmetic::scaled(Arithmetic::e4m3(codes + i), scale); });
-      }
-      return done;
-    }
-    case Format::kNVFP4: {
-      // The copy tells the compiler that the stores below leave the plane as it is.
-      const Plane fixed = plane;
-      return decode(0, plane.dim, [&](int64_t i) {
-        const auto block = static_cast<int>(static_cast<uint64_t>(i) / nvfp4::kBlock);
-        return Arithmetic::nvfp4(codes + i / 2, [&](int next) {
-          return load<uint8_t>(nvfp4_scale_at(fixed, place, block + next));
-        });
-      });
-    }
-    default:
-      if constexpr (Arithmetic::kFormat == Format::kFP32) {
-        if (plane.format == Format::kFP16) {
-          return decode(0, plane.dim, [&](int64_t i) { return Arithmetic::fp16(codes + 2 * i); });
-        }
-        return decode(0, plane.dim, [&](int64_t i) { return load(codes + 4 * i); });
-      }
-      return 0;
-  }
-}
-
 // One plane's rows for a tile and a KV head, without the global scale.
 template <class Arithmetic>
 struct TileRows {
   using Element = typename Arithmetic::Element;
+  static constexpr int kWidth = kLanes * Arithmetic::kDepth;
 
   // Past the tile's count the last row repeats, so that loops need no tail and unused slots stay unread.
   const Element* at[kTileKeys];
@@ -89,21 +46,64 @@ struct TileRows {
   // Points into the cache where that will do, and else decodes the rows into `staging`.
   void load(const Plane& plane, const Tile& tile, int head, Element* staging, bool may_point) {
     const int dim = padded(plane.dim);
-    may_point = may_point && plane.format == Arithmetic::kFormat && dim == plane.dim;
-    for (int key = 0; key < tile.count; ++key, staging += dim) {
-      const Place place = tile.place(key, head);
-      if (may_point) {
-        at[key] = reinterpret_cast<const Element*>(codes_at(plane, place));
-        continue;
-      }
-      at[key] = staging;
-      for (int first = decode_vectors<Arithmetic>(plane, place, staging) / kRun * kRun; first < dim;
-           first += kRun) {
-        store_run<typename Arithmetic::Number>(first < plane.dim ? decode_run(plane, place, first) : Run{},
-                                               reinterpret_cast<std::byte*>(staging), first, kRun);
-      }
+    const bool points = may_point && plane.format == Arithmetic::kFormat && dim == plane.dim;
+    for (int key = 0; key < tile.count; ++key) {
+      at[key] = points ? reinterpret_cast<const Element*>(codes_at(plane, tile.place(key, head)))
+                       : staging + int64_t{key} * dim;
     }
     for (int key = tile.count; key % 4 != 0; ++key) at[key] = at[key - 1];
+    if (points) return;
+    decode_vectors(plane, tile, head, staging);
+    for (int first = plane.dim / kRowPadding * kRowPadding; first < dim; first += kRun) {
+      for (int key = 0; key < tile.count; ++key) {
+        const Run values = first < plane.dim ? decode_run(plane, tile.place(key, head), first) : Run{};
+        store_run<typename Arithmetic::Number>(
+            values, reinterpret_cast<std::byte*>(staging + int64_t{key} * dim), first, kRun);
+      }
+    }
+  }
+
+  // Leaves the end of a row that needs padding. `plane` is a copy, which the stores cannot be thought to
+  // change.
+  static void decode_vectors(const Plane plane, const Tile& tile, int head, Element* to) {
+    const int64_t whole = plane.dim / kRowPadding * int64_t{kRowPadding};
+    // `vector(place, codes, i)` decodes from value i of a row.
+    const auto decode = [&](auto vector) __attribute__((always_inline)) {
+      for (int key = 0; key < tile.count; ++key, to += padded(plane.dim)) {
+        const Place place = tile.place(key, head);
+        const std::byte* codes = codes_at(plane, place);
+        for (int64_t i = 0; i < whole; i += kWidth) store(to + i, vector(place, codes, i));
+      }
+    };
+    const auto decode_nvfp4 = [&](ScaleOrder order) __attribute__((always_inline)) {
+      Plane ordered = plane;
+      ordered.order = order;
+      decode([&](Place place, const std::byte* codes, uint64_t i) {
+        return Arithmetic::nvfp4(codes + i / 2, [&](int next) {
+          return static_cast<uint8_t>(*nvfp4_scale_at(ordered, place, i / nvfp4::kBlock + next));
+        });
+      });
+    };
+    if (plane.format == Format::kBF16) {
+      decode([](Place, const std::byte* codes, int64_t i) { return Arithmetic::bf16(codes + 2 * i); });
+    } else if (plane.format == Format::kFP8) {
+      decode([](Place, const std::byte* codes, int64_t i) { return Arithmetic::e4m3(codes + i); });
+    } else if (plane.format == Format::kFP8Block) {  // of MLA, as keys alone cannot be attended to
+      decode([&](Place place, const std::byte* codes, uint64_t i) {
+        return Arithmetic::scaled(Arithmetic::e4m3(codes + i),
+                                  fp8_scale(plane, place, i / fp8_block::kMlaBlock));
+      });
+    } else if (plane.format == Format::kNVFP4) {
+      // The usual orders get loops of their own, in which the order is a constant.
+      if (plane.order == ScaleOrder::kPlain) return decode_nvfp4(ScaleOrder::kPlain);
+      if (plane.order == ScaleOrder::kQuarters) return decode_nvfp4(ScaleOrder::kQuarters);
+      decode_nvfp4(plane.order);
+    } else if constexpr (Arithmetic::kFormat == Format::kFP32) {
+      decode([&](Place, const std::byte* codes, int64_t i) {
+        return plane.format == Format::kFP16 ? Arithmetic::fp16(codes + 2 * i)
+                                             : LATENS_ISA::load(codes + 4 * i);
+      });
+    }
   }
 
   // Whether Elements hold the tile's values exactly.
@@ -118,44 +118,73 @@ struct TileRows {
   }
 };
 
-// Asks memory for the next tile a few rows at a time, while the present one is multiplied. Pages lie
+// Asks memory for the next tile a few lines at a time, while the present one is multiplied. Pages lie
 // anywhere, so the processor cannot guess where to look.
 class Prefetcher {
  public:
   // Spreads the rows of `heads` heads from `first_head` over `steps` steps.
   Prefetcher(const CacheView& cache, const Tile& tile, int first_head, int heads, int steps)
-      : cache_(cache), tile_(tile), first_head_(first_head), heads_(heads), steps_(steps) {}
+      : tile_(tile), first_head_(first_head), heads_(heads), steps_(steps) {
+    for (const Plane* plane : {&cache.a, &cache.b}) {
+      add(plane->codes, code_bytes(*plane));
+      if (plane->block > 0) add(plane->scales, plane->dim / plane->block);
+    }
+  }
 
   LATENS_HD void step() {
-    for (credit_ += tile_.count * heads_; credit_ > 0 && key_ < tile_.count; credit_ -= steps_) {
-      const Place place = tile_.place(key_, first_head_ + head_);
-      fetch(cache_.a, place);
-      fetch(cache_.b, place);
-      if (++head_ == heads_) {
-        head_ = 0;
-        ++key_;
-      }
+    for (credit_ += lines_per_token_ * tile_.count; credit_ > 0; credit_ -= steps_) {
+      if (next_ >= end_ && !advance()) return;
+      __builtin_prefetch(next_, 0, 2);
+      next_ += kLine;
     }
   }
 
  private:
-  LATENS_HD static void fetch(const Plane& plane, Place place) {
-    constexpr int kLine = 64;
-    constexpr int kBits[] = {16, 16, 32, 8, 8, 4};  // by Format
-    const std::byte* codes = codes_at(plane, place);
-    const int bytes = plane.dim * kBits[static_cast<int>(plane.format)] / 8;
-    for (int line = 0; line < bytes; line += kLine) __builtin_prefetch(codes + line, 0, 2);
-    if (plane.block > 0) __builtin_prefetch(plane.scales.at(place.page, place.offset, place.head), 0, 2);
+  static constexpr int kLine = 64;
+
+  // `count` stretches of `bytes` for each token, a head's stride apart.
+  struct Stretches {
+    const Paged* rows;
+    int count;
+    int64_t bytes;
+  };
+
+  void add(const Paged& rows, int bytes) {
+    if (bytes == 0) return;
+    const bool dense = rows.head_stride == bytes;
+    const Stretches stretches{&rows, dense ? 1 : heads_, dense ? int64_t{bytes} * heads_ : bytes};
+    lines_per_token_ += stretches.count * ceil_div<int64_t>(stretches.bytes, kLine);
+    parts_[part_count_++] = stretches;
   }
 
-  const CacheView& cache_;
+  // Moves to the next stretch, in the order of addresses within a token.
+  LATENS_HD bool advance() {
+    if (key_ == tile_.count) return false;
+    const Stretches& part = parts_[part_];
+    next_ = part.rows->at(tile_.pages[key_], tile_.offsets[key_], first_head_ + head_);
+    end_ = next_ + part.bytes;
+    if (++head_ < part.count) return true;
+    head_ = 0;
+    if (++part_ < part_count_) return true;
+    part_ = 0;
+    ++key_;
+    return true;
+  }
+
   const Tile& tile_;
   int first_head_;
   int heads_;
   int steps_;
-  int credit_ = 0;
+  Stretches parts_[4]{};
+  int part_count_ = 0;
+  int64_t lines_per_token_ = 0;
+
+  int64_t credit_ = 0;
   int key_ = 0;
+  int part_ = 0;
   int head_ = 0;
+  const std::byte* next_ = nullptr;
+  const std::byte* end_ = nullptr;
 };
 
 }  // namespace latens::cpu::LATENS_ISA

@@ -24,6 +24,7 @@ LATENS_HD float squared_error(const Run& magnitudes, float scale) {
   // A reciprocal can pick another code only where two are equally far.
   const float inverse = 1.0F / scale;
   Run errors;
+  LATENS_LANES
   for (int i = 0; i < kBlock; ++i) {
     const float error = magnitudes.at[i] - E2M1::round(magnitudes.at[i] * inverse) * scale;
     errors.at[i] = rounded_product(error, error);
@@ -42,6 +43,7 @@ LATENS_HD uint8_t choose_scale(const Run& values, float global, Method method) {
   if (method == Method::kNearest || nearest == 0) return static_cast<uint8_t>(nearest);
 
   Run magnitudes = values / global;
+  LATENS_LANES
   for (float& value : magnitudes.at) value = at_least(magnitude_of(value), 0.0F);
   int best = nearest;
   float least = kInfinity;
@@ -59,6 +61,7 @@ LATENS_HD uint8_t choose_scale(const Run& values, float global, Method method) {
 LATENS_HD Codes encode(const Run& values, uint8_t scale, float global) {
   const Run scaled = values / (E4M3::decode(scale) * global);
   uint32_t nibbles[kBlock];
+  LATENS_LANES
   for (int i = 0; i < kBlock; ++i) nibbles[i] = E2M1::encode(scaled.at[i]);
   Codes codes;
   for (int i = 0; i < kBlock; i += 2)
@@ -69,6 +72,7 @@ LATENS_HD Codes encode(const Run& values, uint8_t scale, float global) {
 // code * scale, which BF16 and FP16 both hold exactly.
 LATENS_HD Run decode(const Codes& codes, uint8_t scale) {
   Run values;
+  LATENS_LANES
   for (int i = 0; i < kBlock; ++i) values.at[i] = E2M1::decode((codes.at[i / 2] >> (i % 2 * 4)) & 0xFU);
   return values * E4M3::decode(scale);
 }

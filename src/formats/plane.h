@@ -26,13 +26,13 @@ LATENS_HD int code_bytes(const Plane& plane) {
 }
 
 // Where the E4M3 scale of an NVFP4 row's `block` lies.
-LATENS_HD std::byte* nvfp4_scale_at(const Plane& plane, Place place, int block) {
-  const int blocks = plane.dim / nvfp4::kBlock;
+LATENS_HD std::byte* nvfp4_scale_at(const Plane& plane, Place place, uint32_t block) {
+  const uint32_t blocks = plane.dim / nvfp4::kBlock;
   if (plane.order == ScaleOrder::kQuarters) block = (blocks / 4) * (block % 4) + block / 4;
   if (plane.order == ScaleOrder::kTokenQuads) {
     // The order counts through a page's scales as if its tokens were adjacent, which they need not be.
-    const int in_quad = 4 * block + place.offset % 4;
-    place.offset = place.offset / 4 * 4 + in_quad / blocks;
+    const uint32_t in_quad = 4 * block + place.offset % 4;
+    place.offset = place.offset / 4 * 4 + static_cast<int>(in_quad / blocks);
     block = in_quad % blocks;
   }
   return plane.scales.at(place.page, place.offset, place.head) + block;

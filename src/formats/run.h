@@ -3,6 +3,13 @@
 
 #include "formats/numbers.h"
 
+// Stands before a loop over a run. Left to itself, GCC unrolls such a loop and then fails to vectorize it.
+#if defined(__CUDACC__) || defined(__clang__)
+#define LATENS_LANES
+#else
+#define LATENS_LANES _Pragma("GCC unroll 1")
+#endif
+
 namespace latens {
 
 inline constexpr int kRun = 16;
@@ -63,6 +70,7 @@ LATENS_HD constexpr int run_length(int first, int dim) { return dim - first < kR
 // NaN is passed over.
 LATENS_HD float largest_magnitude(const Run& values) {
   int largest = 0;  // magnitudes order as their bits do, and compilers vectorize an integer maximum
+  LATENS_LANES
   for (const float value : values.at) {
     const int bits = is_nan(value) ? 0 : static_cast<int>(bits_of(magnitude_of(value)));
     largest = bits > largest ? bits : largest;
@@ -86,6 +94,7 @@ LATENS_HD Run load_run(const std::byte* row, int first, int count) {
   using Bits = typename Number::Bits;
   const auto codes = Pack<Bits>::load(row + first * sizeof(Bits), count);
   Run values;
+  LATENS_LANES
   for (int i = 0; i < kRun; ++i) values.at[i] = Number::decode(codes.at[i]);
   return values;
 }
@@ -94,6 +103,7 @@ template <class Number>
 LATENS_HD void store_run(const Run& values, std::byte* row, int first, int count) {
   using Bits = typename Number::Bits;
   Pack<Bits> codes;
+  LATENS_LANES
   for (int i = 0; i < kRun; ++i) codes.at[i] = Number::encode(values.at[i]);
   codes.store(row + first * sizeof(Bits), count);
 }
