@@ -7,6 +7,7 @@
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "core/common.h"
 
@@ -27,6 +28,11 @@ struct alignas(16) Item {
   // One past the last key that `row` sees here. It may lie before key_begin.
   [[nodiscard]] LATENS_HD int visible_end(int row, int group) const {
     return std::min(key_end, first_position + row / group + 1);
+  }
+
+  // The same rule from a key's side: the first row that sees it.
+  [[nodiscard]] LATENS_HD int first_row_seeing(int key, int group) const {
+    return key < key_end ? std::max(0, key - first_position) * group : INT_MAX;
   }
 };
 

@@ -15,6 +15,16 @@ __device__ __forceinline__ float exp2(float x) {
   return result;
 }
 
+// Tells the compiler that all lanes agree on a value, so that it can use uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+// a * b + c in one instruction. Written in C++, it is taken apart around the masks beside it.
+__device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // Four 8 x 8 matrices of 16-bit elements. Lane 8 * m + r gives the address of row r of matrix m.
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,0 +1,89 @@
+// The planner on one CUDA block, beside others that copy the page table.
+#include <algorithm>
+
+#include "cuda/portable/schedule.h"
+#include "cuda/ptx/warp.cuh"
+#include "cuda/runtime.h"
+
+namespace latens::portable {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / 32;
+
+// See OneThread.
+struct Block {
+  __device__ static int rank() { return static_cast<int>(threadIdx.x); }
+  __device__ static int size() { return kThreads; }
+  __device__ static void sync() { __syncthreads(); }
+
+  __device__ static int64_t warp_scan(int64_t value) {
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int64_t lower = __shfl_up_sync(~0U, value, distance);
+      if (rank() % 32 >= distance) value += lower;
+    }
+    return value;
+  }
+
+  __device__ static int64_t scan(int64_t value, int64_t& total) {
+    __shared__ int64_t sums[kWarps];
+    const int64_t within = warp_scan(value);
+    if (rank() % 32 == 31) sums[rank() / 32] = within;
+    sync();
+    int64_t before = total + within - value;
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (warp < rank() / 32) before += sums[warp];
+      total += sums[warp];
+    }
+    sync();
+    return before;
+  }
+
+  __device__ static int max(int value) {
+    __shared__ int largest[kWarps];
+    largest[rank() / 32] = __reduce_max_sync(~0U, value);
+    sync();
+    return __reduce_max_sync(~0U, largest[rank() % kWarps]);
+  }
+};
+
+__global__ void __launch_bounds__(kThreads)
+    plan_kernel(const __grid_constant__ Step step, const __grid_constant__ PlannerScratch scratch,
+                const __grid_constant__ WorkList work, const __grid_constant__ TableCopy copy) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_prior_kernel();
+  if (blockIdx.x == 0) return Planner<Block>(step, scratch, work).run();
+  const int64_t entries = int64_t{step.requests} * copy.columns;
+  for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries; i += (gridDim.x - 1) * kThreads) {
+    const int64_t request = i / copy.columns;
+    const int64_t column = i % copy.columns;
+    copy.to[request * copy.to_stride + column] = copy.from.data[request * copy.from.stride + column];
+  }
+}
+
+struct Values {
+  int values[kThreads];
+};
+
+__global__ void upload_kernel(const __grid_constant__ Values from, int* to) { to[threadIdx.x] = from.values[threadIdx.x]; }
+
+}  // namespace
+
+void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const TableCopy& copy,
+          Stream stream) {
+  constexpr int64_t kMaxCopyBlocks = 512;
+  const int64_t entries = copy.to != nullptr ? int64_t{step.requests} * copy.columns : 0;
+  const dim3 blocks(1 + std::min(kMaxCopyBlocks, ceil_div<int64_t>(entries, kThreads)));
+  cuda::launch(plan_kernel, {blocks, kThreads, 0, stream, true}, step, scratch, work, copy);
+}
+
+void upload(std::span<const int> values, int* to, Stream stream) {
+  for (size_t first = 0; first < values.size(); first += kThreads) {
+    const auto piece = values.subspan(first, std::min<size_t>(kThreads, values.size() - first));
+    Values argument{};
+    std::ranges::copy(piece, argument.values);
+    cuda::launch(upload_kernel, {1, static_cast<int>(piece.size()), 0, stream}, argument, to + first);
+  }
+}
+
+}  // namespace latens::portable

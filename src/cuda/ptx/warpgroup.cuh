@@ -1,0 +1,145 @@
+// Instructions that a warpgroup, four warps, runs together on Hopper.
+#pragma once
+
+#include "cuda/ptx/warp.cuh"
+
+namespace latens::ptx {
+
+inline constexpr int kWarpgroup = 128;
+
+__device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x) / 32); }
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// `id` is from 1 to 15, and is the warpgroup's own.
+__device__ __forceinline__ void warpgroup_sync(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+
+__device__ __forceinline__ bool warpgroup_sync_any(int id, bool vote) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(static_cast<int>(vote))
+               : "memory");
+  return any != 0;
+}
+
+__device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
+               "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first),
+               "r"(second)
+               : "memory");
+}
+
+// The low or high two E4M3 bytes of a word, as FP16.
+__device__ __forceinline__ uint32_t e4m3_to_fp16(uint32_t word, int half) {
+  uint32_t low;
+  uint32_t high;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(low), "=r"(high)
+      : "r"(word));
+  return half == 0 ? low : high;
+}
+
+// A wgmma operand in shared memory. The PTX ISA's "Matrix Descriptor Format" gives the fields.
+struct Matrix {
+  uint32_t low;
+  uint32_t high;
+
+  __device__ Matrix(uint32_t address, int leading_bytes, int stride_bytes, bool swizzled)
+      : low((address & 0x3FFFF) / 16 | leading_bytes / 16 << 16), high(stride_bytes / 16 | int{swizzled} << 30) {}
+
+  __device__ Matrix operator+(int bytes) const {
+    Matrix moved = *this;
+    moved.low += bytes / 16;
+    return moved;
+  }
+
+  [[nodiscard]] __device__ uint64_t bits() const { return uint64_t{high} << 32 | low; }
+};
+
+// Stops the compiler from moving work on registers across a wgmma's fence or wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <class T, int kCount>
+__device__ __forceinline__ void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// clang-format off
+#define LATENS_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define LATENS_D16(i) LATENS_D4(i), LATENS_D4((i) + 4), LATENS_D4((i) + 8), LATENS_D4((i) + 12)
+#define LATENS_D32(i) LATENS_D16(i), LATENS_D16((i) + 16)
+#define LATENS_LIST32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LATENS_LIST128 LATENS_LIST32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LATENS_WGMMA(n, operands, ...)                                                            \
+  if constexpr (kType == DType::kBFloat16) {                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands : __VA_ARGS__); \
+  } else {                                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
+  }
+#define LATENS_A_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits())
+
+// d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, with `a` in registers.
+template <DType kType, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Matrix b) {
+  if constexpr (kCount == 4) {
+    LATENS_WGMMA(8, "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;", LATENS_D4(0) : LATENS_A_B)
+  } else if constexpr (kCount == 8) {
+    LATENS_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;",
+                 LATENS_D4(0), LATENS_D4(4) : LATENS_A_B)
+  } else if constexpr (kCount == 16) {
+    LATENS_WGMMA(32, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;", LATENS_D16(0) : LATENS_A_B)
+  } else {
+    static_assert(kCount == 32);
+    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;", LATENS_D32(0) : LATENS_A_B)
+  }
+}
+
+// d[64, 64] += a[64, 16] * b[64, 16]^T
+template <DType kType>
+__device__ __forceinline__ void wgmma(float (&d)[32], Matrix a, Matrix b) {
+  LATENS_WGMMA(64, "{" LATENS_LIST32 "}, %32, %33, 1, 1, 1, 0, 0;", LATENS_D32(0) : "l"(a.bits()), "l"(b.bits()))
+}
+
+// d[64, 256] += a[64, 16] * b[16, 256]
+template <DType kType>
+__device__ __forceinline__ void wgmma_untransposed(float (&d)[128], Matrix a, Matrix b) {
+  LATENS_WGMMA(256, "{" LATENS_LIST128 "}, %128, %129, 1, 1, 1, 0, 1;",
+               LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : "l"(a.bits()), "l"(b.bits()))
+}
+// clang-format on
+
+}  // namespace latens::ptx

@@ -1,0 +1,376 @@
+// Attention for few query rows, transposed: S^T = K Q^T, then O^T += V^T P^T. Keys fill the 64-row side of
+// wgmma, so nothing is padded to 64 heads. Each warpgroup is a worker with its own tasks and ring of stages,
+// which one warp of a last warpgroup keeps full.
+#pragma once
+
+#include <functional>
+
+#include "cuda/sm90/narrow_stage.cuh"
+#include "cuda/tile/rows.cuh"
+
+namespace latens::sm90 {
+
+// A type, because nvcc cannot launch a kernel whose template argument is a struct value. More workers in a block
+// hide the expansion's latency, and fewer leave fewer splits to merge.
+template <Format kFormat_, int kDim_, int kRows_, int kWorkers_>
+struct Narrow {
+  static constexpr Format kFormat = kFormat_;
+  static constexpr int kDim = kDim_;
+  static constexpr int kRows = kRows_;
+  static constexpr int kWorkers = kWorkers_;
+};
+
+template <class Config>
+class NarrowWorker {
+  static constexpr Format kFormat = Config::kFormat;
+  static constexpr Format kRopeFormat = tile::rope_format(kFormat);
+  static constexpr DType kType = tile::operand_type(kFormat);
+  static constexpr int kDim = Config::kDim;
+  static constexpr int kRows = Config::kRows;
+  static constexpr int kColumns = kRows / 4;  // the query rows that one thread sees
+  using Values = ValueReader<kFormat, kDim>;
+  using Row = tile::SoftmaxRow<kFormat>;
+
+ public:
+  using Stage = sm90::Stage<kFormat, kDim>;
+  static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
+
+  struct Scratch {
+    tile::Operand<kRows, kDim + kRopeTerms * kRope> queries;
+    tile::Operand<kRows, tile::kTileKeys> weights[2];  // two, so that a tile needs only one barrier
+    float2 by_warp[kRows][4];
+    uint32_t largest_query[4];
+    ptx::Barrier full[4];
+    ptx::Barrier empty[4];
+  };
+  static constexpr int kStages =
+      std::min<int>(4, (tile::kSharedBytes / Config::kWorkers - sizeof(Scratch)) / sizeof(Stage));
+  static_assert(kStages >= 2);
+
+  __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, int warp)
+      : problem_(problem), stages_(stages), scratch_(scratch), thread_{warp % 4}, barrier_(warp / 4 + 1) {}
+
+  __device__ void run(const WorkList& work, const tile::Task& task) {
+    tile::Factors factors = tile::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
+    factors.score *= power_of_two(-stage_queries(task));
+    const int seen_by_all = task.item.visible_end(task.row_begin, problem_.group);
+    float out[kDim / 64][kRows / 2] = {};
+    Row rows[kColumns];
+    for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
+      scratch_.full[ring_.stage].wait(ring_.lap);
+      Stage& stage = stages_[ring_.stage];
+      KeyReader<kFormat, kDim> keys(stage, thread_);
+      float scores[kRows / 2] = {};
+      multiply_keys(scores, keys, factors);
+      if (key + tile::kTileKeys > seen_by_all) mask(scores, task, key);
+      softmax(scores, keys.exponents, rows, out);
+      multiply_values(out, stage);
+      ring_.advance();
+      weights_ ^= 1;
+    }
+    finish(work, task, rows, out, factors.out);
+  }
+
+ private:
+  // Accumulator i belongs to key number i / 2 % 2 and to this column, of the thread's own.
+  __device__ static constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
+  [[nodiscard]] __device__ int row_of(int column) const { return column / 2 * 8 + 2 * thread_.quad + column % 2; }
+
+  static constexpr int kLanesPerQuery = ptx::kWarpgroup / kRows;
+
+  template <Format kPart, int kRuns>
+  __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane, int headroom) {
+    constexpr int kPairs = tile::pairs_per_word(kPart);
+    auto& pairs = scratch_.queries.pairs;
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if constexpr (!tile::is_16_bit(kFormat)) tile::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        // The word of a key's codes that holds this pair.
+        const unsigned word = (i * kLanesPerQuery + lane) * (4 / kPairs) + j / kPairs;
+        const int octet = first_channel / 8 + word / 4 * kPairs + j % kPairs;
+        if constexpr (kPart != kFormat && kRopeTerms == 2) {
+          const uint2 terms = tile::bf16_terms(runs[i][j]);
+          pairs[octet][row][word % 4] = terms.x;
+          pairs[octet + kRope / 8][row][word % 4] = terms.y;
+        } else {
+          pairs[octet][row][word % 4] = runs[i][j];
+        }
+      }
+    }
+  }
+
+  // Returns the exponent of the power of two by which the queries were scaled.
+  __device__ int stage_queries(const tile::Task& task) {
+    const unsigned index = 32 * thread_.warp + thread_.lane;
+    const int row = index % kRows;
+    const int lane = index / kRows;
+    const QueryRow query = problem_.query_row(task.item, task.kv_head, task.row_begin + row);
+    const auto source = [&](const Rows& q, int dim) {
+      return task.row_begin + row < task.row_end && 8 * lane < dim ? q.at(query.token, query.head) + 16 * lane : nullptr;
+    };
+    uint32_t main[ceil_div(kDim / 8, kLanesPerQuery)][4];
+    uint32_t rope[ceil_div(kRope / 8, kLanesPerQuery)][4];
+    tile::load_runs<8 * kLanesPerQuery>(main, source(problem_.q, kDim));
+    tile::load_runs<8 * kLanesPerQuery>(rope, Stage::kMla ? source(problem_.q_rope, kRope) : nullptr);
+    int headroom = 0;
+    if (!tile::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
+      uint32_t* largest = scratch_.largest_query;
+      largest[thread_.warp] = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
+      ptx::warpgroup_sync(barrier_);
+      headroom = tile::fp16_headroom(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
+    }
+    if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
+    if (Stage::kMla && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
+    ptx::fence_for_async();
+    ptx::warpgroup_sync(barrier_);
+    return headroom;
+  }
+
+  template <DType kOperand>
+  __device__ void multiply_batch(float (&scores)[kRows / 2], uint32_t (&steps)[4][4], int first_step) const {
+    ptx::pin(steps);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) ptx::wgmma<kOperand>(scores, steps[i], scratch_.queries.columns(first_step + i));
+    ptx::wgmma_commit();
+  }
+
+  __device__ static void await(float (&scores)[kRows / 2]) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+  }
+
+  // Each batch is expanded while the tensor cores work on the one before.
+  __device__ void multiply_keys(float (&scores)[kRows / 2], const KeyReader<kFormat, kDim>& keys,
+                                const tile::Factors& factors) const {
+    constexpr int kBatches = kDim / 64;
+    Codes<kFormat> codes = keys.template load<kFormat>(0);
+    Codes<kRopeFormat> rope;
+    uint32_t steps[4][4];
+    ptx::pin(scores);
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+      keys.expand(steps, codes, batch);
+      if (batch + 1 < kBatches) {
+        codes = keys.template load<kFormat>(tile::code_bytes(kFormat, 64 * (batch + 1)));
+      } else if (Stage::kMla) {
+        rope = keys.template load<kRopeFormat>(Stage::kRecord.rope);
+      }
+      multiply_batch<kType>(scores, steps, 4 * batch);
+      ptx::wgmma_wait<1>();
+    }
+    if constexpr (Stage::kMla) keys.expand(steps, rope, 0);
+    if constexpr (tile::kScalesLatent<kFormat, Stage::kMla>) {
+      await(scores);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) scores[i] *= factors.latent * power_of_two(keys.exponents[i / 2 % 2]);
+      ptx::pin(scores);
+    }
+#pragma unroll
+    for (int term = 0; term < kRopeTerms; ++term) {
+      multiply_batch<tile::operand_type(kRopeFormat)>(scores, steps, 4 * (kBatches + term));
+    }
+    await(scores);
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      scores[i] = __fmul_rn(scores[i], factors.score);
+      if constexpr (kFormat == Format::kFP8Block) scores[i] += static_cast<float>(keys.exponents[i / 2 % 2]);
+    }
+  }
+
+  __device__ void mask(float (&scores)[kRows / 2], const tile::Task& task, int first_key) const {
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const int key = first_key + 16 * thread_.warp + thread_.row + i / 2 % 2 * 8;
+      if (task.row_begin + row_of(column_of(i)) < task.item.first_row_seeing(key, problem_.group)) {
+        scores[i] = -kInfinity;
+      }
+    }
+  }
+
+  // Weights are written on the bet that no reference has to move, and the barrier after them takes the vote.
+  __device__ void softmax(const float (&scores)[kRows / 2], const int (&exponents)[2], Row (&rows)[kColumns],
+                          float (&out)[kDim / 64][kRows / 2]) {
+    float weights[kRows / 2];
+    uint32_t pairs[kRows / 4];
+    const auto write_weights = [&] {
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) weights[i] = rows[column_of(i)].weight(scores[i]);
+#pragma unroll
+      for (int i = 0; i < kRows / 4; ++i) pairs[i] = tile::pack<kType>(weights[2 * i], weights[2 * i + 1]);
+      auto& octet = scratch_.weights[weights_].pairs[2 * thread_.warp + thread_.lane / 8 % 2];
+#pragma unroll
+      for (int i = 0; i < kRows / 8; ++i) {
+        ptx::store_matrices_transposed(ptx::shared_address(octet[8 * i + thread_.lane % 8]), pairs[2 * i],
+                                       pairs[2 * i + 1]);
+      }
+      ptx::fence_for_async();
+    };
+    bool outgrown = false;
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) outgrown |= rows[column_of(i)].outgrown_by(scores[i]);
+    write_weights();
+    if (ptx::warpgroup_sync_any(barrier_, outgrown)) {
+      raise_references(scores, rows, out);
+      write_weights();
+      ptx::warpgroup_sync(barrier_);
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const float2 rounded = tile::unpack<kType>(pairs[i]);
+      const float inverse = power_of_two(-exponents[i % 2]);
+      rows[column_of(2 * i)].add(weights[2 * i], rounded.x, inverse);
+      rows[column_of(2 * i + 1)].add(weights[2 * i + 1], rounded.y, inverse);
+    }
+  }
+
+  __device__ void raise_references(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
+                                   float (&out)[kDim / 64][kRows / 2]) {
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const int i = column / 2 * 4 + column % 2;
+      const float largest = tile::across_lanes<4, 32>(fmaxf(scores[i], scores[i + 2]), tile::Larger{});
+      if (thread_.row == 0) scratch_.by_warp[row_of(column)][thread_.warp].x = largest;
+    }
+    ptx::warpgroup_sync(barrier_);
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const int i = column / 2 * 4 + column % 2;
+      const float2* warps = scratch_.by_warp[row_of(column)];
+      const float shrink = rows[column].raise(fmaxf(fmaxf(warps[0].x, warps[1].x), fmaxf(warps[2].x, warps[3].x)));
+#pragma unroll
+      for (auto& block : out) {
+        block[i] *= shrink;
+        block[i + 2] *= shrink;
+      }
+    }
+  }
+
+  __device__ void multiply_values(float (&out)[kDim / 64][kRows / 2], Stage& stage) {
+    constexpr int kBatches = 2 * Values::kGroups;
+    Values values(stage, thread_);
+    typename Values::Batch codes = values.load(0, 0);
+    const ptx::Matrix weights = scratch_.weights[weights_].columns(0);
+    ptx::pin(out);
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+      const int half = batch / Values::kGroups;
+      const int group = batch % Values::kGroups;
+      uint32_t fragments[Values::kSlices][4];
+      if (group == 0) values.read_scales(half);
+      values.expand(fragments, codes, group);
+      if (batch + 1 < kBatches) codes = values.load((batch + 1) / Values::kGroups, (batch + 1) % Values::kGroups);
+      ptx::pin(fragments);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < Values::kSlices; ++i) {
+        ptx::wgmma<kType>(out[2 * group + i / 2], fragments[i], weights + (2 * half + i % 2) * 32 * kRows);
+      }
+      ptx::wgmma_commit();
+      if (batch + 1 < kBatches) ptx::wgmma_wait<1>();
+    }
+    __syncwarp();
+    if (thread_.lane == 0) scratch_.empty[ring_.stage].arrive();
+    ptx::wgmma_wait<0>();
+    ptx::pin(out);
+  }
+
+  __device__ void finish(const WorkList& work, const tile::Task& task, Row (&rows)[kColumns],
+                         const float (&out)[kDim / 64][kRows / 2], float out_factor) {
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      Row& row = rows[column];
+      row.reduce([](float part) { return tile::across_lanes<4, 32>(part, std::plus{}); });
+      if (thread_.row == 0) scratch_.by_warp[row_of(column)][thread_.warp] = {row.total, row.exact_total};
+    }
+    ptx::warpgroup_sync(barrier_);
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      if (task.row_begin + row_of(column) >= task.row_end) break;
+      Row& row = rows[column];
+      const float2* warps = scratch_.by_warp[row_of(column)];
+      row.total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
+      row.exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
+      const float factor = row.normalizer() * out_factor;
+      const Destination to = problem_.destination(work, task.item, task.kv_head, task.row_begin + row_of(column));
+      if (to.lse != nullptr && thread_.warp == 0 && thread_.row == 0) *to.lse = row.lse();
+      tile::store_runs<kDim / 32 / Values::kRun, Values::kRun, Values::kRunStride>(
+          to, Values::first_channel(thread_), [&](int run, int i) {
+            const int slice = run * Values::kRun + i;
+            return out[slice / 2][column / 2 * 4 + slice % 2 * 2 + column % 2] * factor;
+          });
+    }
+  }
+
+  const Problem& problem_;
+  Stage* stages_;
+  Scratch& scratch_;
+  const Thread thread_;
+  const int barrier_;
+  tile::RingCursor<kStages> ring_;
+  int weights_ = 0;
+};
+
+template <class Config>
+struct NarrowShared {
+  using Worker = NarrowWorker<Config>;
+  typename Worker::Stage stages[Config::kWorkers][Worker::kStages];
+  typename Worker::Scratch scratch[Config::kWorkers];
+};
+
+template <class Config>
+__global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
+    narrow_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
+                     const __grid_constant__ tile::Source source) {
+  using Worker = NarrowWorker<Config>;
+  constexpr int kWorkers = Config::kWorkers;
+  auto& shared = tile::shared_memory<NarrowShared<Config>>();
+  const int warp = ptx::warp_index();
+  const bool loads = warp >= 4 * kWorkers;
+  const int worker = loads ? warp % 4 : warp / 4;
+  if (loads && worker < kWorkers && threadIdx.x % 32 < Worker::kStages) {
+    shared.scratch[worker].full[threadIdx.x % 32].init(1);
+    shared.scratch[worker].empty[threadIdx.x % 32].init(4);
+    ptx::fence_for_async();
+    if (source.box_tokens != 0 && threadIdx.x % 32 < (Worker::Stage::kMla ? 1 : 2)) {
+      ptx::prefetch_tensor_map(&source.maps[threadIdx.x % 32]);
+    }
+  }
+  __syncthreads();
+  ptx::wait_for_prior_kernel();
+  ptx::let_next_kernel_start();
+
+  // Neighbouring members go to different SMs, so that a small batch spreads out.
+  const auto for_each_task = [&](auto visit) {
+    const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
+    const int members = work.geometry.teams * heads * work.geometry.row_tiles;
+    for (int member = worker * gridDim.x + blockIdx.x; member < members; member += kWorkers * gridDim.x) {
+      tile::Tasks tasks(problem, work, tile::Member::numbered(member, work.geometry, heads));
+      for (tile::Task task; tasks.next(task);) visit(task);
+    }
+  };
+  constexpr int kLoaderRegisters[] = {0, 0, 40, 56, 64};
+  constexpr int kWorkerRegisters[] = {0, 0, 232, 152, 104};
+  if (loads) {
+    if constexpr (kWorkers > 1) ptx::shrink_registers<kLoaderRegisters[kWorkers]>();
+    if (worker >= kWorkers) return;
+    tile::RingCursor<Worker::kStages> ring;
+    auto& scratch = shared.scratch[worker];
+    for_each_task([&](const tile::Task& task) {
+      for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
+        const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
+        scratch.empty[ring.stage].wait(ring.lap ^ 1);
+        shared.stages[worker][ring.stage].fill(fetch, problem.cache, task.kv_head, scratch.full[ring.stage]);
+        ring.advance();
+      }
+    });
+  } else {
+    if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters[kWorkers]>();
+    Worker self(problem, shared.stages[worker], shared.scratch[worker], warp);
+    for_each_task([&](const tile::Task& task) { self.run(work, task); });
+  }
+}
+
+}  // namespace latens::sm90

@@ -1,0 +1,23 @@
+// The parts of the Hopper kernel table. Each is a file of its own, so that they build side by side.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "schedule/kernel.h"
+
+namespace latens::sm90 {
+
+inline constexpr int kLatent = 512;
+inline constexpr int kRope = 64;
+
+// `dim` is kLatent for MLA, and otherwise a head's dimension.
+bool takes(const Problem& problem, Format format, int dim);
+std::string kernel_name(const char* family, Format format, int dim, int rows);
+
+std::vector<AttentionKernel> narrow_mla_kernels();
+std::vector<AttentionKernel> wide_mla_kernels();
+std::vector<AttentionKernel> per_head_16_bit_kernels();
+std::vector<AttentionKernel> per_head_quantized_kernels();
+
+}  // namespace latens::sm90

@@ -1,0 +1,238 @@
+// The wide kernel's warpgroup that holds the queries in registers, and turns keys into weights.
+#pragma once
+
+#include <functional>
+
+#include "cuda/sm90/wide_stage.cuh"
+
+namespace latens::sm90 {
+
+template <Format kFormat>
+class WideScorer {
+  using Shared = WideShared<kFormat>;
+  using Row = tile::SoftmaxRow<kFormat>;
+  static constexpr DType kType = tile::operand_type(kFormat);
+  static constexpr Format kRopeFormat = tile::rope_format(kFormat);
+  static constexpr int kHeldSteps = Shared::kHeldSteps;
+  static constexpr int kBarrier = 1;
+
+ public:
+  __device__ WideScorer(const Problem& problem, Shared& shared, int warp, bool small_pages)
+      : problem_(problem), shared_(shared), thread_{warp}, small_pages_(small_pages) {}
+
+  __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
+    uint32_t queries[kHeldSteps][4];
+    float score_factors[2];
+    take_queries(queries, score_factors, factors().score);
+    const int seen_by_all = ptx::uniform(task.item.visible_end(task.row_begin, problem_.group));
+    // Rows that see nothing get one tile too, of zeros and all masked.
+    const int end = ptx::uniform(std::max(task.item.key_begin + 1, task.item.key_end));
+    Row rows[2];
+    int held = kNone;
+    for (int key = ptx::uniform(task.item.key_begin); key < end; key += tile::kTileKeys) {
+      // The last tile's weights are held back until this tile's scores are under way, so that their product
+      // with the values fills the tensor cores during this tile's softmax.
+      ptx::Barrier& loaded = shared_.loaded[ring_.stage];
+      if (!__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
+      loaded.wait(ring_.lap);
+      const bool gathered = small_pages_ || key + tile::kTileKeys > end;
+      if (!Shared::kQuantized && gathered) ptx::fence_for_async();
+      float scores[32] = {};
+      multiply(scores, queries, factors().latent, held);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        scores[i] = __fmul_rn(scores[i], score_factors[i / 2 % 2]);
+        if constexpr (kFormat == Format::kFP8Block) scores[i] += exponent(i);
+      }
+      if (key + tile::kTileKeys > seen_by_all) mask(scores, tasks.at(task.index), key);
+      softmax(scores, rows);
+      const bool last = key + tile::kTileKeys >= end;
+      if (last) normalize(rows, factors().out);
+      shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
+      held = ring_.stage;
+      ring_.advance();
+    }
+    release(held);
+    write_lse(work, tasks.at(task.index), rows);
+  }
+
+ private:
+  static constexpr int kNone = -1;
+
+  __device__ void write_lse(const WorkList& work, const tile::Task& task, const Row (&rows)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = task.row_begin + row_of(i);
+      float* lse = problem_.destination(work, task.item, 0, row).lse;
+      if (row < task.row_end && thread_.quad == 0 && lse != nullptr) *lse = rows[i].lse();
+    }
+  }
+
+  [[nodiscard]] __device__ tile::Factors factors() const { return tile::factors_for<kFormat, true>(problem_, 0); }
+  [[nodiscard]] __device__ int row_of(int i) const { return 16 * thread_.warp + thread_.row + 8 * i; }
+
+  // Of the key to which accumulator i belongs.
+  [[nodiscard]] __device__ float exponent(int i) const {
+    if constexpr (kFormat != Format::kFP8Block) return 0;
+    return shared_.exponents[ring_.stage][i / 4 * 8 + 2 * thread_.quad + i % 2];
+  }
+
+  [[nodiscard]] __device__ static float token_factor(float exponent) {
+    return kFormat == Format::kFP8Block ? ptx::exp2(exponent) : 1;
+  }
+
+  __device__ void release(int& stage) {
+    __syncwarp();
+    if (stage != kNone && thread_.lane == 0) shared_.weighed[stage].arrive();
+    stage = kNone;
+  }
+
+  // This thread's four pairs of 32 channels of a row.
+  __device__ void read_run(uint32_t (&run)[4], int row, int channel) const {
+    const KeyTile& tile = shared_.tiles[ring_.stage];
+    if constexpr (Shared::kQuantized) {
+      const uint32_t at = KeyLayout::moved(KeyLayout::at(row_of(0), 16 * thread_.quad), 8 * row, 2 * channel);
+      *reinterpret_cast<uint4*>(run) = *reinterpret_cast<const uint4*>(tile.bytes + at);
+    } else {
+      const uint32_t at = tile.address() + KeyLayout::at(16 * thread_.warp + thread_.lane % 8, thread_.lane / 8 * 16);
+      ptx::load_matrices(run, KeyLayout::moved(at, 8 * row, 2 * channel));
+    }
+  }
+
+  [[nodiscard]] __device__ int headroom_of(int row) const {
+    if (!Shared::kQuantized || problem_.q.dtype != DType::kBFloat16) return 0;
+    uint32_t largest = 0;
+#pragma unroll 6
+    for (int channel = 0; channel < kLatent + kRope; channel += 32) {
+      alignas(16) uint32_t run[1][4];
+      read_run(run[0], row, channel);
+      largest = max(largest, tile::largest_bf16(run));
+    }
+    return tile::fp16_headroom(tile::across_lanes<1, 4>(largest, tile::Larger{}));
+  }
+
+  __device__ void take_queries(uint32_t (&queries)[kHeldSteps][4], float (&factors)[2], float score_factor) {
+    shared_.loaded[ring_.stage].wait(ring_.lap);
+    const int headrooms[] = {headroom_of(0), headroom_of(1)};
+#pragma unroll
+    for (int i = 0; i < 2 * (kLatent + kRope) / 32; ++i) {
+      const int row = i % 2;
+      const int channel = kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
+      alignas(16) uint32_t run[4];
+      read_run(run, row, channel);
+      if (Shared::kQuantized && channel < kLatent) tile::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
+      if (Shared::kQuantized && channel >= kLatent) tile::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int octet = channel / 8 + j;
+        const auto stored = [&](int at) -> uint32_t& {
+          return shared_.queries.pairs[at - 2 * kHeldSteps][row_of(row)][thread_.quad];
+        };
+        if (octet < 2 * kHeldSteps) {
+          queries[octet / 2][octet % 2 * 2 + row] = run[j];
+        } else if (Shared::kRopeTerms == 2 && channel >= kLatent) {
+          stored(octet) = tile::bf16_terms(run[j]).x;
+          stored(octet + kRope / 8) = tile::bf16_terms(run[j]).y;
+        } else {
+          stored(octet) = run[j];
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) factors[row] = score_factor * power_of_two(-headrooms[row]);
+    shared_.finished_item[ring_.stage] = kQueries;
+    ptx::fence_for_async();
+    ptx::warpgroup_sync(kBarrier);
+    if (thread_.lane == 0) shared_.weighed[ring_.stage].arrive();
+    ring_.advance();
+  }
+
+  __device__ void multiply(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4], float latent_factor,
+                           int& held) {
+    const KeyTile& tile = shared_.tiles[ptx::uniform(ring_.stage)];
+    ptx::pin(scores);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) ptx::wgmma<kType>(scores, queries[step], tile.keys(step));
+#pragma unroll
+    for (int step = kHeldSteps; step < kLatent / 16; ++step) {
+      ptx::wgmma<kType>(scores, shared_.queries.columns(step - kHeldSteps), tile.keys(step));
+    }
+    if constexpr (tile::kScalesLatent<kFormat, true>) {
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      ptx::pin(scores);
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i] *= latent_factor * token_factor(exponent(i));
+      ptx::pin(scores);
+      ptx::wgmma_fence();
+    }
+#pragma unroll
+    for (int step = 0; step < 4 * Shared::kRopeTerms; ++step) {
+      ptx::wgmma<tile::operand_type(kRopeFormat)>(scores, shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
+                                                  tile.keys(kLatent / 16 + step % 4));
+    }
+    ptx::wgmma_commit();
+    release(held);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+  }
+
+  __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const int end = task.item.visible_end(task.row_begin + row_of(i / 2 % 2), problem_.group);
+      if (i / 4 * 8 + i % 2 >= end - first_key - 2 * thread_.quad) scores[i] = -kInfinity;
+    }
+  }
+
+  __device__ void softmax(const float (&scores)[32], Row (&rows)[2]) {
+    float shrinks[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float largest = -kInfinity;
+#pragma unroll
+      for (int i = 2 * row; i < 32; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
+      largest = tile::across_lanes<1, 4>(largest, tile::Larger{});
+      shrinks[row] = rows[row].raise(rows[row].outgrown_by(largest) ? largest : -kInfinity);
+    }
+    const int four_lanes = 8 * thread_.warp + thread_.row;
+    shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);
+    ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
+    const uint32_t to = shared_.tiles[ring_.stage].address() +
+                        KeyLayout::at(16 * thread_.warp + thread_.lane % 16, 2 * kLatent + thread_.lane / 16 * 16);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = 8 * step + 2 * j;
+        Row& row = rows[j % 2];
+        const float first = row.weight(scores[i]);
+        const float second = row.weight(scores[i + 1]);
+        pairs[j] = tile::pack<kType>(first, second);
+        row.add(first, tile::unpack<kType>(pairs[j]).x, token_factor(-exponent(i)));
+        row.add(second, tile::unpack<kType>(pairs[j]).y, token_factor(-exponent(i + 1)));
+      }
+      ptx::store_matrices(KeyLayout::moved(to, 0, 32 * step), pairs);
+    }
+    ptx::fence_for_async();
+  }
+
+  __device__ void normalize(Row (&rows)[2], float out_factor) {
+#pragma unroll
+    for (Row& row : rows) row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+    shared_.normalized.wait(tasks_lap_ ^= 1);
+    shared_.normalizers[8 * thread_.warp + thread_.row] = {rows[0].normalizer() * out_factor,
+                                                                        rows[1].normalizer() * out_factor};
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  const tile::Thread thread_;
+  const bool small_pages_;
+  tile::RingCursor<Shared::kStages> ring_;
+  uint32_t tasks_lap_ = 0;
+};
+
+}  // namespace latens::sm90

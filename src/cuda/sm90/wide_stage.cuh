@@ -1,0 +1,139 @@
+// The wide kernel's shared memory, and the expansion of quantized records into its 16-bit tiles.
+#pragma once
+
+#include "cuda/sm90/table.h"
+#include "cuda/tile/fetch.cuh"
+#include "cuda/tile/rows.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "formats/mla_record.h"
+
+namespace latens::sm90 {
+
+inline constexpr int kWideRows = 64;
+inline constexpr int kSummingWarps = 8;
+inline constexpr int kWarpKeys = tile::kTileKeys / kSummingWarps;  // that each of them loads
+
+// Before its keys, an item's queries pass through the ring as a tile of their own.
+inline constexpr int kKeys = -1;
+inline constexpr int kQueries = -2;
+
+using KeyLayout = tile::SwizzledByEights<2 * (kLatent + kRope)>;
+
+// 64 keys. Their weights take the place of their RoPE, once that has been used.
+struct alignas(1024) KeyTile {
+  static constexpr int kPanel = 8 * KeyLayout::kSpan;       // 8 keys of 64 channels
+  static constexpr int kEights = 8 * KeyLayout::kRowBytes;  // 8 whole keys
+  static constexpr int kWeights = kLatent / 64 * kPanel;
+
+  std::byte bytes[KeyLayout::kBytes];
+
+  [[nodiscard]] __device__ uint32_t address() const { return ptx::shared_address(bytes); }
+
+  // Channels 16 * step to 16 * step + 15 of every key.
+  [[nodiscard]] __device__ ptx::Matrix keys(int step) const {
+    return ptx::Matrix(address(), 16, kEights, true) + (step / 4 * kPanel + step % 4 * 32);
+  }
+
+  // These two are of keys 16 * step to 16 * step + 15.
+  [[nodiscard]] __device__ ptx::Matrix weights(int step) const { return keys(kLatent / 16 + step); }
+  [[nodiscard]] __device__ ptx::Matrix values(int half, int step) const {
+    return ptx::Matrix(address() + half * kWeights / 2, kPanel, kEights, true) + step * 2 * kEights;
+  }
+};
+
+template <Format kFormat>
+struct WideShared {
+  static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
+  static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
+  using CodeLayout = tile::Padded<kRecord.size>;
+  static constexpr int kStages = kQuantized ? 2 : 3;
+  static constexpr int kRopeTerms = 1 + int{kFormat == Format::kFP8Block};
+  // Steps of 16 query channels that the scorer keeps in registers. wgmma cannot use a thread's first 24, and
+  // the summers need a larger share of the file when they expand keys.
+  static constexpr int kHeldSteps = kQuantized ? 27 : 31;
+  using Queries = tile::Operand<kWideRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
+  static constexpr int kCodeStages =
+      (tile::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
+  // A thread's queries and outputs come in runs of this many pairs of channels. See Expander.
+  static constexpr int kRunPairs = kQuantized ? 4 : 1;
+
+  KeyTile tiles[kStages];
+  Queries queries;  // the rest
+  alignas(128) std::byte codes[std::max(1, kCodeStages * CodeLayout::kBytes)];
+  // These two are for each four lanes' two rows.
+  uint32_t shrinks[kStages][32];  // powers of two, so BF16 holds them
+  float2 normalizers[32];         // of the item that is being finished
+  int finished_item[kStages];     // the item that ends with this tile, or kKeys, or kQueries
+  int query_item[std::max(1, kCodeStages)][kSummingWarps];  // whose queries stand in for these codes, or kKeys
+  alignas(8) float exponents[kStages][kFormat == Format::kFP8Block ? tile::kTileKeys : 1];  // see token_exponent
+  ptx::Barrier loaded[kStages];
+  ptx::Barrier weighed[kStages];
+  ptx::Barrier emptied[kStages];
+  ptx::Barrier normalized;
+  ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kSummingWarps];
+};
+
+// Expands a quarter of one key, 32 channels at a time. Of those 32, the pair that `expand` gives as number j of
+// octet i goes to place i of octet j. So a thread's queries and outputs are runs of eight neighbouring channels.
+template <Format kFormat>
+class Expander {
+  static constexpr MlaRecord kRecord = WideShared<kFormat>::kRecord;
+
+ public:
+  __device__ Expander(const std::byte* record, KeyTile& tile) : record_(record), tile_(tile) {}
+
+  // Returns the power of two taken out of the key.
+  __device__ int run(int key, int quarter) const {
+    int exponent = 0;
+    __half2 scales[2] = {};
+    if constexpr (kFormat == Format::kFP8Block) {
+      exponent = tile::token_exponent(read<float4>(kRecord.scales));
+      scales[0] = scales[1] = __float2half2_rn(read<float>(kRecord.scales + 4 * quarter) * power_of_two(-exponent));
+    }
+#pragma unroll 1
+    for (unsigned i = 0; i < 4; ++i) {
+      if constexpr (kFormat == Format::kNVFP4) {
+#pragma unroll
+        for (int block = 0; block < 2; ++block) {
+          const auto byte = read<uint8_t>(kRecord.scales + 8 * (i % 2 * 2 + block) + 2 * quarter + i / 2);
+          scales[block] = __low2half2(tile::e4m3_pair(byte, 0));
+        }
+      }
+      expand<kFormat>(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i),
+                      tile::code_bytes(kFormat, 128) * quarter + tile::code_bytes(kFormat, 32) * i, scales);
+    }
+    constexpr Format kRopeFormat = tile::rope_format(kFormat);
+    if (quarter < 2) {
+      expand<kRopeFormat>(KeyLayout::at(key, 2 * kLatent + 64 * quarter),
+                          kRecord.rope + tile::code_bytes(kRopeFormat, 32) * quarter, scales);
+    }
+    return exponent;
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] __device__ T read(int byte) const {
+    return *reinterpret_cast<const T*>(record_ + byte);
+  }
+
+  template <Format kPart>
+  __device__ void expand(uint32_t to, int from, const __half2 (&scales)[2]) const {
+    constexpr int kPairs = tile::pairs_per_word(kPart);
+    struct alignas(16) Words {
+      uint32_t of_octet[4][4 / kPairs];
+    };
+    const auto words = read<Words>(from);
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const auto pair = [&](int i) {
+        return tile::expand<kPart>(words.of_octet[i][j / kPairs], j % kPairs, scales[i / 2]);
+      };
+      *reinterpret_cast<uint4*>(tile_.bytes + KeyLayout::moved(to, 0, 16 * j)) = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+
+  const std::byte* record_;
+  KeyTile& tile_;
+};
+
+}  // namespace latens::sm90

@@ -1,0 +1,168 @@
+// Brings rows of a paged cache into shared memory: by bulk copies where whole runs of them lie together,
+// and row by row, with zeros past the end, where they do not. So unused slots never reach a tensor core.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <bit>
+#include <numeric>
+
+#include "cuda/ptx/async.cuh"
+#include "cuda/runtime.h"
+#include "cuda/tile/layout.cuh"
+#include "schedule/problem.h"
+
+namespace latens::tile {
+
+// Boxes are counted in 8-byte elements, as one may be only 256 elements wide.
+inline constexpr int kBoxElement = 8;
+
+struct Source {
+  CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
+  int box_tokens;       // 0 where pages are too small for bulk copies to pay
+  uint32_t page_multiplier;
+  int page_shift;
+  ptx::Eviction eviction;
+};
+
+template <class Layout>
+CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+                "cudaGetDriverEntryPointByVersion");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
+  // An axis of one element may come with any stride.
+  const auto stride = [](int count, int64_t bytes) { return static_cast<cuuint64_t>(count > 1 ? bytes : 16); };
+  // A deep box is only for MLA, which has no use for the axis of heads.
+  constexpr int kDepth = Layout::kDepth;
+  const cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
+                              size(cache.heads * kDepth), size(cache.num_pages)};
+  const cuuint64_t strides[] = {stride(cache.page_size, rows.token_stride),
+                                kDepth > 1 ? Layout::kSpan : stride(cache.heads, rows.head_stride),
+                                stride(cache.num_pages, rows.page_stride)};
+  const cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
+  const auto swizzle = static_cast<CUtensorMapSwizzle>(Layout::kSwizzled ? std::bit_width(Layout::kSpan / 32U) : 0);
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, rows.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, static_cast<CUtensorMapL2promotion>(cuda::tune("PROMO", 2)),
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
+  }
+  return map;
+}
+
+// For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
+template <class Layout>
+Source make_source(const CacheView& cache, int rows, bool read_once) {
+  Source source{};
+  const int run = std::gcd(cache.page_size, rows);
+  if (run >= 8) {
+    source.box_tokens = run;
+    source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
+    if (!cache.mla) source.maps[1] = tensor_map<Layout>(cache, cache.b.codes, run);
+  }
+  // Division by multiplication, exact below 2^31 (Granlund and Montgomery, 1994).
+  source.page_shift = 31 + std::bit_width(static_cast<uint32_t>(cache.page_size - 1));
+  source.page_multiplier = ceil_div<uint64_t>(uint64_t{1} << source.page_shift, cache.page_size);
+  source.eviction = read_once && cuda::tune("EVICT", 1) ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+  return source;
+}
+
+// The part of the other block of a cluster that wants the same rows.
+enum class Twin : uint8_t { kNone, kSends, kReceives };
+
+// One warp's fetch of kRows keys. Construct it early: that starts the reads of the page table.
+template <int kRows>
+class Fetch {
+ public:
+  __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
+      : source_(source), bulk_(source.box_tokens != 0 && first_key + kRows <= item.key_end) {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const uint32_t key = first_key + row(i);
+      const int index = static_cast<int>(uint64_t{key} * source.page_multiplier >> source.page_shift);
+      offsets_[i] = static_cast<int>(key) - index * problem.cache.page_size;
+      pages_[i] = row(i) < kRows && key < item.key_end ? problem.page_of(item.request, index) : kAbsent;
+    }
+  }
+
+  // `to` is the address of the first row.
+  template <class Layout>
+  __device__ void rows(uint32_t to, const Paged& from, int plane, int head, ptx::Barrier& done,
+                       Twin twin = Twin::kNone) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      if (!bulk_) {
+        gather<Layout>(to + 32 * i * Layout::kSpan, from, head, i);
+      } else if (row(i) < kRows && (row(i) & (source_.box_tokens - 1)) == 0 && twin != Twin::kSends) {
+#pragma unroll
+        for (int panel = 0; panel < Layout::kPanels; ++panel) {
+          const uint32_t corner = to + (panel * kTileKeys + row(i)) * Layout::kSpan;
+          const ptx::Box box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
+          if (twin == Twin::kNone) {
+            ptx::copy_box(corner, &source_.maps[plane], box, done, source_.eviction);
+          } else {
+            ptx::copy_box_to_pair(corner, &source_.maps[plane], box, done, source_.eviction);
+          }
+        }
+      }
+    }
+  }
+
+  // A row's block scales are too few bytes for a bulk copy.
+  template <int kBytes>
+  __device__ void scales(uint32_t to, const Paged& from, int head) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      ptx::copy_async_or_zero<kBytes>(to + row(i) * kBytes, from.at(std::max(pages_[i], 0), offsets_[i], head),
+                                      pages_[i] != kAbsent);
+    }
+  }
+
+  // The warp's one arrival. The phase ends when all that was asked for has landed.
+  __device__ void commit(ptx::Barrier& done, int bulk_bytes, bool has_scales = false) const {
+    if (!bulk_ || has_scales) done.hold_for_copies();
+    __syncwarp();
+    if (lane() == 0) done.arrive_expecting(bulk_ ? bulk_bytes : 0);
+  }
+
+ private:
+  static constexpr int kPasses = ceil_div(kRows, 32);
+  static constexpr int kAbsent = -1;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
+  __device__ static int row(int pass) { return 32 * pass + lane(); }
+
+  template <class Layout>
+  __device__ void gather(uint32_t to, const Paged& from, int head, int pass) const {
+    constexpr int kLanes = std::min(Layout::kRowBytes / 16, 8);  // that share a row: a cache line's worth
+    const int first_byte = lane() % kLanes * 16;
+#pragma unroll 1
+    for (int row = lane() / kLanes; row < std::min(kRows, 32); row += 32 / kLanes) {
+      const int page = __shfl_sync(~0U, pages_[pass], row);
+      const std::byte* chunk = from.at(std::max(page, 0), __shfl_sync(~0U, offsets_[pass], row), head) + first_byte;
+      const uint32_t address = to + Layout::at(row, first_byte);
+#pragma unroll
+      for (int byte = 0; byte < Layout::kRowBytes; byte += 16 * kLanes) {
+        if (byte + 16 * kLanes <= Layout::kRowBytes || byte + first_byte < Layout::kRowBytes) {
+          ptx::copy_async_or_zero<16>(Layout::moved(address, 0, byte), chunk + byte, page != kAbsent);
+        }
+      }
+    }
+  }
+
+  const Source& source_;
+  bool bulk_;
+  int pages_[kPasses];
+  int offsets_[kPasses];
+};
+
+}  // namespace latens::tile

@@ -1,0 +1,58 @@
+// How a persistent worker walks the work list.
+#pragma once
+
+#include "cuda/ptx/warp.cuh"
+#include "schedule/problem.h"
+
+namespace latens::tile {
+
+// One team member's part of an item.
+struct Task {
+  Item item;
+  int index;  // of the item
+  int kv_head;
+  int row_begin;
+  int row_end;
+};
+
+struct Member {
+  int team;
+  int kv_head;
+  int first_row;  // within a unit
+  int lead_row;   // that of the first member with which it must keep step, even where it has no rows itself
+
+  // Members are numbered by team, KV head, then row tile.
+  __device__ static Member numbered(int index, const Geometry& geometry, int heads) {
+    const int first_row = index % geometry.row_tiles * geometry.tile_rows;
+    return {index / geometry.row_tiles / heads, index / geometry.row_tiles % heads, first_row, first_row};
+  }
+};
+
+// A team member's tasks, in order.
+class Tasks {
+ public:
+  __device__ Tasks(const Problem& problem, const WorkList& work, Member member)
+      : problem_(problem), work_(work), member_(member), next_(ptx::uniform(work.shares[member.team])) {}
+
+  // Reading a task again is cheaper than keeping it in registers.
+  [[nodiscard]] __device__ Task at(int index) const {
+    const Item item = work_.items[index];
+    return {item, index, member_.kv_head, item.row_begin + member_.first_row, problem_.row_end(item)};
+  }
+
+  __device__ bool next(Task& task) {
+    for (const int end = ptx::uniform(work_.shares[member_.team + 1]); next_ < end;) {
+      task = at(next_++);
+      if (ptx::uniform(task.item.row_begin + member_.lead_row < task.row_end)) return true;
+    }
+    return false;
+  }
+
+ private:
+  const Problem& problem_;
+  const WorkList& work_;
+  Member member_;
+  int next_;
+};
+
+}  // namespace latens::tile
