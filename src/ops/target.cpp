@@ -26,7 +26,7 @@ constexpr bool kHasSm90 = false;
 #endif
 
 // The backend that `auto` prefers on a GPU, or none if this build cannot run there.
-std::optional<Backend> best_backend(int capability) {
+[[maybe_unused]] std::optional<Backend> best_backend(int capability) {
   if (kHasSm90 && capability == 90) return Backend::kSm90;
   const std::span<const int> built = built_architectures();
   const auto runs = [&](int architecture) {
@@ -141,10 +141,11 @@ void Target::require_support(Backend backend, const AttentionKernel* kernel, con
     checks_.require(refusal == nullptr, "backend sm90 cannot take this problem: ", refusal);
   }
   const CacheView& cache = problem.cache;
-  checks_.require(kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
-                  problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ",
-                  cache.key_dim(), " and values of ", cache.values().dim,
-                  on_cpu_ ? "" : "; a GPU takes dimensions in multiples of 16 up to 576");
+  checks_.require(
+      kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
+      problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ", cache.key_dim(),
+      " and values of ", cache.values().dim,
+      on_cpu_ ? "; it takes dimensions up to 4096" : "; a GPU takes dimensions in multiples of 16 up to 576");
 }
 
 const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
