@@ -54,7 +54,7 @@ void merge(const Merge& merge, Stream stream) {
               {bytes + rows * row_bytes, merge.heads * kFloat, kFloat}};
   }
 
-  MergeRows pass{.merged = so_far, .heads = merge.heads, .dim = merge.dim};
+  MergeRows pass{.parts = {}, .count = 0, .merged = so_far, .heads = merge.heads, .dim = merge.dim};
   for (const Result& part : merge.parts) {
     if (pass.count == kMaxParts) {
       sweep(rows * kLanes, pass, stream);

@@ -36,7 +36,7 @@ struct Append {
 
   __device__ void operator()(int64_t index) const {
     const Job job = job_at(transfer.cache, index);
-    Place place{.head = job.head};
+    Place place{0, 0, job.head};
     if (!transfer.locate(job.token, place)) return;
     const Rows& rows = job.second ? transfer.b : transfer.a;
     encode_run(job.second ? transfer.cache.b : transfer.cache.a, place, job.first,
@@ -51,7 +51,7 @@ struct Read {
     const Job job = job_at(transfer.cache, index);
     const Plane& plane = job.second ? transfer.cache.b : transfer.cache.a;
     const Rows& rows = job.second ? transfer.b : transfer.a;
-    Place place{.head = job.head};
+    Place place{0, 0, job.head};
     const Run values = transfer.locate(job.token, place)
                            ? decode_run(plane, place, job.first) * plane.global.of(job.head)
                            : Run{};
