@@ -21,7 +21,7 @@ def one_line_errors() -> Iterator[None]:
     """Ends the program with one line where the cause is the user's input or machine."""
     try:
         yield
-    except (ValueError, OSError, ModuleNotFoundError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, ModuleNotFoundError, torch.cuda.OutOfMemoryError) as error:
         raise SystemExit("latens: " + " ".join(str(error).split())) from None
 
 

@@ -58,8 +58,6 @@ def run(arguments: Sequence[str], device: torch.device, *, peers: bool = True) -
         )
         for done, (name, suite) in enumerate(selected.items()):
             progress.update(task, completed=done, description=name, refresh=True)
-            if not log.is_terminal:
-                log.print(f"{done + 1}/{len(selected)} {name}")
             try:
                 row = suite.measure(name, device, peers=peers)
             except WrongResultError as error:
@@ -69,4 +67,6 @@ def run(arguments: Sequence[str], device: torch.device, *, peers: bool = True) -
             if report["device"] != recorded.DEVICE:
                 row.recorded_peers = {}
             report["rows"][name] = vars(row)
+            if not log.is_terminal:
+                log.print(f"{done + 1}/{len(selected)} {name} {row.us:.1f} µs")
     return report

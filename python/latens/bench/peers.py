@@ -78,7 +78,7 @@ def _unpaged(x: Inputs, *, attend: Callable[..., Tensor], fold: bool) -> Calls:
     def head_major(tokens: Tensor) -> list[Tensor]:
         parts = torch.split(tokens, [batch * n for n in lengths])
         return [
-            part.unflatten(0, (batch, -1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+            torch.unflatten(part, 0, (batch, -1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
             for part in parts
         ]
 

@@ -63,7 +63,7 @@ def _capture(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
 
 def _replay(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
     """Each replay's µs. They are queued behind an untimed one, so the card never waits."""
-    events = [torch.Event("cuda", enable_timing=True) for _ in range(count + 1)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]  # type: ignore[no-untyped-call]
     for event in events:
         graph.replay()
         event.record()
