@@ -49,6 +49,15 @@ def pytest_collection_modifyitems(items):
             )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Gives skips one place, so that the summary has a line for each reason and not for each test."""
+    report = yield
+    if isinstance(report.longrepr, tuple):
+        report.longrepr = (os.path.dirname(__file__), None, report.longrepr[2])
+    return report
+
+
 @pytest.fixture(params=CPU_BACKENDS + GPU_BACKENDS)
 def backend(request, monkeypatch):
     name, _, isa = request.param.partition("_")
