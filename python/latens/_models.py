@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import httpx
 import huggingface_hub
 import torch
 import transformers
+from huggingface_hub.utils import httpx  # type: ignore[attr-defined, unused-ignore]
 from safetensors import SafetensorError
 
 _HUB_MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
