@@ -1,6 +1,7 @@
 // Argument checks. They build no string unless they fail, as every call passes through them.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <initializer_list>
 #include <span>
@@ -82,9 +83,11 @@ class Checks {
 // The stride of a checked tensor in bytes. Frameworks leave any stride on an axis of size 1, so such an
 // axis counts as packed.
 inline int64_t byte_stride(const Tensor& tensor, int axis) {
-  if (axis == tensor.rank - 1) return size_of(tensor.dtype);
-  if (tensor.shape[axis] > 1) return tensor.strides[axis] * size_of(tensor.dtype);
-  return tensor.shape[axis + 1] * byte_stride(tensor, axis + 1);
+  int64_t stride = 1;
+  for (int outer = std::min(tensor.rank, Tensor::kMaxRank) - 2; outer >= axis; --outer) {
+    stride = tensor.shape[outer] > 1 ? tensor.strides[outer] : tensor.shape[outer + 1] * stride;
+  }
+  return stride * size_of(tensor.dtype);
 }
 
 // Of a checked [tokens, heads, dim] or [tokens, heads] tensor, or of none.
