@@ -81,7 +81,7 @@ class Attention {
   }
 
   bool sweep_keys() {
-    const int key_end = item_.visible_end(first_row_ + rows_ - 1, problem_.group);
+    const int key_end = problem_.visible_end(item_, first_row_ + rows_ - 1);
     const int tile_keys = std::min(fitting_rows_ * Arithmetic::kDepth, +kTileKeys);
     const int steps =
         heads_ * (block_rows_ / kBlockRows) *
@@ -139,7 +139,7 @@ class Attention {
   void weigh(const Tile& tile, int row, Softmax& softmax) {
     float* scores = scores_[row];
     const int end = round_up(tile.count, +kLanes);
-    const int visible = item_.visible_end(first_row_ + row, problem_.group) - tile.first_key;
+    const int visible = problem_.visible_end(item_, first_row_ + row) - tile.first_key;
     for (int key = std::clamp(visible, 0, tile.count); key < end; ++key) scores[key] = -kInfinity;
 
     Floats peaks = splat(softmax.peak);

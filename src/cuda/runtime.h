@@ -66,11 +66,3 @@ int prepare(Kernel kernel, int threads, int shared_bytes) {
 }
 
 }  // namespace latens::cuda
-// TUNE
-#include <cstdlib>
-namespace latens::cuda {
-inline int tune(const char* name, int fallback) {
-  const char* value = std::getenv((std::string("T_") + name).c_str());
-  return value ? std::atoi(value) : fallback;
-}
-}

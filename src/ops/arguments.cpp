@@ -38,6 +38,7 @@ Problem problem_of(const Checks& checks, const Operands& operands) {
   const Tensor& q = operands.q;
   problem.tokens = static_cast<int>(q.shape[0]);
   problem.group = static_cast<int>(q.shape[1]) / cache.heads;
+  problem.by_group = Divisor(problem.group);
   problem.q = rows_of(q);
   problem.q_rope = rows_of(operands.q_rope);
   if (cache.mla && !operands.q_rope) {

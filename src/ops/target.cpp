@@ -136,11 +136,12 @@ Backend Target::resolve(Backend requested, const Problem& problem) const {
 }
 
 void Target::require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const {
+  const CacheView& cache = problem.cache;
   if (backend == Backend::kSm90) {
     const char* refusal = sm90_refusal(problem);
-    checks_.require(refusal == nullptr, "backend sm90 cannot take this problem: ", refusal);
+    checks_.require(refusal == nullptr, "backend sm90 cannot take a cache of format ", cache.format(),
+                    " with dimensions ", cache.a.dim, " and ", cache.b.dim, ": ", refusal);
   }
-  const CacheView& cache = problem.cache;
   checks_.require(
       kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
       problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ", cache.key_dim(),

@@ -63,7 +63,8 @@ inline Capacity capacity_for(const Step& step, const Geometry& geometry) {
   int64_t slots = splits > 1 ? units * splits : 0;
   // Only a team's first and last items can be splits.
   if (step.mode == SplitMode::kBalanced) slots = std::min(slots, int64_t{2} * geometry.teams);
-  if (step.mode == SplitMode::kInvariant) slots = std::min(slots, int64_t{step.requests} * kInvariantMaxSplits);
+  if (step.mode == SplitMode::kInvariant)
+    slots = std::min(slots, int64_t{step.requests} * kInvariantMaxSplits);
   return {units, units + slots, slots};
 }
 
@@ -167,9 +168,10 @@ class Planner {
     whole.row_begin = (index - request.first_unit) * geometry_.unit_rows();
     whole.row_end = std::min(whole.row_begin + geometry_.unit_rows(), request.tokens * step_.group);
     whole.key_end = request.keys;
-    whole.key_end = std::max(0, whole.visible_end(whole.row_end - 1, step_.group));
+    whole.key_end = std::max(0, whole.visible_end((whole.row_end - 1) / step_.group));
     if (step_.mode == SplitMode::kInvariant) {
-      unit.splits = std::min(kInvariantMaxSplits / units_of(request), ceil_div(whole.key_end, +kInvariantSplitKeys));
+      unit.splits =
+          std::min(kInvariantMaxSplits / units_of(request), ceil_div(whole.key_end, +kInvariantSplitKeys));
     } else if (step_.mode == SplitMode::kForced && id < step_.requests) {
       unit.splits = step_.request_splits != nullptr ? step_.request_splits[id] : step_.splits;
     }
@@ -191,10 +193,16 @@ class Planner {
   // Cutting the line into equal shares balances any batch, but leaves most teams two splits to write.
   // Where lengths are alike, cutting every unit the same way ends sooner though a few teams idle.
   LATENS_HD void choose_cuts() {
-    quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, geometry_.teams));
-    if (step_.mode != SplitMode::kBalanced || units_ == 0) return;
-    const int splits = std::max(1, geometry_.teams / units_);
-    const int64_t rounds = ceil_div(units_, geometry_.teams);
+    const bool balances = step_.mode == SplitMode::kBalanced && units_ > 0;
+    teams_ = geometry_.teams;
+    for (int layers = geometry_.layers - 1; balances && layers > 0; --layers) {
+      const int fewer = geometry_.teams * layers / geometry_.layers;
+      if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
+    }
+    quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));
+    if (!balances) return;
+    const int splits = std::max(1, teams_ / units_);
+    const int64_t rounds = ceil_div(units_, teams_);
     const int64_t even_cost = rounds * (ceil_div(longest_, splits) + geometry_.item_cost);
     if (even_cost <= quota_ + int64_t{2} * geometry_.item_cost) even_splits_ = splits;
   }
@@ -238,7 +246,7 @@ class Planner {
     }
     const auto boundary = [&](int i) { return i * (tiles / unit.splits) + std::min(i, tiles % unit.splits); };
     const int team = even_splits_ > 0
-                         ? (unit_index * even_splits_ + split) / ceil_div(units_, geometry_.teams)
+                         ? (unit_index * even_splits_ + split) / ceil_div(units_, teams_)
                          : team_at(unit.start + boundary(split) + int64_t{split} * geometry_.item_cost);
     return {team, boundary(split), boundary(split + 1)};
   }
@@ -251,12 +259,13 @@ class Planner {
       const int split = index - unit.first_item;
       const Cut keys = cut(unit, unit_index, split);
       Item item = unit.whole;
-      item.key_end =
-          static_cast<int>(std::min<int64_t>(item.key_end, item.key_begin + keys.end_tile * geometry_.tile_keys));
+      item.key_end = static_cast<int>(
+          std::min<int64_t>(item.key_end, item.key_begin + keys.end_tile * geometry_.tile_keys));
       item.key_begin += static_cast<int>(keys.first_tile) * geometry_.tile_keys;
       if (item.slot != kNoSlot) {
         item.slot += split;
-        work_.parts[item.slot] = {item.first_token, item.row_begin, item.row_end, unit.whole.slot, unit.splits};
+        work_.parts[item.slot] = {item.first_token, item.row_begin, item.row_end, unit.whole.slot,
+                                  unit.splits};
       }
       work_.items[index] = item;
       scratch_.item_teams[index] = keys.team;
@@ -275,6 +284,7 @@ class Planner {
   const PlannerScratch& scratch_;
   const WorkList& work_;
   const Geometry& geometry_;
+  int teams_ = 0;  // that get work
   int units_ = 0;
   int items_ = 0;
   int longest_ = 0;      // in key tiles

@@ -1,6 +1,7 @@
 // One checked attention call, as every backend receives it.
 #pragma once
 
+#include "core/divisor.h"
 #include "formats/cache_view.h"
 #include "schedule/work_list.h"
 
@@ -32,6 +33,7 @@ struct Problem {
   Rows lse;
   int tokens = 0;  // of this call's q, which may be fewer than the plan's
   int group = 0;   // query heads per KV head
+  Divisor by_group{1};
   float scale = 0;
 
   // The page that holds a request's key. A wrong entry is clamped, so it stays inside the cache.
@@ -48,7 +50,12 @@ struct Problem {
 
   template <class Unit>
   [[nodiscard]] LATENS_HD QueryRow query_row(const Unit& unit, int kv_head, int row) const {
-    return {unit.first_token + row / group, kv_head * group + row % group};
+    const auto [token, head] = by_group.divide(row);
+    return {unit.first_token + token, kv_head * group + head};
+  }
+
+  [[nodiscard]] LATENS_HD int visible_end(const Item& item, int row) const {
+    return item.visible_end(by_group.divide(row).quotient);
   }
 
   [[nodiscard]] LATENS_HD Destination result(QueryRow row) const {
@@ -56,8 +63,9 @@ struct Problem {
     return {out.at(row.token, row.head), row_lse, out.dtype};
   }
 
-  [[nodiscard]] LATENS_HD int64_t partial_index(const WorkList& work, int slot, int kv_head, int unit_row) const {
-    return (int64_t{slot} * cache.heads + kv_head) * work.geometry.unit_rows() + unit_row;
+  [[nodiscard]] LATENS_HD int64_t partial_index(const WorkList& work, int slot, int kv_head,
+                                                int unit_row) const {
+    return (int64_t{slot} * work.geometry.unit_rows() + unit_row) * cache.heads + kv_head;
   }
 
   [[nodiscard]] LATENS_HD Destination destination(const WorkList& work, const Item& item, int kv_head,

@@ -25,9 +25,9 @@ struct alignas(16) Item {
   int key_begin;  // a multiple of `tile_keys`
   int key_end;    // equals key_begin where the rows see nothing; they are still written
 
-  // One past the last key that `row` sees here. It may lie before key_begin.
-  [[nodiscard]] LATENS_HD int visible_end(int row, int group) const {
-    return std::min(key_end, first_position + row / group + 1);
+  // One past the last key that the request's query `token` sees here. It may lie before key_begin.
+  [[nodiscard]] LATENS_HD int visible_end(int token) const {
+    return std::min(key_end, first_position + token + 1);
   }
 
   // The same rule from a key's side: the first row that sees it.
@@ -52,6 +52,10 @@ struct Geometry {
   int tile_keys = 0;
   int teams = 0;
   int item_cost = 0;  // of starting and finishing an item, in key tiles
+  // Where an SM runs several teams at once, a step takes as many of these layers as get `least_share` tiles a
+  // team.
+  int layers = 1;
+  int least_share = 1;
 
   [[nodiscard]] LATENS_HD int unit_rows() const { return tile_rows * row_tiles; }
 };
@@ -63,8 +67,8 @@ struct WorkList {
   Item* items = nullptr;
   int* num_slots = nullptr;
   Part* parts = nullptr;         // [slots]
-  float* partial_out = nullptr;  // [slots, kv_heads, unit_rows, value dim], normalized
-  float* partial_lse = nullptr;  // [slots, kv_heads, unit_rows], in natural log
+  float* partial_out = nullptr;  // [slots, unit_rows, kv_heads, value dim], normalized
+  float* partial_lse = nullptr;  // [slots, unit_rows, kv_heads], in natural log
 };
 
 }  // namespace latens

@@ -158,9 +158,9 @@ TEST(Planner, EveryRowMeetsEachVisibleKeyOnceAndIsWrittenOnce) {
       for (int row = item.row_begin; row < item.row_end; ++row) {
         const int index = item.first_token * group + row;
         writes.at(index) += last ? 1 : 0;
-        if (item.visible_end(row, group) <= item.key_begin) continue;
+        if (item.visible_end(row / group) <= item.key_begin) continue;
         ASSERT_TRUE(reached[index] == item.key_begin) << "row " << index;
-        reached[index] = item.visible_end(row, group);
+        reached[index] = item.visible_end(row / group);
       }
     }
     EXPECT_EQ(next_slot, planned.parts.size());

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.b
   extern __shared__ __align__(16) std::byte memory[];
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
-  tile::Tasks tasks(problem, work, static_cast<int>(blockIdx.x), problem.cache.heads);
+  tile::Tasks tasks(problem, work,
+                    tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
   for (tile::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
 }
 

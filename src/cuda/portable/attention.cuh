@@ -58,7 +58,7 @@ class Attention {
         shared_(*reinterpret_cast<SharedState<kShape>*>(memory)),
         queries_(memory + sizeof(shared_)),
         tile_(queries_ + kRows * query_stride()),
-        key_end_(task.item.visible_end(std::min(task.row_begin + kRows, task.row_end) - 1, problem.group)) {}
+        key_end_(problem.visible_end(task.item, std::min(task.row_begin + kRows, task.row_end) - 1)) {}
 
   __device__ void run() {
     Output out{};  // as a member, it makes nvcc keep the whole object in memory
@@ -231,7 +231,7 @@ class Attention {
   __device__ void weigh(int first_key) {
     constexpr int kPairs = kKeys / 2 / kSoftmaxLanes;
     const int row = thread() / kSoftmaxLanes;
-    const int visible = task_.item.visible_end(task_.row_begin + row, problem_.group) - first_key;
+    const int visible = problem_.visible_end(task_.item, task_.row_begin + row) - first_key;
     const auto pair_of = [](int i) { return thread() % kSoftmaxLanes + i * kSoftmaxLanes; };
     float2 scores[kPairs]{};
     float peak = peak_;
@@ -339,7 +339,7 @@ class Attention {
 #pragma unroll
       for (int j = 0; j < kColumnFragments; ++j) {
         if (column_of(j) >= cache_.values().dim) continue;
-        tile::store_runs<2, 2, 8>(to, column_of(j) + sum_column(), [&](int half, int column) {
+        tile::store_runs<2, 2>(to, column_of(j) + sum_column(), 8, [&](int half, int column) {
           return factor == 0.0F ? 0.0F : out[i / 2][j][half][i % 2 * 2 + column] * factor * unit;
         });
       }

@@ -1,7 +1,8 @@
-// Merges split units. A unit may have two splits or hundreds, so its work is shared among as many blocks as it
-// has slots: each takes a slice of the result, and reads about as many bytes as any other.
+// Merges split units. A unit may have two splits or hundreds, so its work is shared among as many blocks as
+// it has slots: each takes a slice of the result, and reads about as many bytes as any other.
 #include <algorithm>
 
+#include "core/divisor.h"
 #include "cuda/portable/schedule.h"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/runtime.h"
@@ -11,105 +12,119 @@ namespace latens::portable {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kInFlight = 8;  // loads of four channels that a thread has under way
+constexpr int kInFlight = 12;  // loads of a cell, four channels, that a thread has under way
 
-// Four channels of a sum of parts, each weighed by 2^(its lse - reference).
+struct Shape {
+  Divisor row_cells;
+  Divisor heads;
+  int slot_rows;
+};
+
+// Some cells of one row's sum of parts, each weighed by e^(its lse - reference).
+template <int kCells>
 struct Sum {
-  float4 out{};
+  float out[kCells][4] = {};
   float reference = -0x1p126F;
   float total = 0;
 
-  __device__ void raise(float to) {
-    const float shrink = ptx::exp2(reference - to);
-    out = {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink};
-    total *= shrink;
-    reference = to;
-  }
-
-  __device__ void add(float4 part, float part_reference, float part_total) {
-    const float weight = ptx::exp2(part_reference - reference);
-    out = {fmaf(weight, part.x, out.x), fmaf(weight, part.y, out.y), fmaf(weight, part.z, out.z),
-           fmaf(weight, part.w, out.w)};
-    total = fmaf(weight, part_total, total);
+  // Adds parts whose references are `references`. term(part, i) is a part's value i, and its total if i is
+  // -1.
+  template <int kParts, class Term>
+  __device__ void add(const float (&references)[kParts], Term term) {
+    float largest = reference;
+#pragma unroll
+    for (const float value : references) largest = fmaxf(largest, value);
+    const auto value = [&](int i) -> float& { return i < 0 ? total : out[i / 4][i % 4]; };
+    const float shrink = ptx::exp2((reference - largest) * kLog2E);
+    reference = largest;
+#pragma unroll
+    for (int i = -1; i < 4 * kCells; ++i) value(i) *= shrink;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const float weight = ptx::exp2((references[part] - largest) * kLog2E);
+#pragma unroll
+      for (int i = -1; i < 4 * kCells; ++i) value(i) = fmaf(weight, term(part, i), value(i));
+    }
   }
 };
 
-__device__ void write(const Destination& to, int channel, const Sum& sum) {
-  const float factor = sum.total == 0 ? 0 : 1 / sum.total;
-  const float values[] = {sum.out.x, sum.out.y, sum.out.z, sum.out.w};
-  tile::store_runs<1, 4, 0>(to, channel, [&](int, int i) { return values[i] * factor; });
-  if (channel == 0 && to.lse != nullptr) *to.lse = (sum.reference + log2f(sum.total)) * kLn2;
+// Sums the threads whose numbers differ by multiples of `width`, into the lowest of them.
+__device__ void sum_ways(Sum<1>& sum, int width) {
+  __shared__ __align__(16) std::byte memory[kThreads * sizeof(Sum<1>)];
+  auto* by_thread = reinterpret_cast<Sum<1>*>(memory);
+  const int thread = static_cast<int>(threadIdx.x);
+  // Eight at a time, and then those sums.
+  for (int ways = kThreads / width; ways > 1; ways = ceil_div(ways, 8)) {
+    const int stride = width * ceil_div(ways, 8);
+    __syncthreads();
+    by_thread[thread] = sum;
+    __syncthreads();
+    if (thread >= stride) continue;
+    const auto other = [&](int i) -> const Sum<1>& {
+      return by_thread[(thread + (i + 1) * stride) % kThreads];
+    };
+    float references[7];
+#pragma unroll
+    for (int i = 0; i < 7; ++i) references[i] = i + 1 < ways ? other(i).reference : -kInfinity;
+    sum.add(references, [&](int part, int i) {
+      if (part + 1 >= ways) return 0.0F;
+      return i < 0 ? other(part).total : other(part).out[0][i];
+    });
+  }
 }
 
-// A thread takes `kCells` cells of four channels, and kInFlight / kCells parts of each, at a time. Where a unit
-// has more parts than that, `ways` threads share a cell. Both follow from the count of parts alone, and so
-// does the order of every sum.
+// A thread takes `kCells` cells of a row, and kInFlight / kCells parts at a time. Where a unit has more parts
+// than that, 2^way_bits threads share the cells. Both follow from the count of parts alone, and so does every
+// sum's order.
 template <int kCells>
-__device__ void merge_slice(const Problem& problem, const WorkList& work, const Part& part, int ways) {
+__device__ void merge_slice(const Problem& problem, const WorkList& work, const Shape& shape,
+                            const Part& part, int way_bits) {
   constexpr int kParts = kInFlight / kCells;
-  __shared__ Sum by_thread[kThreads];
-  const int dim = problem.cache.values().dim;
-  const int rows = std::max(0, problem.row_end(part) - part.row_begin);
-  const int width = kThreads / ways;
-  const int way = static_cast<int>(threadIdx.x) / width;
-  const int cells = problem.cache.heads * rows * (dim / 4);
+  const int width = kThreads >> way_bits;
+  const int way = (static_cast<int>(threadIdx.x) << way_bits) / kThreads;
+  const int row_cells = shape.row_cells.value;
+  const int cells = (problem.row_end(part) - part.row_begin) * problem.cache.heads * row_cells;
+  const int slice = static_cast<int>((blockIdx.x - part.first_slot) * gridDim.y + blockIdx.y);
   const int slices = part.count * static_cast<int>(gridDim.y);
-  const int slice = (static_cast<int>(blockIdx.x) - part.first_slot) * static_cast<int>(gridDim.y) + blockIdx.y;
-  const int64_t slot_rows = problem.partial_index(work, 1, 0, 0);
   for (int first = slice * width * kCells; first < cells; first += slices * width * kCells) {
-    const auto cell_of = [&](int i) { return first + i * width + static_cast<int>(threadIdx.x) % width; };
-    Sum sums[kCells];
-    for (int first_part = way; first_part < part.count; first_part += ways * kParts) {
-      float4 outs[kCells][kParts] = {};
-      float lses[kCells][kParts];
+    const int mine = first + (static_cast<int>(threadIdx.x) & (width - 1)) * kCells;
+    const auto [slot_row, place] = shape.row_cells.divide(std::min(mine, cells - kCells));
+    const int spacing = row_cells / kCells;
+    const int64_t first_row = int64_t{part.first_slot} * shape.slot_rows + slot_row;
+    const float* lses = work.partial_lse + first_row;
+    const auto* outs =
+        reinterpret_cast<const float4*>(work.partial_out) + first_row * row_cells + place / kCells;
+    Sum<kCells> sum;
+    for (int first_part = way; first_part < part.count; first_part += kParts << way_bits) {
+      alignas(16) float out[kParts][kCells][4] = {};
+      float lse[kParts];
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) {
-        const int row = cell_of(i) / (dim / 4);
-        const int64_t index = problem.partial_index(work, part.first_slot + first_part, row / rows, row % rows);
+      for (int j = 0; j < kParts; ++j) {
+        const int index = first_part + (j << way_bits);
+        const auto row = static_cast<uint32_t>(index * shape.slot_rows);
+        lse[j] = index < part.count ? __ldcg(lses + row) : -kInfinity;
 #pragma unroll
-        for (int j = 0; j < kParts; ++j) {
-          lses[i][j] = -kInfinity;
-          if (cell_of(i) >= cells || first_part + j * ways >= part.count) continue;
-          const int64_t at = index + j * ways * slot_rows;
-          lses[i][j] = __ldcg(work.partial_lse + at);
-          outs[i][j] = __ldcg(reinterpret_cast<const float4*>(work.partial_out + at * dim) + cell_of(i) % (dim / 4));
+        for (int i = 0; i < kCells; ++i) {
+          const float4* cell = outs + i * spacing + uint64_t{row} * static_cast<uint32_t>(row_cells);
+          if (index < part.count) *reinterpret_cast<float4*>(out[j][i]) = __ldcg(cell);
         }
       }
-#pragma unroll
-      for (int i = 0; i < kCells; ++i) {
-        float largest = sums[i].reference;
-#pragma unroll
-        for (float& lse : lses[i]) largest = fmaxf(largest, lse = __fmul_rn(lse, kLog2E));
-        sums[i].raise(largest);
-#pragma unroll
-        for (int j = 0; j < kParts; ++j) sums[i].add(outs[i][j], lses[i][j], 1);
-      }
+      sum.add(lse, [&](int j, int i) { return i < 0 ? 1 : out[j][i / 4][i % 4]; });
     }
-    if (kCells == 1 && ways > 1) {
-      __syncthreads();
-      by_thread[threadIdx.x] = sums[0];
-      __syncthreads();
-      if (way > 0) continue;
-      float largest = sums[0].reference;
-      for (int i = threadIdx.x + width; i < kThreads; i += width) largest = fmaxf(largest, by_thread[i].reference);
-      sums[0].raise(largest);
-#pragma unroll 4
-      for (int i = threadIdx.x + width; i < kThreads; i += width) {
-        sums[0].add(by_thread[i].out, by_thread[i].reference, by_thread[i].total);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kCells; ++i) {
-      if (cell_of(i) >= cells) continue;
-      const int row = cell_of(i) / (dim / 4);
-      write(problem.result(problem.query_row(part, row / rows, part.row_begin + row % rows)),
-            cell_of(i) % (dim / 4) * 4, sums[i]);
-    }
+    if constexpr (kCells == 1) sum_ways(sum, width);
+    if (way > 0 || mine >= cells) continue;
+    const auto [unit_row, kv_head] = shape.heads.divide(slot_row);
+    const Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
+    const float factor = sum.total == 0 ? 0 : __fdividef(1, sum.total);
+    tile::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
+                                [&](int cell, int i) { return sum.out[cell][i] * factor; });
+    if (place == 0 && to.lse != nullptr) *to.lse = sum.reference + __logf(sum.total);
   }
 }
 
 __global__ void __launch_bounds__(kThreads, 3)
-    merge_splits_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work) {
+    merge_splits_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
+                        const __grid_constant__ Shape shape) {
   ptx::let_next_kernel_start();
   // The attention kernel lets this one start only once the plan is whole.
   const Part part = work.parts[blockIdx.x];
@@ -117,20 +132,22 @@ __global__ void __launch_bounds__(kThreads, 3)
   if (!used && blockIdx.x > 0) return;
   ptx::wait_for_prior_kernel();  // by one block at least, or later kernels could overtake the attention
   if (!used) return;
-  if (part.count <= 2) return merge_slice<4>(problem, work, part, 1);
-  if (part.count <= 4) return merge_slice<2>(problem, work, part, 1);
-  int ways = 1;
-  while (ways < 32 && ways * kInFlight < part.count) ways *= 2;
-  merge_slice<1>(problem, work, part, ways);
+  if (part.count <= kInFlight / 4) return merge_slice<4>(problem, work, shape, part, 0);
+  if (part.count <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, 0);
+  constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
+  merge_slice<1>(problem, work, shape, part, std::min(kMaxWayBits, 32 - __clz((part.count - 1) / kInFlight)));
 }
 
 }  // namespace
 
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
-  constexpr int64_t kMaxBlocksPerSlot = 64;
-  const int64_t slot_cells = problem.partial_index(work, 1, 0, 0) * problem.cache.values().dim / 4;
-  const dim3 blocks(work.max_slots, std::min(kMaxBlocksPerSlot, ceil_div<int64_t>(slot_cells, kThreads * kInFlight)));
-  cuda::launch(merge_splits_kernel, {blocks, kThreads, 0, stream, true}, problem, work);
+  constexpr int kMaxBlocksPerSlot = 64;
+  constexpr int kBlockCells = 8 * kThreads;  // loads are on average two thirds used
+  const Shape shape{Divisor(problem.cache.values().dim / 4), Divisor(problem.cache.heads),
+                    work.geometry.unit_rows() * problem.cache.heads};
+  const int blocks_per_slot = ceil_div(shape.slot_rows * shape.row_cells.value, kBlockCells);
+  const dim3 blocks(work.max_slots, std::min(kMaxBlocksPerSlot, blocks_per_slot));
+  cuda::launch(merge_splits_kernel, {blocks, kThreads, 0, stream, true}, problem, work, shape);
 }
 
 }  // namespace latens::portable

@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_prior_kernel();
   if (blockIdx.x == 0) return Planner<Block>(step, scratch, work).run();
   const int64_t entries = int64_t{step.requests} * copy.columns;
-  for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries; i += (gridDim.x - 1) * kThreads) {
+  for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries;
+       i += (gridDim.x - 1) * kThreads) {
     const int64_t request = i / copy.columns;
     const int64_t column = i % copy.columns;
     copy.to[request * copy.to_stride + column] = copy.from.data[request * copy.from.stride + column];
@@ -65,7 +66,9 @@ struct Values {
   int values[kThreads];
 };
 
-__global__ void upload_kernel(const __grid_constant__ Values from, int* to) { to[threadIdx.x] = from.values[threadIdx.x]; }
+__global__ void upload_kernel(const __grid_constant__ Values from, int* to) {
+  to[threadIdx.x] = from.values[threadIdx.x];
+}
 
 }  // namespace
 

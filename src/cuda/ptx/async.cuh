@@ -50,6 +50,15 @@ __device__ __forceinline__ void cluster_sync() {
 // L2 eviction policies, as `createpolicy` encodes them.
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
+__device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int bytes, Barrier& done,
+                                           Eviction policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(shared_address(&done)), "l"(static_cast<uint64_t>(policy))
+      : "memory");
+}
+
 struct Box {
   int column;
   int token;
@@ -57,7 +66,8 @@ struct Box {
   int page;
 };
 
-__device__ __forceinline__ void copy_box(uint32_t to, const void* map, Box box, Barrier& done, Eviction policy) {
+__device__ __forceinline__ void copy_box(uint32_t to, const void* map, Box box, Barrier& done,
+                                         Eviction policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),

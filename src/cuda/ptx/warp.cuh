@@ -18,6 +18,14 @@ __device__ __forceinline__ float exp2(float x) {
 // Tells the compiler that all lanes agree on a value, so that it can use uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
+// Read anew at each call, so that what is worked out from it does not hold a register through a whole loop.
+__device__ __forceinline__ int fresh_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
+  return lane;
+}
+
 // a * b + c in one instruction. Written in C++, it is taken apart around the masks beside it.
 __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result;

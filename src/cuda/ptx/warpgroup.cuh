@@ -19,8 +19,10 @@ __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// `id` is from 1 to 15, and is the warpgroup's own.
-__device__ __forceinline__ void warpgroup_sync(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+// `id` is from 1 to 15, and is these warpgroups' own.
+__device__ __forceinline__ void warpgroup_sync(int id, int warpgroups = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(warpgroups * kWarpgroup) : "memory");
+}
 
 __device__ __forceinline__ bool warpgroup_sync_any(int id, bool vote) {
   int any;
@@ -32,8 +34,8 @@ __device__ __forceinline__ bool warpgroup_sync_any(int id, bool vote) {
 }
 
 __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(from[0]),
-               "r"(from[1]), "r"(from[2]), "r"(from[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
                : "memory");
 }
 
@@ -55,20 +57,29 @@ __device__ __forceinline__ uint32_t e4m3_to_fp16(uint32_t word, int half) {
 }
 
 // A wgmma operand in shared memory. The PTX ISA's "Matrix Descriptor Format" gives the fields.
+// The offset is added beside the instruction: otherwise every sum is hoisted from the loop into a register.
 struct Matrix {
   uint32_t low;
   uint32_t high;
+  uint32_t offset = 0;
 
   __device__ Matrix(uint32_t address, int leading_bytes, int stride_bytes, bool swizzled)
-      : low((address & 0x3FFFF) / 16 | leading_bytes / 16 << 16), high(stride_bytes / 16 | int{swizzled} << 30) {}
+      : low((address & 0x3FFFF) / 16 | leading_bytes / 16 << 16),
+        high(stride_bytes / 16 | int{swizzled} << 30) {}
 
   __device__ Matrix operator+(int bytes) const {
     Matrix moved = *this;
-    moved.low += bytes / 16;
+    moved.offset += bytes / 16;
     return moved;
   }
 
-  [[nodiscard]] __device__ uint64_t bits() const { return uint64_t{high} << 32 | low; }
+  [[nodiscard]] __device__ uint64_t bits() const {
+    uint64_t result;
+    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, %3}; }"
+                 : "=l"(result)
+                 : "r"(low), "r"(offset), "r"(high));
+    return result;
+  }
 };
 
 // Stops the compiler from moving work on registers across a wgmma's fence or wait.
@@ -82,7 +93,9 @@ __device__ __forceinline__ void pin(T (&values)[kCount]) {
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {

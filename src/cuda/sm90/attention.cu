@@ -24,7 +24,8 @@ const char* why_not_laid_out(const CacheView& cache) {
   }
   if (cache.mla || cache.format() != Format::kNVFP4) return nullptr;
   if (cache.b.order != ScaleOrder::kPlain) return "it does not read interleaved V scales";
-  if (!is_copyable(cache, cache.a.scales, cache.a.dim / 16) || !is_copyable(cache, cache.b.scales, cache.b.dim / 16)) {
+  if (!is_copyable(cache, cache.a.scales, cache.a.dim / 16) ||
+      !is_copyable(cache, cache.b.scales, cache.b.dim / 16)) {
     return "each head's block scales must be aligned to their size";
   }
   return nullptr;
@@ -46,7 +47,8 @@ std::string kernel_name(const char* family, Format format, int dim, int rows) {
 std::span<const AttentionKernel> attention_kernels() {
   static const std::vector<AttentionKernel> kernels = [] {
     std::vector<AttentionKernel> all;
-    for (const auto part : {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels}) {
+    for (const auto part :
+         {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels}) {
       std::ranges::copy(part(), std::back_inserter(all));
     }
     return all;
@@ -56,13 +58,16 @@ std::span<const AttentionKernel> attention_kernels() {
 
 const char* why_not(const Problem& problem) {
   const CacheView& cache = problem.cache;
-  if (cache.mla && (cache.a.dim != kLatent || cache.b.dim != kRope)) return "MLA needs latent_dim 512 and rope_dim 64";
-  if (!cache.mla && (cache.a.dim != cache.b.dim || (cache.a.dim != 64 && cache.a.dim != 128 && cache.a.dim != 256))) {
+  if (cache.mla && (cache.a.dim != kLatent || cache.b.dim != kRope))
+    return "MLA needs latent_dim 512 and rope_dim 64";
+  if (!cache.mla &&
+      (cache.a.dim != cache.b.dim || (cache.a.dim != 64 && cache.a.dim != 128 && cache.a.dim != 256))) {
     return "keys and values need the same dimension, of 64, 128 or 256";
   }
   if (const char* reason = why_not_laid_out(cache)) return reason;
   const auto supports = [&](const AttentionKernel& kernel) { return kernel.supports(problem); };
-  return std::ranges::any_of(attention_kernels(), supports) ? nullptr : "it has no kernel for the cache's format";
+  return std::ranges::any_of(attention_kernels(), supports) ? nullptr
+                                                            : "it has no kernel for the cache's format";
 }
 
 }  // namespace latens::sm90

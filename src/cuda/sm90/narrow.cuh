@@ -10,8 +10,8 @@
 
 namespace latens::sm90 {
 
-// A type, because nvcc cannot launch a kernel whose template argument is a struct value. More workers in a block
-// hide the expansion's latency, and fewer leave fewer splits to merge.
+// A type, because nvcc cannot launch a kernel whose template argument is a struct value. More workers in a
+// block hide the expansion's latency, and fewer leave fewer splits to merge.
 template <Format kFormat_, int kDim_, int kRows_, int kWorkers_>
 struct Narrow {
   static constexpr Format kFormat = kFormat_;
@@ -50,10 +50,10 @@ class NarrowWorker {
   __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, int warp)
       : problem_(problem), stages_(stages), scratch_(scratch), thread_{warp % 4}, barrier_(warp / 4 + 1) {}
 
-  __device__ void run(const WorkList& work, const tile::Task& task) {
+  __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
     tile::Factors factors = tile::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
     factors.score *= power_of_two(-stage_queries(task));
-    const int seen_by_all = task.item.visible_end(task.row_begin, problem_.group);
+    const int seen_by_all = problem_.visible_end(task.item, task.row_begin);
     float out[kDim / 64][kRows / 2] = {};
     Row rows[kColumns];
     for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
@@ -62,24 +62,32 @@ class NarrowWorker {
       KeyReader<kFormat, kDim> keys(stage, thread_);
       float scores[kRows / 2] = {};
       multiply_keys(scores, keys, factors);
-      if (key + tile::kTileKeys > seen_by_all) mask(scores, task, key);
+      if constexpr (kFormat == Format::kFP8Block) keys.convert_scales(scores);
+      if (key + tile::kTileKeys > seen_by_all) mask(scores, tasks.at(task.index), key);
       softmax(scores, keys.exponents, rows, out);
       multiply_values(out, stage);
       ring_.advance();
       weights_ ^= 1;
     }
-    finish(work, task, rows, out, factors.out);
+    finish(work, tasks.at(task.index), rows, out, factors.out);
+    __syncwarp();  // or ptxas takes the whole loop for divergent, and keeps no address in uniform registers
   }
 
  private:
+  // For code that seldom runs, whose addresses should not hold registers through the main loop.
+  [[nodiscard]] __device__ Thread fresh_thread() const { return {thread_.warp, ptx::fresh_lane()}; }
+
   // Accumulator i belongs to key number i / 2 % 2 and to this column, of the thread's own.
   __device__ static constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
-  [[nodiscard]] __device__ int row_of(int column) const { return column / 2 * 8 + 2 * thread_.quad + column % 2; }
+  __device__ static int row_of(const Thread& thread, int column) {
+    return column / 2 * 8 + 2 * thread.quad + column % 2;
+  }
 
   static constexpr int kLanesPerQuery = ptx::kWarpgroup / kRows;
 
   template <Format kPart, int kRuns>
-  __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane, int headroom) {
+  __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane,
+                                int headroom) {
     constexpr int kPairs = tile::pairs_per_word(kPart);
     auto& pairs = scratch_.queries.pairs;
 #pragma unroll
@@ -103,21 +111,31 @@ class NarrowWorker {
 
   // Returns the exponent of the power of two by which the queries were scaled.
   __device__ int stage_queries(const tile::Task& task) {
-    const unsigned index = 32 * thread_.warp + thread_.lane;
-    const int row = index % kRows;
-    const int lane = index / kRows;
-    const QueryRow query = problem_.query_row(task.item, task.kv_head, task.row_begin + row);
-    const auto source = [&](const Rows& q, int dim) {
-      return task.row_begin + row < task.row_end && 8 * lane < dim ? q.at(query.token, query.head) + 16 * lane : nullptr;
-    };
+    const Thread thread = fresh_thread();
+    const unsigned index = 32 * thread.warp + thread.lane;
+    const int row = index / 8 / kLanesPerQuery * 8 + index % 8;
+    const int lane = index / 8 % kLanesPerQuery;
+    // Spare rows and lanes read what others do, so that no branch parts the loads.
+    const QueryRow query =
+        problem_.query_row(task.item, task.kv_head, std::min(task.row_begin + row, task.row_end - 1));
+    const std::byte* main_from = problem_.q.at(query.token, query.head) + 16 * (lane % (kDim / 8));
+    const std::byte* rope_from =
+        Stage::kMla ? problem_.q_rope.at(query.token, query.head) + 16 * (lane % 8) : main_from;
     uint32_t main[ceil_div(kDim / 8, kLanesPerQuery)][4];
-    uint32_t rope[ceil_div(kRope / 8, kLanesPerQuery)][4];
-    tile::load_runs<8 * kLanesPerQuery>(main, source(problem_.q, kDim));
-    tile::load_runs<8 * kLanesPerQuery>(rope, Stage::kMla ? source(problem_.q_rope, kRope) : nullptr);
+    uint32_t rope[ceil_div(kRope / 8, kLanesPerQuery)][4] = {};
+    const auto load = [&]<class Word>() {
+      tile::load_runs<Word, 8 * kLanesPerQuery>(main, main_from);
+      if constexpr (Stage::kMla) tile::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
+    };
+    if (tile::is_aligned(main_from, 16) && tile::is_aligned(rope_from, 16)) {
+      load.template operator()<uint4>();
+    } else {
+      load.template operator()<uint16_t>();
+    }
     int headroom = 0;
     if (!tile::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
       uint32_t* largest = scratch_.largest_query;
-      largest[thread_.warp] = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
+      largest[thread.warp] = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
       ptx::warpgroup_sync(barrier_);
       headroom = tile::fp16_headroom(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
     }
@@ -133,7 +151,8 @@ class NarrowWorker {
     ptx::pin(steps);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma<kOperand>(scores, steps[i], scratch_.queries.columns(first_step + i));
+    for (int i = 0; i < 4; ++i)
+      ptx::wgmma<kOperand>(scores, steps[i], scratch_.queries.columns(first_step + i));
     ptx::wgmma_commit();
   }
 
@@ -143,29 +162,41 @@ class NarrowWorker {
   }
 
   // Each batch is expanded while the tensor cores work on the one before.
-  __device__ void multiply_keys(float (&scores)[kRows / 2], const KeyReader<kFormat, kDim>& keys,
+  __device__ void multiply_keys(float (&scores)[kRows / 2], KeyReader<kFormat, kDim>& keys,
                                 const tile::Factors& factors) const {
     constexpr int kBatches = kDim / 64;
     Codes<kFormat> codes = keys.template load<kFormat>(0);
     Codes<kRopeFormat> rope;
     uint32_t steps[4][4];
-    ptx::pin(scores);
+    // Where the latent has scales that its RoPE lacks, it is summed apart, a block at a time.
+    constexpr bool kApart = tile::kScalesLatent<kFormat, Stage::kMla>;
+    constexpr int kBlockBatches = kFormat == Format::kFP8Block ? 2 : kBatches;
+    float sums[kRows / 2] = {};
+    const auto add_block = [&](int block) {
+      await(sums);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) {
+        scores[i] +=
+            sums[i] * (kFormat == Format::kFP8Block ? keys.block_scale(i / 2 % 2, block) : factors.latent);
+        sums[i] = 0;
+      }
+    };
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
       keys.expand(steps, codes, batch);
+      if (kApart && batch > 0 && batch % kBlockBatches == 0) add_block(batch / kBlockBatches - 1);
+      if (batch % kBlockBatches == 0) ptx::pin(kApart ? sums : scores);
       if (batch + 1 < kBatches) {
-        codes = keys.template load<kFormat>(tile::code_bytes(kFormat, 64 * (batch + 1)));
+        codes = keys.template load<kFormat>(batch + 1);
       } else if (Stage::kMla) {
-        rope = keys.template load<kRopeFormat>(Stage::kRecord.rope);
+        rope = keys.template load<kRopeFormat>(kBatches);
       }
-      multiply_batch<kType>(scores, steps, 4 * batch);
+      multiply_batch<kType>(kApart ? sums : scores, steps, 4 * batch);
       ptx::wgmma_wait<1>();
     }
     if constexpr (Stage::kMla) keys.expand(steps, rope, 0);
-    if constexpr (tile::kScalesLatent<kFormat, Stage::kMla>) {
-      await(scores);
-#pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) scores[i] *= factors.latent * power_of_two(keys.exponents[i / 2 % 2]);
+    if constexpr (kApart) {
+      add_block(kBatches / kBlockBatches - 1);
       ptx::pin(scores);
     }
 #pragma unroll
@@ -174,17 +205,15 @@ class NarrowWorker {
     }
     await(scores);
 #pragma unroll
-    for (int i = 0; i < kRows / 2; ++i) {
-      scores[i] = __fmul_rn(scores[i], factors.score);
-      if constexpr (kFormat == Format::kFP8Block) scores[i] += static_cast<float>(keys.exponents[i / 2 % 2]);
-    }
+    for (float& score : scores) score = __fmul_rn(score, factors.score);
   }
 
   __device__ void mask(float (&scores)[kRows / 2], const tile::Task& task, int first_key) const {
+    const Thread thread = fresh_thread();
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
-      const int key = first_key + 16 * thread_.warp + thread_.row + i / 2 % 2 * 8;
-      if (task.row_begin + row_of(column_of(i)) < task.item.first_row_seeing(key, problem_.group)) {
+      const int key = first_key + 16 * thread.warp + thread.row + i / 2 % 2 * 8;
+      if (task.row_begin + row_of(thread, column_of(i)) < task.item.first_row_seeing(key, problem_.group)) {
         scores[i] = -kInfinity;
       }
     }
@@ -228,18 +257,20 @@ class NarrowWorker {
 
   __device__ void raise_references(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
                                    float (&out)[kDim / 64][kRows / 2]) {
+    const Thread thread = fresh_thread();
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int i = column / 2 * 4 + column % 2;
       const float largest = tile::across_lanes<4, 32>(fmaxf(scores[i], scores[i + 2]), tile::Larger{});
-      if (thread_.row == 0) scratch_.by_warp[row_of(column)][thread_.warp].x = largest;
+      if (thread.row == 0) scratch_.by_warp[row_of(thread, column)][thread.warp].x = largest;
     }
     ptx::warpgroup_sync(barrier_);
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int i = column / 2 * 4 + column % 2;
-      const float2* warps = scratch_.by_warp[row_of(column)];
-      const float shrink = rows[column].raise(fmaxf(fmaxf(warps[0].x, warps[1].x), fmaxf(warps[2].x, warps[3].x)));
+      const float2* warps = scratch_.by_warp[row_of(thread, column)];
+      const float shrink =
+          rows[column].raise(fmaxf(fmaxf(warps[0].x, warps[1].x), fmaxf(warps[2].x, warps[3].x)));
 #pragma unroll
       for (auto& block : out) {
         block[i] *= shrink;
@@ -261,7 +292,8 @@ class NarrowWorker {
       uint32_t fragments[Values::kSlices][4];
       if (group == 0) values.read_scales(half);
       values.expand(fragments, codes, group);
-      if (batch + 1 < kBatches) codes = values.load((batch + 1) / Values::kGroups, (batch + 1) % Values::kGroups);
+      if (batch + 1 < kBatches)
+        codes = values.load((batch + 1) / Values::kGroups, (batch + 1) % Values::kGroups);
       ptx::pin(fragments);
       ptx::wgmma_fence();
 #pragma unroll
@@ -279,25 +311,28 @@ class NarrowWorker {
 
   __device__ void finish(const WorkList& work, const tile::Task& task, Row (&rows)[kColumns],
                          const float (&out)[kDim / 64][kRows / 2], float out_factor) {
+    const Thread thread = fresh_thread();
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       Row& row = rows[column];
       row.reduce([](float part) { return tile::across_lanes<4, 32>(part, std::plus{}); });
-      if (thread_.row == 0) scratch_.by_warp[row_of(column)][thread_.warp] = {row.total, row.exact_total};
+      if (thread.row == 0)
+        scratch_.by_warp[row_of(thread, column)][thread.warp] = {row.total, row.exact_total};
     }
     ptx::warpgroup_sync(barrier_);
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
-      if (task.row_begin + row_of(column) >= task.row_end) break;
+      if (task.row_begin + row_of(thread, column) >= task.row_end) break;
       Row& row = rows[column];
-      const float2* warps = scratch_.by_warp[row_of(column)];
+      const float2* warps = scratch_.by_warp[row_of(thread, column)];
       row.total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
       row.exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
       const float factor = row.normalizer() * out_factor;
-      const Destination to = problem_.destination(work, task.item, task.kv_head, task.row_begin + row_of(column));
-      if (to.lse != nullptr && thread_.warp == 0 && thread_.row == 0) *to.lse = row.lse();
-      tile::store_runs<kDim / 32 / Values::kRun, Values::kRun, Values::kRunStride>(
-          to, Values::first_channel(thread_), [&](int run, int i) {
+      const Destination to =
+          problem_.destination(work, task.item, task.kv_head, task.row_begin + row_of(thread, column));
+      if (to.lse != nullptr && thread.warp == 0 && thread.row == 0) *to.lse = row.lse();
+      tile::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
+          to, Values::first_channel(thread), Values::kRunStride, [&](int run, int i) {
             const int slice = run * Values::kRun + i;
             return out[slice / 2][column / 2 * 4 + slice % 2 * 2 + column % 2] * factor;
           });
@@ -334,7 +369,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
     shared.scratch[worker].full[threadIdx.x % 32].init(1);
     shared.scratch[worker].empty[threadIdx.x % 32].init(4);
     ptx::fence_for_async();
-    if (source.box_tokens != 0 && threadIdx.x % 32 < (Worker::Stage::kMla ? 1 : 2)) {
+    if (source.box_tokens > 1 && threadIdx.x % 32 < (Worker::Stage::kMla ? 1 : 2)) {
       ptx::prefetch_tensor_map(&source.maps[threadIdx.x % 32]);
     }
   }
@@ -343,22 +378,22 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
   ptx::let_next_kernel_start();
 
   // Neighbouring members go to different SMs, so that a small batch spreads out.
+  const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
+  const auto member = tile::Member::numbered(worker * gridDim.x + blockIdx.x, work.geometry, heads);
   const auto for_each_task = [&](auto visit) {
-    const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
-    const int members = work.geometry.teams * heads * work.geometry.row_tiles;
-    for (int member = worker * gridDim.x + blockIdx.x; member < members; member += kWorkers * gridDim.x) {
-      tile::Tasks tasks(problem, work, tile::Member::numbered(member, work.geometry, heads));
-      for (tile::Task task; tasks.next(task);) visit(task);
-    }
+    if (worker >= kWorkers || ptx::uniform(member.team >= work.geometry.teams)) return;
+    tile::Tasks tasks(problem, work, member);
+    for (tile::Task task; tasks.next(task);) visit(tasks, task);
   };
-  constexpr int kLoaderRegisters[] = {0, 0, 40, 56, 64};
-  constexpr int kWorkerRegisters[] = {0, 0, 232, 152, 104};
+  // Only a 4-bit latent's workers are short of registers, and only its loader can spare them.
+  constexpr int kSpared = Worker::Stage::kMla && Config::kFormat == Format::kNVFP4 ? 8 : 0;
+  constexpr int kWorkerRegisters = std::array{0, 0, 232, 152, 104}[kWorkers] + kSpared;
+  constexpr int kLoaderRegisters = std::array{0, 0, 40, 56, 64}[kWorkers] - kSpared * kWorkers;
   if (loads) {
-    if constexpr (kWorkers > 1) ptx::shrink_registers<kLoaderRegisters[kWorkers]>();
-    if (worker >= kWorkers) return;
+    if constexpr (kWorkers > 1) ptx::shrink_registers<kLoaderRegisters>();
     tile::RingCursor<Worker::kStages> ring;
     auto& scratch = shared.scratch[worker];
-    for_each_task([&](const tile::Task& task) {
+    for_each_task([&](const tile::Tasks&, const tile::Task& task) {
       for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
         const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
         scratch.empty[ring.stage].wait(ring.lap ^ 1);
@@ -367,9 +402,9 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
       }
     });
   } else {
-    if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters[kWorkers]>();
+    if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters>();
     Worker self(problem, shared.stages[worker], shared.scratch[worker], warp);
-    for_each_task([&](const tile::Task& task) { self.run(work, task); });
+    for_each_task([&](const tile::Tasks& tasks, const tile::Task& task) { self.run(work, tasks, task); });
   }
 }
 

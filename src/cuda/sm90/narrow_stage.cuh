@@ -18,11 +18,13 @@ template <Format kFormat, int kDim>
 struct Stage {
   static constexpr bool kMla = kDim == kLatent;
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  using Layout = std::conditional_t<kMla, tile::Padded<kRecord.size>, tile::Swizzled<tile::code_bytes(kFormat, kDim)>>;
+  using Layout =
+      std::conditional_t<kMla, tile::Padded<kRecord.size>, tile::Swizzled<tile::code_bytes(kFormat, kDim)>>;
 
   static constexpr int kValues = kMla ? 0 : Layout::kBytes;
   static constexpr int kBulkBytes = kValues + Layout::kBytes;
-  static constexpr int kScaleBytes = !kMla && kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // apart from the codes
+  static constexpr int kScaleBytes =
+      !kMla && kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // apart from the codes
   static constexpr int kScaleStride = kMla ? Layout::kSpan : kScaleBytes;
   static constexpr int kKeyScales = kMla ? kRecord.scales : kBulkBytes;
   static constexpr int kValueScales = kKeyScales + tile::kTileKeys * kScaleBytes;
@@ -45,7 +47,7 @@ struct Stage {
     }
     fetch.rows<Layout>(address(), cache.a.codes, 0, head, full);
     if constexpr (!kMla) fetch.rows<Layout>(address() + kValues, cache.b.codes, 1, head, full);
-    fetch.commit(full, kBulkBytes, kScaleBytes > 0);
+    fetch.commit<Layout>(full, kMla ? 1 : 2, kScaleBytes > 0);
   }
 };
 
@@ -64,18 +66,44 @@ class KeyReader {
   using Layout = typename Stage::Layout;
 
  public:
-  // fp8_block: the powers of two taken out of this thread's two tokens.
+  // fp8_block: the powers of two taken out of this thread's two tokens' values.
   int exponents[2] = {};
 
   __device__ KeyReader(Stage& stage, const Thread& thread)
-      : address_(stage.address() + Layout::at(16 * thread.warp + thread.lane % 16, thread.lane / 16 * 16)) {
-    const int key = 16 * thread.warp + thread.row;
-    if constexpr (kFormat == Format::kNVFP4) read_nvfp4_scales(stage, key, thread.quad / 2);
-    if constexpr (kFormat == Format::kFP8Block) read_float_scales(stage, key, thread.quad);
+      : stage_(stage),
+        key_(16 * thread.warp + thread.row),
+        parity_(thread.quad / 2),
+        address_(stage.address() + Layout::at(16 * thread.warp + thread.lane % 16, thread.lane / 16 * 16)) {}
+
+  // fp8_block's scales are left to the scores, so that no key is rounded.
+  [[nodiscard]] __device__ float block_scale(int key, int block) const {
+    return stage_.template scales<float>(Stage::kKeyScales, key_ + 8 * key, 4 * block);
+  }
+
+  // Then they become FP16 in place, for the ValueReader, and each token's power of two moves into its
+  // weights.
+  template <int kCount>
+  __device__ void convert_scales(float (&scores)[kCount]) {
+#pragma unroll
+    for (int key = 0; key < 2; ++key) {
+      const auto four = stage_.template scales<float4>(Stage::kKeyScales, key_ + 8 * key, 0);
+      exponents[key] = tile::token_exponent(four);
+      const float inverse = power_of_two(-exponents[key]);
+      __syncwarp();
+      if (threadIdx.x % 4 == 0) {
+        stage_.template scales<uint2>(Stage::kKeyScales, key_ + 8 * key, 0) = {
+            tile::pack<DType::kFloat16>(four.x * inverse, four.y * inverse),
+            tile::pack<DType::kFloat16>(four.z * inverse, four.w * inverse)};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] += static_cast<float>(exponents[i / 2 % 2]);
   }
 
   template <Format kPart>
-  [[nodiscard]] __device__ Codes<kPart> load(int first_byte) const {
+  [[nodiscard]] __device__ Codes<kPart> load(int batch) {
+    const int first_byte = batch < kDim / 64 ? tile::code_bytes(kFormat, 64 * batch) : Stage::kRecord.rope;
+    if constexpr (kPart == Format::kNVFP4) read_nvfp4_scales(batch);
     Codes<kPart> codes;
 #pragma unroll
     for (int i = 0; i < codes.kLoads; ++i) {
@@ -94,60 +122,38 @@ class KeyReader {
       for (int key = 0; key < 2; ++key) {
         const uint32_t word = codes.words[chunk / 2][chunk % 2 * 2 + key];
         steps[octet / 2][octet % 2 * 2 + key] =
-            tile::expand<kPart>(word, octet % codes.kPairs, scale<kPart>(key, batch, chunk));
+            tile::expand<kPart == Format::kFP8Block ? Format::kFP8 : kPart>(
+                word, octet % codes.kPairs,
+                kPart == Format::kNVFP4 ? nvfp4_scale(key, batch, chunk) : __half2{});
       }
     }
   }
 
  private:
-  // A thread's word of a chunk lies in the chunk's first or second block, by `parity`.
-  __device__ void read_nvfp4_scales(Stage& stage, int key, int parity) {
-    if constexpr (Stage::kMla) {
+  // A thread's word of a chunk lies in the chunk's first or second block, by `parity_`.
+  __device__ void read_nvfp4_scales(int batch) {
+    const auto word = [&](int key, int byte) {
+      return stage_.template scales<uint32_t>(Stage::kKeyScales, key_ + 8 * key, byte);
+    };
+    if constexpr (!Stage::kMla) {
+      scales_[0] = __byte_perm(word(0, 4 * batch), word(1, 4 * batch), 0x6420 + parity_ * 0x1111);
+    } else if (batch % 4 == 0) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const auto eight = stage.template scales<uint2>(Stage::kKeyScales, key + i / 2 * 8, i % 2 * 16 + 8 * parity);
-        scales_[2 * i] = eight.x;
-        scales_[2 * i + 1] = eight.y;
-      }
-    } else {
-#pragma unroll
-      for (int batch = 0; batch < kDim / 64; ++batch) {
-        scales_[batch] =
-            __byte_perm(stage.template scales<uint32_t>(Stage::kKeyScales, key, 4 * batch),
-                        stage.template scales<uint32_t>(Stage::kKeyScales, key + 8, 4 * batch), 0x6420 + parity * 0x1111);
-      }
+      for (int i = 0; i < 4; ++i) scales_[i] = word(i / 2, i % 2 * 16 + 8 * parity_ + batch);
     }
   }
 
-  // Also leaves each scale in its place as FP16, divided by the token's power of two, for the ValueReader.
-  __device__ void read_float_scales(Stage& stage, int key, int quad) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto four = stage.template scales<float4>(Stage::kKeyScales, key + 8 * i, 0);
-      exponents[i] = tile::token_exponent(four);
-      const float inverse = power_of_two(-exponents[i]);
-      scales_[2 * i] = tile::pack<DType::kFloat16>(four.x * inverse, four.y * inverse);
-      scales_[2 * i + 1] = tile::pack<DType::kFloat16>(four.z * inverse, four.w * inverse);
-      __syncwarp();
-      if (quad == 0) stage.template scales<uint2>(Stage::kKeyScales, key + 8 * i, 0) = {scales_[2 * i], scales_[2 * i + 1]};
-    }
+  [[nodiscard]] __device__ __half2 nvfp4_scale(int key, int batch, int chunk) const {
+    if constexpr (Stage::kMla)
+      return tile::both(tile::e4m3_pair(scales_[2 * key + chunk], batch / 2 % 2), batch % 2);
+    return tile::both(tile::e4m3_pair(scales_[0], key), chunk);
   }
 
-  template <Format kPart>
-  [[nodiscard]] __device__ __half2 scale(int key, int batch, int chunk) const {
-    if constexpr (kPart == Format::kFP8Block) {
-      return tile::both(reinterpret_cast<const __half2&>(scales_[2 * key + batch / 4]), batch / 2 % 2);
-    } else if constexpr (kPart == Format::kNVFP4 && Stage::kMla) {
-      return tile::both(tile::e4m3_pair(scales_[4 * key + 2 * chunk + batch / 4], batch / 2 % 2), batch % 2);
-    } else if constexpr (kPart == Format::kNVFP4) {
-      return tile::both(tile::e4m3_pair(scales_[batch], key), chunk);
-    } else {
-      return {};
-    }
-  }
-
+  Stage& stage_;
+  int key_;
+  int parity_;
   uint32_t address_;
-  uint32_t scales_[8];
+  uint32_t scales_[4];
 };
 
 // Reads a warp's quarter of the channels, transposed. A batch is 32 tokens by up to 32 channels.
@@ -196,7 +202,8 @@ class ValueReader {
       const int key = 32 * half + 8 * octet + 2 * thread_.quad;
       if constexpr (kFormat == Format::kFP8Block) {
         scales_[octet][0] = stage_.template scales<uint16_t>(Stage::kValueScales, key, 2 * thread_.warp) |
-                            stage_.template scales<uint16_t>(Stage::kValueScales, key + 1, 2 * thread_.warp) << 16;
+                            stage_.template scales<uint16_t>(Stage::kValueScales, key + 1, 2 * thread_.warp)
+                                << 16;
       } else if constexpr (kFormat == Format::kNVFP4) {
         const int block = 2 * first_chunk(thread_.warp) + thread_.row / 4;
         const int byte = Stage::kMla ? block % 4 * 8 + block / 4 : block;
@@ -212,8 +219,9 @@ class ValueReader {
   __device__ void expand(uint32_t (&fragments)[kSlices][4], const Batch& codes, int group) const {
 #pragma unroll
     for (int octet = 0; octet < 4; ++octet) {
-      const __half2 scale = kFormat == Format::kNVFP4 ? tile::e4m3_pair(scales_[octet][group / 2 % 2], group % 2)
-                                                      : reinterpret_cast<const __half2&>(scales_[octet][0]);
+      const __half2 scale = kFormat == Format::kNVFP4
+                                ? tile::e4m3_pair(scales_[octet][group / 2 % 2], group % 2)
+                                : reinterpret_cast<const __half2&>(scales_[octet][0]);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         uint32_t word = codes.words[slice / kPairs][octet];

@@ -1,6 +1,6 @@
-// MLA for 64 query rows, where the tensor cores set the pace. One warpgroup holds the queries in registers and
-// turns keys into weights. Two more each sum half of the output, and between sums they load and expand keys:
-// the registers leave no room for a fourth. With no queries in shared memory, it holds a third tile.
+// MLA for 64 query rows, where the tensor cores set the pace. One warpgroup holds the queries in registers
+// and turns keys into weights. Two more each sum half of the output, and between sums they load and expand
+// keys: the registers leave no room for a fourth. With no queries in shared memory, it holds a third tile.
 #pragma once
 
 #include "cuda/sm90/wide_scorer.cuh"
@@ -16,33 +16,52 @@ class WideSummer {
   static constexpr int kCodeStages = Shared::kCodeStages;
 
  public:
-  __device__ WideSummer(const Problem& problem, const WorkList& work, const tile::Source& source, Shared& shared,
-                        int warp, int pair_rank)
-      : problem_(problem), work_(work), source_(source), shared_(shared), warp_(warp), pair_rank_(pair_rank) {}
+  __device__ WideSummer(const Problem& problem, const WorkList& work, const tile::Source& source,
+                        Shared& shared, int warp, int pair_rank)
+      : problem_(problem),
+        work_(work),
+        source_(source),
+        shared_(shared),
+        warp_(warp),
+        pair_rank_(pair_rank) {}
 
   // Tiles are numbered across tasks. Step n fetches tile n, and does the later stages' work on earlier tiles.
   __device__ void run(tile::Tasks& tasks) {
-    constexpr int kLag = kStages + kCodeStages;
+    constexpr int kLag = kStages + int{Shared::kQuantized};
     float out[128] = {};
-    tile::Task task{};
-    int tiles = tasks.next(task) ? INT_MAX - kLag : 0;  // known once the tasks run out
-    int query_item = task.index;
-    for (int step = 0; step < tiles + kLag; ++step) {
-      const tile::Fetch<kWarpKeys> fetch(problem_, source_, task.item, task.item.key_begin + kWarpKeys * warp_);
-      const int finished = step >= kLag ? sum(out, step - kLag) : kKeys;
+    int item = 0;
+    int key = kQueries;
+    const auto next_task = [&] {
+      tile::Task task;
+      if (!tasks.next(task)) return false;
+      item = task.index;
+      key = kQueries;
+      return true;
+    };
+    if (!next_task()) return;
+    for (int step = 0, tiles = INT_MAX - kLag; step < tiles + kLag; ++step) {  // `tiles` is known at the end
+      const int finished = step >= kLag ? start_sum(out, step - kLag) : kKeys;
+      const Item keys = work_.items[item];
+      const tile::Fetch<kWarpKeys> fetch(problem_, source_, keys, std::max(key, 0) + kWarpKeys * warp_);
+      const int next_key = key == kQueries ? keys.key_begin : key + tile::kTileKeys;
+      const bool ends_item = key != kQueries && next_key >= keys.key_end;
+      const auto load_and_advance = [&] {
+        if (step >= tiles) return;
+        load(fetch, step, key == kQueries ? item : kKeys, tasks);
+        __syncwarp();
+        key = ptx::uniform(next_key);
+        if (ptx::uniform(ends_item) && !next_task()) tiles = step + 1;
+      };
+      if constexpr (kCodeStages > 1) load_and_advance();  // a spare stage lets this hide behind the sum
+      ptx::wgmma_wait<0>();
+      ptx::pin(out);
+      if (step >= kLag) end_sum(out, step - kLag, finished);
       if constexpr (Shared::kQuantized) {
-        if (step >= kCodeStages && step - kCodeStages < tiles) expand(step - kCodeStages, tasks);
+        if (step > 0 && step <= tiles) expand(step - 1, tasks);
       }
-      if (step < tiles) {
-        load(fetch, step, query_item, tasks);
-        if (query_item != kKeys) {
-          query_item = kKeys;
-        } else if ((task.item.key_begin += tile::kTileKeys) >= task.item.key_end) {
-          if (!tasks.next(task)) tiles = step + 1;
-          query_item = task.index;
-        }
-      }
+      if constexpr (kCodeStages <= 1) load_and_advance();
       if (finished >= 0) finish(out, tasks.at(finished));
+      __syncwarp();
     }
   }
 
@@ -59,28 +78,33 @@ class WideSummer {
   }
 
   __device__ void load_queries(const tile::Task& task, unsigned index) {
-    const int row = kWarpKeys * warp_ + lane() / 4;
+    const int lane = ptx::fresh_lane();
+    const int row = kWarpKeys * warp_ + lane / 4;
     const bool present = task.row_begin + row < task.row_end;
     const QueryRow query = present ? problem_.query_row(task.item, 0, task.row_begin + row) : QueryRow{};
     KeyTile& tile = emptied_tile(index);
     const std::byte* from = problem_.q.at(query.token, query.head);
 #pragma unroll 1
-    for (int byte = lane() % 4 * 16; byte < KeyLayout::kRowBytes; byte += 64) {
+    for (int first_byte = 0; first_byte < KeyLayout::kRowBytes; first_byte += 64) {
+      const int byte = first_byte + lane % 4 * 16;
       if (byte >= 2 * kLatent) from = problem_.q_rope.at(query.token, query.head) - 2 * kLatent;
       std::byte* to = tile.bytes + KeyLayout::at(row, byte);
       if (tile::is_aligned(from, 16) || !present) {
-        ptx::copy_async_or_zero<16>(ptx::shared_address(to), present ? from + byte : problem_.cache.a.codes.data, present);
+        ptx::copy_async_or_zero<16>(ptx::shared_address(to),
+                                    present ? from + byte : problem_.cache.a.codes.data, present);
       } else {
 #pragma unroll 1
-        for (int i = 0; i < 8; ++i) reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from + byte)[i];
+        for (int i = 0; i < 8; ++i)
+          reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from + byte)[i];
       }
     }
     shared_.loaded[index % kStages].hold_for_copies();
     __syncwarp();
-    if (lane() == 0) shared_.loaded[index % kStages].arrive();
+    if (lane == 0) shared_.loaded[index % kStages].arrive();
   }
 
-  __device__ void load(const tile::Fetch<kWarpKeys>& fetch, unsigned index, int query_item, const tile::Tasks& tasks) {
+  __device__ void load(const tile::Fetch<kWarpKeys>& fetch, unsigned index, int query_item,
+                       const tile::Tasks& tasks) {
     const Paged& records = problem_.cache.a.codes;
     if constexpr (Shared::kQuantized) {
       ptx::Barrier& loaded = shared_.codes_loaded[index % kCodeStages][warp_];
@@ -88,7 +112,7 @@ class WideSummer {
       if (query_item == kKeys) {
         fetch.rows<CodeLayout>(ptx::shared_address(record(index, kWarpKeys * warp_)), records, 0, 0, loaded);
       }
-      fetch.commit(loaded, query_item == kKeys ? kWarpKeys * CodeLayout::kSpan : 0);
+      fetch.commit<CodeLayout>(loaded, query_item == kKeys ? 1 : 0);
     } else if (query_item != kKeys) {
       load_queries(tasks.at(query_item), index);
     } else {
@@ -96,7 +120,7 @@ class WideSummer {
       ptx::Barrier& loaded = shared_.loaded[index % kStages];
       fetch.rows<KeyLayout>(emptied_tile(index).address() + warp_ * KeyTile::kEights, records, 0, 0, loaded,
                             pair_rank_ < 0 ? tile::Twin::kNone : twin);
-      fetch.commit(loaded, KeyTile::kEights);
+      fetch.commit<KeyLayout>(loaded, 1);
     }
   }
 
@@ -104,9 +128,10 @@ class WideSummer {
     shared_.codes_loaded[index % kCodeStages][warp_].wait(index / kCodeStages % 2);
     const int query_item = ptx::uniform(shared_.query_item[index % kCodeStages][warp_]);
     if (query_item != kKeys) return load_queries(tasks.at(query_item), index);
-    const int key = kWarpKeys * warp_ + lane() % kWarpKeys;
-    const int exponent = Expander<kFormat>(record(index, key), emptied_tile(index)).run(key, lane() / kWarpKeys);
-    if constexpr (kFormat == Format::kFP8Block) shared_.exponents[index % kStages][key] = static_cast<float>(exponent);
+    const int place = ptx::fresh_lane();
+    const int key = kWarpKeys * warp_ + place % kWarpKeys;
+    Expander<kFormat>(record(index, key), emptied_tile(index))
+        .run(key, place / kWarpKeys, shared_.scales[index % kStages]);
     ptx::fence_for_async();
     __syncwarp();
     if (lane() == 0) shared_.loaded[index % kStages].arrive();
@@ -117,47 +142,67 @@ class WideSummer {
     for (int i = 0; i < 128; ++i) out[i] *= i / 2 % 2 == 0 ? by_row.x : by_row.y;
   }
 
-  // Returns the item that this tile finishes, if any.
-  __device__ int sum(float (&out)[128], unsigned index) {
+  // See BlockScales.
+  __device__ void apply_mantissas(unsigned stage) {
+    const int key = kWarpKeys * warp_ + lane() % kWarpKeys;
+    const int quarter = lane() / kWarpKeys;
+    const __half2 mantissa = __float2half2_rn(shared_.scales[stage].mantissas[quarter][key]);
+#pragma unroll 1
+    for (int byte = 0; byte < 256; byte += 8) {
+      auto& pairs =
+          *reinterpret_cast<uint2*>(shared_.tiles[stage].bytes + KeyLayout::at(key, 256 * quarter + byte));
+      pairs = {tile::times(pairs.x, mantissa), tile::times(pairs.y, mantissa)};
+    }
+    ptx::fence_for_async();
+    ptx::warpgroup_sync(2, 2);
+  }
+
+  // Returns the tile's `finished_item`.
+  __device__ int start_sum(float (&out)[128], unsigned index) {
     constexpr uint32_t kBF16Ones = 0x3F803F80;
     const unsigned stage = index % kStages;
-    const unsigned four_lanes = threadIdx.x / 4 % 32;
     shared_.weighed[stage].wait(index / kStages % 2);
     const int finished = ptx::uniform(shared_.finished_item[stage]);
-    if (finished != kQueries) {
-      const uint32_t shrinks = shared_.shrinks[stage][four_lanes];
-      if (__any_sync(~0U, shrinks != kBF16Ones)) scale(out, tile::unpack<DType::kBFloat16>(shrinks));
-      const KeyTile& tile = shared_.tiles[ptx::uniform(stage)];
-      ptx::pin(out);
-      ptx::wgmma_fence();
+    const uint32_t shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
+    if (finished == kQueries) return finished;
+    if (__any_sync(~0U, shrinks != kBF16Ones)) scale(out, tile::unpack<DType::kBFloat16>(shrinks));
+    if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[stage].any_mantissas()))
+      apply_mantissas(stage);
+    const KeyTile& tile = shared_.tiles[stage];
+    ptx::pin(out);
+    ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        ptx::wgmma_untransposed<tile::operand_type(kFormat)>(out, tile.weights(step), tile.values(warp_ / 4, step));
-      }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      ptx::pin(out);
+    for (int step = 0; step < 4; ++step) {
+      ptx::wgmma_untransposed<tile::operand_type(kFormat)>(out, tile.weights(step),
+                                                           tile.values(warp_ / 4, step));
     }
-    if (finished >= 0) scale(out, shared_.normalizers[four_lanes]);
+    ptx::wgmma_commit();
+    return finished;
+  }
+
+  __device__ void end_sum(float (&out)[128], unsigned index, int finished) {
+    const unsigned stage = index % kStages;
+    if (finished >= 0) scale(out, shared_.normalizers[threadIdx.x / 4 % 32]);
     __syncwarp();
     if (lane() == 0 && finished >= 0) shared_.normalized.arrive();
     if (lane() == 0) shared_.emptied[stage].arrive();
     if (lane() == 0 && pair_rank_ >= 0) shared_.emptied[stage].arrive_in_block(pair_rank_ ^ 1);
-    return finished;
   }
 
   __device__ void finish(float (&out)[128], const tile::Task& task) {
     constexpr int kPairs = Shared::kRunPairs;
-    const tile::Thread thread{warp_ % 4};
+    const tile::Thread thread{warp_ % 4, ptx::fresh_lane()};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = task.row_begin + 16 * thread.warp + thread.row + 8 * i;
-      if (row < task.row_end) tile::store_runs<32 / kPairs, 2 * kPairs, 8 * kPairs>(
-          problem_.destination(work_, task.item, 0, row), kLatent / 2 * (warp_ / 4) + 2 * kPairs * thread.quad,
-          [&](int run, int channel) {
-            const int pair = kFormat == Format::kNVFP4 ? channel % 4 : channel / 2;
-            return out[4 * (run * kPairs + pair) + 2 * i + (kFormat == Format::kNVFP4 ? channel / 4 : channel % 2)];
-          });
+      if (row < task.row_end)
+        tile::store_runs<32 / kPairs, 2 * kPairs>(
+            problem_.destination(work_, task.item, 0, row),
+            kLatent / 2 * (warp_ / 4) + 2 * kPairs * thread.quad, 8 * kPairs, [&](int run, int channel) {
+              const int pair = kFormat == Format::kNVFP4 ? channel % 4 : channel / 2;
+              return out[4 * (run * kPairs + pair) + 2 * i +
+                         (kFormat == Format::kNVFP4 ? channel / 4 : channel % 2)];
+            });
     }
     __syncwarp();
 #pragma unroll
@@ -193,14 +238,15 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     shared.codes_loaded[thread / kSummingWarps][thread % kSummingWarps].init(1);
   }
   if (thread == 0) shared.normalized.init(kSummingWarps);
-  if (thread == 0 && source.box_tokens != 0) ptx::prefetch_tensor_map(&source.maps[0]);
+  if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
   ptx::fence_for_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
 
   const int team = static_cast<int>(blockIdx.y);
-  tile::Tasks tasks(problem, work, {team, 0, row_tile * kWideRows, (row_tile - std::max(pair_rank, 0)) * kWideRows});
+  tile::Tasks tasks(problem, work,
+                    {team, 0, row_tile * kWideRows, (row_tile - std::max(pair_rank, 0)) * kWideRows});
   const int warp = ptx::warp_index();
   if (warp < kSummingWarps) {
     if constexpr (!Shared::kQuantized) ptx::shrink_registers<160>();

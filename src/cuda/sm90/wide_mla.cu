@@ -11,18 +11,20 @@ AttentionKernel wide_kernel() {
   static const std::string name = kernel_name("wide", kFormat, kLatent, kWideRows);
   const auto supports = [](const Problem& problem) { return takes(problem, kFormat, kLatent); };
   const auto configure = [](const Problem&, int rows) {
-    const Geometry tiles{.tile_rows = kWideRows, .tile_keys = tile::kTileKeys, .item_cost = cuda::tune("COST", 4)};
-    const Geometry geometry = team_geometry(tiles, cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), 1, rows);
+    const Geometry tiles{.tile_rows = kWideRows, .tile_keys = tile::kTileKeys, .item_cost = 4};
+    const Geometry geometry =
+        team_geometry(tiles, cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), 1, rows);
     const int blocks_per_sm = cuda::prepare(wide_attention<kFormat>, kWideThreads, kBytes);
-    return Configuration{geometry, {geometry.teams * geometry.row_tiles, blocks_per_sm, kWideThreads, kBytes}};
+    return Configuration{geometry,
+                         {geometry.teams * geometry.row_tiles, blocks_per_sm, kWideThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const int row_tiles = work.geometry.row_tiles;
-    const bool paired = !Shared::kQuantized && row_tiles % 2 == 0 && cuda::tune("PAIR", 1);
+    const bool paired = !Shared::kQuantized && row_tiles % 2 == 0;
     const auto source = tile::make_source<Layout>(problem.cache, kWarpKeys, row_tiles == (paired ? 2 : 1));
     const dim3 blocks(row_tiles, work.geometry.teams);
-    cuda::launch(wide_attention<kFormat>, {blocks, kWideThreads, kBytes, stream, true, paired ? 2 : 1}, problem, work,
-                 source, paired);
+    cuda::launch(wide_attention<kFormat>, {blocks, kWideThreads, kBytes, stream, true, paired ? 2 : 1},
+                 problem, work, source, paired);
   };
   return {name.c_str(), kWideRows, supports, configure, run};
 }

@@ -24,7 +24,7 @@ class WideScorer {
     uint32_t queries[kHeldSteps][4];
     float score_factors[2];
     take_queries(queries, score_factors, factors().score);
-    const int seen_by_all = ptx::uniform(task.item.visible_end(task.row_begin, problem_.group));
+    const int seen_by_all = ptx::uniform(problem_.visible_end(task.item, task.row_begin));
     // Rows that see nothing get one tile too, of zeros and all masked.
     const int end = ptx::uniform(std::max(task.item.key_begin + 1, task.item.key_end));
     Row rows[2];
@@ -38,14 +38,14 @@ class WideScorer {
       const bool gathered = small_pages_ || key + tile::kTileKeys > end;
       if (!Shared::kQuantized && gathered) ptx::fence_for_async();
       float scores[32] = {};
-      multiply(scores, queries, factors().latent, held);
+      multiply(scores, queries, held);
+      if constexpr (kFormat == Format::kFP8Block) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        scores[i] = __fmul_rn(scores[i], score_factors[i / 2 % 2]);
-        if constexpr (kFormat == Format::kFP8Block) scores[i] += exponent(i);
+        for (int i = 0; i < 32; ++i) scores[i] = fmaf(scores[i], score_factors[i / 2 % 2], exponent(i));
       }
       if (key + tile::kTileKeys > seen_by_all) mask(scores, tasks.at(task.index), key);
-      softmax(scores, rows);
+      constexpr bool kScaled = kFormat == Format::kFP8Block;
+      softmax(scores, {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]}, rows);
       const bool last = key + tile::kTileKeys >= end;
       if (last) normalize(rows, factors().out);
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
@@ -54,6 +54,7 @@ class WideScorer {
     }
     release(held);
     write_lse(work, tasks.at(task.index), rows);
+    __syncwarp();
   }
 
  private:
@@ -68,13 +69,16 @@ class WideScorer {
     }
   }
 
-  [[nodiscard]] __device__ tile::Factors factors() const { return tile::factors_for<kFormat, true>(problem_, 0); }
+  [[nodiscard]] __device__ tile::Factors factors() const {
+    return tile::factors_for<kFormat, true>(problem_, 0);
+  }
   [[nodiscard]] __device__ int row_of(int i) const { return 16 * thread_.warp + thread_.row + 8 * i; }
 
-  // Of the key to which accumulator i belongs.
+  // These two are for accumulator i.
+  [[nodiscard]] __device__ int key_of(int i) const { return i / 4 * 8 + 2 * thread_.quad + i % 2; }
   [[nodiscard]] __device__ float exponent(int i) const {
     if constexpr (kFormat != Format::kFP8Block) return 0;
-    return shared_.exponents[ring_.stage][i / 4 * 8 + 2 * thread_.quad + i % 2];
+    return shared_.scales[ring_.stage].exponents[key_of(i)];
   }
 
   [[nodiscard]] __device__ static float token_factor(float exponent) {
@@ -94,7 +98,8 @@ class WideScorer {
       const uint32_t at = KeyLayout::moved(KeyLayout::at(row_of(0), 16 * thread_.quad), 8 * row, 2 * channel);
       *reinterpret_cast<uint4*>(run) = *reinterpret_cast<const uint4*>(tile.bytes + at);
     } else {
-      const uint32_t at = tile.address() + KeyLayout::at(16 * thread_.warp + thread_.lane % 8, thread_.lane / 8 * 16);
+      const uint32_t at =
+          tile.address() + KeyLayout::at(16 * thread_.warp + thread_.lane % 8, thread_.lane / 8 * 16);
       ptx::load_matrices(run, KeyLayout::moved(at, 8 * row, 2 * channel));
     }
   }
@@ -111,17 +116,23 @@ class WideScorer {
     return tile::fp16_headroom(tile::across_lanes<1, 4>(largest, tile::Larger{}));
   }
 
+  // The factors come out positive, so that a row's largest product is its largest score, and -inf stays so.
   __device__ void take_queries(uint32_t (&queries)[kHeldSteps][4], float (&factors)[2], float score_factor) {
     shared_.loaded[ring_.stage].wait(ring_.lap);
     const int headrooms[] = {headroom_of(0), headroom_of(1)};
 #pragma unroll
     for (int i = 0; i < 2 * (kLatent + kRope) / 32; ++i) {
       const int row = i % 2;
-      const int channel = kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
+      const int channel =
+          kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
       alignas(16) uint32_t run[4];
       read_run(run, row, channel);
-      if (Shared::kQuantized && channel < kLatent) tile::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
-      if (Shared::kQuantized && channel >= kLatent) tile::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
+#pragma unroll
+      for (uint32_t& pair : run) pair ^= score_factor < 0 ? 0x80008000 : 0;
+      if (Shared::kQuantized && channel < kLatent)
+        tile::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
+      if (Shared::kQuantized && channel >= kLatent)
+        tile::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int octet = channel / 8 + j;
@@ -139,7 +150,8 @@ class WideScorer {
       }
     }
 #pragma unroll
-    for (int row = 0; row < 2; ++row) factors[row] = score_factor * power_of_two(-headrooms[row]);
+    for (int row = 0; row < 2; ++row)
+      factors[row] = fmaxf(fabsf(score_factor) * power_of_two(-headrooms[row]), 0x1p-126F);
     shared_.finished_item[ring_.stage] = kQueries;
     ptx::fence_for_async();
     ptx::warpgroup_sync(kBarrier);
@@ -147,29 +159,60 @@ class WideScorer {
     ring_.advance();
   }
 
-  __device__ void multiply(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4], float latent_factor,
-                           int& held) {
-    const KeyTile& tile = shared_.tiles[ptx::uniform(ring_.stage)];
+  template <class Factor>
+  __device__ __forceinline__ static void scale_so_far(float (&scores)[32], Factor factor) {
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
     ptx::pin(scores);
-    ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) ptx::wgmma<kType>(scores, queries[step], tile.keys(step));
+    for (int i = 0; i < 32; ++i) scores[i] *= factor(i);
+    ptx::pin(scores);
+  }
+
+  template <bool kMantissas>
+  __device__ __forceinline__ void multiply_latent(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4],
+                                                  const KeyTile& tile) {
+    const auto& mantissas = shared_.scales[ring_.stage].mantissas;
+    ptx::pin(scores);
 #pragma unroll
-    for (int step = kHeldSteps; step < kLatent / 16; ++step) {
-      ptx::wgmma<kType>(scores, shared_.queries.columns(step - kHeldSteps), tile.keys(step));
+    for (int block = 0; block < 4; ++block) {
+      if (kMantissas && block > 0) {  // Horner's rule, as there are no registers for a second sum
+        scale_so_far(scores, [&](int i) {
+          return __fdividef(mantissas[block - 1][key_of(i)], mantissas[block][key_of(i)]);
+        });
+      }
+      if (kMantissas || block == 0) ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int step = 8 * block + i;
+        if (step < kHeldSteps) {
+          ptx::wgmma<kType>(scores, queries[step], tile.keys(step));
+        } else {
+          ptx::wgmma<kType>(scores, shared_.queries.columns(step - kHeldSteps), tile.keys(step));
+        }
+      }
     }
-    if constexpr (tile::kScalesLatent<kFormat, true>) {
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<0>();
-      ptx::pin(scores);
-#pragma unroll
-      for (int i = 0; i < 32; ++i) scores[i] *= latent_factor * token_factor(exponent(i));
-      ptx::pin(scores);
-      ptx::wgmma_fence();
+    if constexpr (kFormat == Format::kFP8Block) {
+      scale_so_far(scores, [&](int i) {
+        return token_factor(exponent(i)) * (kMantissas ? mantissas[3][key_of(i)] : 1);
+      });
+    } else if constexpr (tile::kScalesLatent<kFormat, true>) {
+      scale_so_far(scores, [latent = factors().latent](int) { return latent; });
     }
+  }
+
+  __device__ void multiply(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4], int& held) {
+    const KeyTile& tile = shared_.tiles[ptx::uniform(ring_.stage)];
+    if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[ring_.stage].any_mantissas())) {
+      multiply_latent<kFormat == Format::kFP8Block>(scores, queries, tile);
+    } else {
+      multiply_latent<false>(scores, queries, tile);
+    }
+    if constexpr (tile::kScalesLatent<kFormat, true>) ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * Shared::kRopeTerms; ++step) {
-      ptx::wgmma<tile::operand_type(kRopeFormat)>(scores, shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
+      ptx::wgmma<tile::operand_type(kRopeFormat)>(scores,
+                                                  shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
                                                   tile.keys(kLatent / 16 + step % 4));
     }
     ptx::wgmma_commit();
@@ -181,26 +224,29 @@ class WideScorer {
   __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      const int end = task.item.visible_end(task.row_begin + row_of(i / 2 % 2), problem_.group);
+      const int end = problem_.visible_end(task.item, task.row_begin + row_of(i / 2 % 2));
       if (i / 4 * 8 + i % 2 >= end - first_key - 2 * thread_.quad) scores[i] = -kInfinity;
     }
   }
 
-  __device__ void softmax(const float (&scores)[32], Row (&rows)[2]) {
-    float shrinks[2];
+  __device__ void softmax(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2]) {
+    float largest[2] = {-kInfinity, -kInfinity};
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float largest = -kInfinity;
+    for (int i = 0; i < 32; i += 2)
+      largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
+    float shrinks[2] = {1, 1};
+    if (__any_sync(~0U, rows[0].outgrown_by(largest[0] * factors[0]) ||
+                            rows[1].outgrown_by(largest[1] * factors[1]))) {
 #pragma unroll
-      for (int i = 2 * row; i < 32; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-      largest = tile::across_lanes<1, 4>(largest, tile::Larger{});
-      shrinks[row] = rows[row].raise(rows[row].outgrown_by(largest) ? largest : -kInfinity);
+      for (int i = 0; i < 2; ++i)
+        shrinks[i] = rows[i].raise(tile::across_lanes<1, 4>(largest[i] * factors[i], tile::Larger{}));
     }
     const int four_lanes = 8 * thread_.warp + thread_.row;
     shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);
     ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
-    const uint32_t to = shared_.tiles[ring_.stage].address() +
-                        KeyLayout::at(16 * thread_.warp + thread_.lane % 16, 2 * kLatent + thread_.lane / 16 * 16);
+    const uint32_t to =
+        shared_.tiles[ring_.stage].address() +
+        KeyLayout::at(16 * thread_.warp + thread_.lane % 16, 2 * kLatent + thread_.lane / 16 * 16);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t pairs[4];
@@ -208,8 +254,8 @@ class WideScorer {
       for (int j = 0; j < 4; ++j) {
         const int i = 8 * step + 2 * j;
         Row& row = rows[j % 2];
-        const float first = row.weight(scores[i]);
-        const float second = row.weight(scores[i + 1]);
+        const float first = row.weight(scores[i], factors[j % 2]);
+        const float second = row.weight(scores[i + 1], factors[j % 2]);
         pairs[j] = tile::pack<kType>(first, second);
         row.add(first, tile::unpack<kType>(pairs[j]).x, token_factor(-exponent(i)));
         row.add(second, tile::unpack<kType>(pairs[j]).y, token_factor(-exponent(i + 1)));
@@ -224,7 +270,7 @@ class WideScorer {
     for (Row& row : rows) row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
     shared_.normalized.wait(tasks_lap_ ^= 1);
     shared_.normalizers[8 * thread_.warp + thread_.row] = {rows[0].normalizer() * out_factor,
-                                                                        rows[1].normalizer() * out_factor};
+                                                           rows[1].normalizer() * out_factor};
   }
 
   const Problem& problem_;

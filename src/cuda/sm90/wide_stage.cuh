@@ -41,6 +41,20 @@ struct alignas(1024) KeyTile {
   }
 };
 
+// What a tile of fp8_block keys leaves out of its scales. Latens writes powers of two, which FP16 takes
+// exactly. Other writers' mantissas would round the keys, so they go into the scores, and into the tile only
+// after that.
+template <int kKeys>
+struct alignas(8) BlockScales {
+  bool has_mantissas[kSummingWarps];
+  float exponents[kKeys];  // see token_exponent
+  float mantissas[4][kKeys];
+
+  [[nodiscard]] __device__ bool any_mantissas() const {
+    return *reinterpret_cast<const uint64_t*>(has_mantissas) != 0;
+  }
+};
+
 template <Format kFormat>
 struct WideShared {
   static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
@@ -50,7 +64,7 @@ struct WideShared {
   static constexpr int kRopeTerms = 1 + int{kFormat == Format::kFP8Block};
   // Steps of 16 query channels that the scorer keeps in registers. wgmma cannot use a thread's first 24, and
   // the summers need a larger share of the file when they expand keys.
-  static constexpr int kHeldSteps = kQuantized ? 27 : 31;
+  static constexpr int kHeldSteps = kQuantized ? 28 - kRopeTerms : 31;
   using Queries = tile::Operand<kWideRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
   static constexpr int kCodeStages =
       (tile::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
@@ -59,13 +73,14 @@ struct WideShared {
 
   KeyTile tiles[kStages];
   Queries queries;  // the rest
-  alignas(128) std::byte codes[std::max(1, kCodeStages * CodeLayout::kBytes)];
+  alignas(128) std::byte codes[std::max(1, kCodeStages* CodeLayout::kBytes)];
   // These two are for each four lanes' two rows.
   uint32_t shrinks[kStages][32];  // powers of two, so BF16 holds them
   float2 normalizers[32];         // of the item that is being finished
   int finished_item[kStages];     // the item that ends with this tile, or kKeys, or kQueries
-  int query_item[std::max(1, kCodeStages)][kSummingWarps];  // whose queries stand in for these codes, or kKeys
-  alignas(8) float exponents[kStages][kFormat == Format::kFP8Block ? tile::kTileKeys : 1];  // see token_exponent
+  int query_item[std::max(1, kCodeStages)]
+                [kSummingWarps];  // whose queries stand in for these codes, or kKeys
+  BlockScales<kFormat == Format::kFP8Block ? tile::kTileKeys : 1> scales[kStages];
   ptx::Barrier loaded[kStages];
   ptx::Barrier weighed[kStages];
   ptx::Barrier emptied[kStages];
@@ -73,8 +88,9 @@ struct WideShared {
   ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kSummingWarps];
 };
 
-// Expands a quarter of one key, 32 channels at a time. Of those 32, the pair that `expand` gives as number j of
-// octet i goes to place i of octet j. So a thread's queries and outputs are runs of eight neighbouring channels.
+// Expands a quarter of one key, 32 channels at a time. Of those 32, the pair that `expand` gives as number j
+// of octet i goes to place i of octet j. So a thread's queries and outputs are runs of eight neighbouring
+// channels.
 template <Format kFormat>
 class Expander {
   static constexpr MlaRecord kRecord = WideShared<kFormat>::kRecord;
@@ -82,53 +98,66 @@ class Expander {
  public:
   __device__ Expander(const std::byte* record, KeyTile& tile) : record_(record), tile_(tile) {}
 
-  // Returns the power of two taken out of the key.
-  __device__ int run(int key, int quarter) const {
-    int exponent = 0;
+  template <class Scales>
+  __device__ void run(int key, int quarter, Scales& left_out) const {
     __half2 scales[2] = {};
     if constexpr (kFormat == Format::kFP8Block) {
-      exponent = tile::token_exponent(read<float4>(kRecord.scales));
-      scales[0] = scales[1] = __float2half2_rn(read<float>(kRecord.scales + 4 * quarter) * power_of_two(-exponent));
+      constexpr uint32_t kMantissa = 0x7FFFFF;
+      const int exponent = tile::token_exponent(read<float4>(kRecord.scales));
+      const auto scale = read<uint32_t>(kRecord.scales + 4 * quarter);
+      scales[0] = scales[1] = __float2half2_rn(float_of(scale & ~kMantissa) * power_of_two(-exponent));
+      left_out.exponents[key] = static_cast<float>(exponent);
+      left_out.mantissas[quarter][key] = float_of((scale & kMantissa) | bits_of(1.0F));
+      left_out.has_mantissas[key / kWarpKeys] = __any_sync(~0U, (scale & kMantissa) != 0);
     }
-#pragma unroll 1
+    __half2 block_scales[4];  // blocks i and i + 4 of the quarter
+    if constexpr (kFormat == Format::kNVFP4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        block_scales[i] = tile::e4m3_pair(read<uint16_t>(kRecord.scales + 8 * i + 2 * quarter), 0);
+    }
+    // The tensor cores keep shared memory busy, so reads go a step ahead where registers allow.
+    constexpr Format kRopeFormat = tile::rope_format(kFormat);
+    const int from = tile::code_bytes(kFormat, 128) * quarter;
+    auto words = read<Words<kFormat>>(from);
+#pragma unroll
     for (unsigned i = 0; i < 4; ++i) {
       if constexpr (kFormat == Format::kNVFP4) {
 #pragma unroll
-        for (int block = 0; block < 2; ++block) {
-          const auto byte = read<uint8_t>(kRecord.scales + 8 * (i % 2 * 2 + block) + 2 * quarter + i / 2);
-          scales[block] = __low2half2(tile::e4m3_pair(byte, 0));
-        }
+        for (int block = 0; block < 2; ++block)
+          scales[block] = tile::both(block_scales[i % 2 * 2 + block], i / 2);
       }
-      expand<kFormat>(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i),
-                      tile::code_bytes(kFormat, 128) * quarter + tile::code_bytes(kFormat, 32) * i, scales);
+      const auto current =
+          kFormat == Format::kNVFP4 ? words : read<Words<kFormat>>(from + tile::code_bytes(kFormat, 32) * i);
+      if (i < 3) words = read<Words<kFormat>>(from + tile::code_bytes(kFormat, 32) * (i + 1));
+      expand(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i), current, scales);
     }
-    constexpr Format kRopeFormat = tile::rope_format(kFormat);
-    if (quarter < 2) {
-      expand<kRopeFormat>(KeyLayout::at(key, 2 * kLatent + 64 * quarter),
-                          kRecord.rope + tile::code_bytes(kRopeFormat, 32) * quarter, scales);
-    }
-    return exponent;
+    if (quarter >= 2) return;
+    const auto rope = read<Words<kRopeFormat>>(kRecord.rope + tile::code_bytes(kRopeFormat, 32) * quarter);
+    expand(KeyLayout::at(key, 2 * kLatent + 64 * quarter), rope, scales);
   }
 
  private:
+  template <Format kPart>
+  struct alignas(16) Words {
+    uint32_t of_octet[4][4 / tile::pairs_per_word(kPart)];
+  };
+
   template <class T>
   [[nodiscard]] __device__ T read(int byte) const {
     return *reinterpret_cast<const T*>(record_ + byte);
   }
 
   template <Format kPart>
-  __device__ void expand(uint32_t to, int from, const __half2 (&scales)[2]) const {
+  __device__ void expand(uint32_t to, const Words<kPart>& words, const __half2 (&scales)[2]) const {
     constexpr int kPairs = tile::pairs_per_word(kPart);
-    struct alignas(16) Words {
-      uint32_t of_octet[4][4 / kPairs];
-    };
-    const auto words = read<Words>(from);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const auto pair = [&](int i) {
         return tile::expand<kPart>(words.of_octet[i][j / kPairs], j % kPairs, scales[i / 2]);
       };
-      *reinterpret_cast<uint4*>(tile_.bytes + KeyLayout::moved(to, 0, 16 * j)) = {pair(0), pair(1), pair(2), pair(3)};
+      *reinterpret_cast<uint4*>(tile_.bytes + KeyLayout::moved(to, 0, 16 * j)) = {pair(0), pair(1), pair(2),
+                                                                                  pair(3)};
     }
   }
 

@@ -8,6 +8,7 @@
 #include <bit>
 #include <numeric>
 
+#include "core/divisor.h"
 #include "cuda/ptx/async.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/layout.cuh"
@@ -20,9 +21,8 @@ inline constexpr int kBoxElement = 8;
 
 struct Source {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
-  int box_tokens;       // 0 where pages are too small for bulk copies to pay
-  uint32_t page_multiplier;
-  int page_shift;
+  int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
+  Divisor page_size;
   ptx::Eviction eviction;
 };
 
@@ -30,13 +30,16 @@ template <class Layout>
 CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
   static const auto encode = [] {
     void* function = nullptr;
-    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-                "cudaGetDriverEntryPointByVersion");
+    cuda::check(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+        "cudaGetDriverEntryPointByVersion");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
   // An axis of one element may come with any stride.
-  const auto stride = [](int count, int64_t bytes) { return static_cast<cuuint64_t>(count > 1 ? bytes : 16); };
+  const auto stride = [](int count, int64_t bytes) {
+    return static_cast<cuuint64_t>(count > 1 ? bytes : 16);
+  };
   // A deep box is only for MLA, which has no use for the axis of heads.
   constexpr int kDepth = Layout::kDepth;
   const cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
@@ -47,12 +50,12 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
   const cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
-  const auto swizzle = static_cast<CUtensorMapSwizzle>(Layout::kSwizzled ? std::bit_width(Layout::kSpan / 32U) : 0);
+  const auto swizzle =
+      static_cast<CUtensorMapSwizzle>(Layout::kSwizzled ? std::bit_width(Layout::kSpan / 32U) : 0);
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, rows.data, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, static_cast<CUtensorMapL2promotion>(cuda::tune("PROMO", 2)),
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, rows.data, sizes, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
   }
@@ -68,11 +71,12 @@ Source make_source(const CacheView& cache, int rows, bool read_once) {
     source.box_tokens = run;
     source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
     if (!cache.mla) source.maps[1] = tensor_map<Layout>(cache, cache.b.codes, run);
+  } else if (!Layout::kSwizzled) {
+    source.box_tokens = 1;
   }
-  // Division by multiplication, exact below 2^31 (Granlund and Montgomery, 1994).
-  source.page_shift = 31 + std::bit_width(static_cast<uint32_t>(cache.page_size - 1));
-  source.page_multiplier = ceil_div<uint64_t>(uint64_t{1} << source.page_shift, cache.page_size);
-  source.eviction = read_once && cuda::tune("EVICT", 1) ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+  source.page_size = Divisor(cache.page_size);
+  // Rows shorter than a cache line share it with other heads.
+  source.eviction = read_once && Layout::kRowBytes >= 128 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   return source;
 }
 
@@ -87,9 +91,9 @@ class Fetch {
       : source_(source), bulk_(source.box_tokens != 0 && first_key + kRows <= item.key_end) {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      const uint32_t key = first_key + row(i);
-      const int index = static_cast<int>(uint64_t{key} * source.page_multiplier >> source.page_shift);
-      offsets_[i] = static_cast<int>(key) - index * problem.cache.page_size;
+      const int key = first_key + row(i);
+      const auto [index, offset] = source.page_size.divide(key);
+      offsets_[i] = offset;
       pages_[i] = row(i) < kRows && key < item.key_end ? problem.page_of(item.request, index) : kAbsent;
     }
   }
@@ -102,6 +106,10 @@ class Fetch {
     for (int i = 0; i < kPasses; ++i) {
       if (!bulk_) {
         gather<Layout>(to + 32 * i * Layout::kSpan, from, head, i);
+      } else if (!Layout::kSwizzled && source_.box_tokens == 1) {
+        const std::byte* record = from.at(pages_[i], offsets_[i], head);
+        if (row(i) < kRows)
+          ptx::copy_bytes(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, source_.eviction);
       } else if (row(i) < kRows && (row(i) & (source_.box_tokens - 1)) == 0 && twin != Twin::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
@@ -122,16 +130,19 @@ class Fetch {
   __device__ void scales(uint32_t to, const Paged& from, int head) const {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      ptx::copy_async_or_zero<kBytes>(to + row(i) * kBytes, from.at(std::max(pages_[i], 0), offsets_[i], head),
-                                      pages_[i] != kAbsent);
+      ptx::copy_async_or_zero<kBytes>(
+          to + row(i) * kBytes, from.at(std::max(pages_[i], 0), offsets_[i], head), pages_[i] != kAbsent);
     }
   }
 
   // The warp's one arrival. The phase ends when all that was asked for has landed.
-  __device__ void commit(ptx::Barrier& done, int bulk_bytes, bool has_scales = false) const {
+  template <class Layout>
+  __device__ void commit(ptx::Barrier& done, int planes, bool has_scales = false) const {
+    const int row_bytes =
+        source_.box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / kTileKeys;  // a box pads
     if (!bulk_ || has_scales) done.hold_for_copies();
     __syncwarp();
-    if (lane() == 0) done.arrive_expecting(bulk_ ? bulk_bytes : 0);
+    if (lane() == 0) done.arrive_expecting(bulk_ ? planes * kRows * row_bytes : 0);
   }
 
  private:
@@ -144,11 +155,14 @@ class Fetch {
   template <class Layout>
   __device__ void gather(uint32_t to, const Paged& from, int head, int pass) const {
     constexpr int kLanes = std::min(Layout::kRowBytes / 16, 8);  // that share a row: a cache line's worth
-    const int first_byte = lane() % kLanes * 16;
+    const int lane = ptx::fresh_lane();
+    const int first_byte = lane % kLanes * 16;
 #pragma unroll 1
-    for (int row = lane() / kLanes; row < std::min(kRows, 32); row += 32 / kLanes) {
+    for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
+      const int row = first_row + lane / kLanes;
       const int page = __shfl_sync(~0U, pages_[pass], row);
-      const std::byte* chunk = from.at(std::max(page, 0), __shfl_sync(~0U, offsets_[pass], row), head) + first_byte;
+      const std::byte* chunk =
+          from.at(std::max(page, 0), __shfl_sync(~0U, offsets_[pass], row), head) + first_byte;
       const uint32_t address = to + Layout::at(row, first_byte);
 #pragma unroll
       for (int byte = 0; byte < Layout::kRowBytes; byte += 16 * kLanes) {

@@ -28,7 +28,9 @@ struct Padded {
   static constexpr int kBytes = kTileKeys * kSpan;
 
   __device__ static uint32_t at(int row, int byte) { return row * kSpan + byte; }
-  __device__ static uint32_t moved(uint32_t address, int rows, int bytes) { return address + at(rows, bytes); }
+  __device__ static uint32_t moved(uint32_t address, int rows, int bytes) {
+    return address + at(rows, bytes);
+  }
 };
 
 // Panels of up to 128 bytes, in the swizzle that the copy engine writes and wgmma reads.
@@ -52,7 +54,8 @@ struct Swizzled {
   }
 };
 
-// The same swizzle with the panels of each eight rows together, so that one bulk copy brings eight whole rows.
+// The same swizzle with the panels of each eight rows together, so that one bulk copy brings eight whole
+// rows.
 template <int kRowBytes_>
 struct SwizzledByEights {
   static constexpr int kRowBytes = kRowBytes_;
@@ -62,7 +65,9 @@ struct SwizzledByEights {
   static constexpr int kDepth = kRowBytes / kSpan;
   static constexpr int kBytes = kTileKeys * kRowBytes;
 
-  __device__ static uint32_t at(uint32_t row, int byte) { return moved(row % 8 * (kSpan + 16), row / 8 * 8, byte); }
+  __device__ static uint32_t at(uint32_t row, int byte) {
+    return moved(row % 8 * (kSpan + 16), row / 8 * 8, byte);
+  }
 
   __device__ static uint32_t moved(uint32_t address, uint32_t rows, uint32_t bytes) {
     return (address ^ bytes % kSpan) + bytes / kSpan * 8 * kSpan + rows * kRowBytes;

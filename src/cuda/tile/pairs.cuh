@@ -23,7 +23,8 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 
 template <DType kType>
 __device__ __forceinline__ float2 unpack(uint32_t pair) {
-  if constexpr (kType == DType::kBFloat16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  if constexpr (kType == DType::kBFloat16)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
   return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
 
@@ -44,7 +45,9 @@ __device__ __forceinline__ __half2 both(__half2 pair, int half) {
 constexpr bool is_16_bit(Format format) { return format == Format::kBF16 || format == Format::kFP16; }
 
 // Every quantized value, with its block scale, is exact in FP16 and cheapest to expand there.
-constexpr DType operand_type(Format format) { return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16; }
+constexpr DType operand_type(Format format) {
+  return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16;
+}
 
 constexpr int pairs_per_word(Format format) {
   if (is_16_bit(format)) return 1;
@@ -55,6 +58,9 @@ constexpr int code_bytes(Format format, int values) { return values * 2 / pairs_
 
 // What `expand` leaves out, besides the global scale.
 constexpr float expansion_factor(Format format) { return format == Format::kNVFP4 ? 0x1p14F : 1.0F; }
+
+// Not constexpr: ptxas would turn multiplications by them into shifts, and the masks already fill that pipe.
+static __constant__ uint32_t nibble_shifts[] = {1 << 9, 1 << 5, 1 << 1};
 
 // Pair `index` of a word of codes, times its block scale. In NVFP4 it holds nibbles index and index + 4.
 template <Format kFormat>
@@ -67,7 +73,8 @@ __device__ __forceinline__ uint32_t expand(uint32_t word, int index, __half2 sca
     const uint32_t even = word & 0x0F0F0F0F;
     const uint32_t nibbles = index % 2 == 0 ? even : ptx::multiply_add(even, ~0U, word);
     constexpr uint32_t kCarry = 0x70007000;
-    const uint32_t moved = index == 3 ? (nibbles >> 3) + kCarry : ptx::multiply_add(nibbles, 512 >> 4 * index, kCarry);
+    const uint32_t moved =
+        index == 3 ? (nibbles >> 3) + kCarry : ptx::multiply_add(nibbles, nibble_shifts[index], kCarry);
     return times(moved & 0x8E008E00, scale);
   } else {
     const uint32_t pair = ptx::e4m3_to_fp16(word, index);
@@ -78,7 +85,8 @@ __device__ __forceinline__ uint32_t expand(uint32_t word, int index, __half2 sca
 // Float32 block scales can overflow FP16. So a token's are divided by the power of two below the largest,
 // and the softmax puts it back.
 __device__ __forceinline__ int token_exponent(float4 scales) {
-  const float largest = fmaxf(fmaxf(fabsf(scales.x), fabsf(scales.y)), fmaxf(fabsf(scales.z), fabsf(scales.w)));
+  const float largest =
+      fmaxf(fmaxf(fabsf(scales.x), fabsf(scales.y)), fmaxf(fabsf(scales.z), fabsf(scales.w)));
   return std::clamp((__float_as_int(largest) >> 23) - 127, -64, 126);
 }
 

@@ -10,26 +10,16 @@ __device__ __forceinline__ bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
-// Reads runs of kPairs pairs of 16-bit values, kStride values apart, or zeros if `from` is null.
-template <int kStride, int kRuns, int kPairs>
-__device__ __forceinline__ void load_runs(uint32_t (&to)[kRuns][kPairs], const std::byte* from) {
-  struct alignas(4 * kPairs) Run {
-    uint32_t pairs[kPairs];
-  };
-  const auto* values = reinterpret_cast<const uint16_t*>(from);
-  if (is_aligned(from, sizeof(Run))) {
+// Reads runs of eight 16-bit values, kStride values apart, a Word at a time.
+template <class Word, int kStride, int kRuns>
+__device__ __forceinline__ void load_runs(uint32_t (&to)[kRuns][4], const std::byte* from) {
 #pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const Run run = from != nullptr ? *reinterpret_cast<const Run*>(values + i * kStride) : Run{};
+  for (int i = 0; i < kRuns; ++i) {
+    Word words[16 / sizeof(Word)];
 #pragma unroll
-      for (int j = 0; j < kPairs; ++j) to[i][j] = run.pairs[j];
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kRuns * kPairs; ++i) {
-      const uint16_t* pair = values + i / kPairs * kStride + i % kPairs * 2;
-      to[i / kPairs][i % kPairs] = pair[0] | uint32_t{pair[1]} << 16;
-    }
+    for (int j = 0; j < 16 / sizeof(Word); ++j)
+      words[j] = reinterpret_cast<const Word*>(from + 2 * i * kStride)[j];
+    memcpy(to[i], words, sizeof(words));
   }
 }
 
@@ -61,7 +51,8 @@ __device__ __forceinline__ void match_keys(uint32_t (&run)[4], DType dtype, int 
   if constexpr (kFormat == Format::kNVFP4) {
     const uint32_t from[4] = {run[0], run[1], run[2], run[3]};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) run[i] = __byte_perm(from[i / 2], from[i / 2 + 2], i % 2 == 0 ? 0x5410 : 0x7632);
+    for (int i = 0; i < 4; ++i)
+      run[i] = __byte_perm(from[i / 2], from[i / 2 + 2], i % 2 == 0 ? 0x5410 : 0x7632);
   }
 }
 
@@ -73,9 +64,9 @@ __device__ __forceinline__ uint2 bf16_terms(uint32_t pair) {
   return {high, pack<DType::kBFloat16>(values.x - rounded.x, values.y - rounded.y)};
 }
 
-// Writes value(run, i) to channel first + run * kStride + i.
-template <int kRuns, int kRun, int kStride, class Value>
-__device__ __forceinline__ void store_runs(const Destination& to, int first, Value value) {
+// Writes value(run, i) to channel first + run * stride + i.
+template <int kRuns, int kRun, class Value>
+__device__ __forceinline__ void store_runs(const Destination& to, int first, int stride, Value value) {
   const auto store = [&]<class T>(auto convert) {
     struct alignas(std::min<size_t>(16, kRun * sizeof(T))) Run {
       T values[kRun];
@@ -87,13 +78,13 @@ __device__ __forceinline__ void store_runs(const Destination& to, int first, Val
         Run run;
 #pragma unroll
         for (int j = 0; j < kRun; ++j) run.values[j] = convert(value(i, j));
-        *reinterpret_cast<Run*>(start + i * kStride) = run;
+        *reinterpret_cast<Run*>(start + i * stride) = run;
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kRuns * kRun; ++i) {
         // Volatile, or the compiler merges the two branches into this slower one.
-        static_cast<volatile T*>(start)[i / kRun * kStride + i % kRun] = convert(value(i / kRun, i % kRun));
+        static_cast<volatile T*>(start)[i / kRun * stride + i % kRun] = convert(value(i / kRun, i % kRun));
       }
     }
   };

@@ -56,7 +56,9 @@ struct SoftmaxRow {
     return shrink;
   }
 
-  [[nodiscard]] __device__ float weight(float score) const { return ptx::exp2(score - reference); }
+  [[nodiscard]] __device__ float weight(float score, float factor = 1) const {
+    return ptx::exp2(fmaf(score, factor, -reference));
+  }
 
   // In fp8_block, a weight includes the token's power of two, and `inverse` takes it out again.
   __device__ void add(float weight, float rounded, float inverse) {
