@@ -14,11 +14,13 @@ _COLOURS = {"nvfp4": "#0b7a5b", "fp8": "#3f88c5", "": "#8a8f98"}
 
 def draw(report: Report, path: Path) -> None:
     names, ratios, labels = [], [], []
-    for name, row in rows_of(report).items():
+    rows = rows_of(report)
+    has_tuned_peers = any(row.recorded_peers and row.gb_s for row in rows.values())
+    for name, row in rows.items():
         # A peer that ran here replaces its own recorded time.
         peers = {f"{p}*": us for p, us in row.recorded_peers.items() if p not in row.peers}
         peers |= row.peers
-        if not peers or (report["device"] == recorded.DEVICE and set(peers) == {"PyTorch"}):
+        if not peers or (has_tuned_peers and set(peers) == {"PyTorch"}):
             continue  # beside tuned peers, a ratio to PyTorch alone would mislead
         if not row.gb_s:
             continue  # planning is not a kernel's speed

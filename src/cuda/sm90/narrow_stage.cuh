@@ -18,8 +18,9 @@ template <Format kFormat, int kDim>
 struct Stage {
   static constexpr bool kMla = kDim == kLatent;
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  using Layout =
-      std::conditional_t<kMla, tile::Padded<kRecord.size>, tile::Swizzled<tile::code_bytes(kFormat, kDim)>>;
+  using Records = std::conditional_t<tile::is_16_bit(kFormat), tile::SwizzledLines<kRecord.size>,
+                                     tile::Padded<kRecord.size>>;
+  using Layout = std::conditional_t<kMla, Records, tile::Swizzled<tile::code_bytes(kFormat, kDim)>>;
 
   static constexpr int kValues = kMla ? 0 : Layout::kBytes;
   static constexpr int kBulkBytes = kValues + Layout::kBytes;
@@ -30,7 +31,8 @@ struct Stage {
   static constexpr int kValueScales = kKeyScales + tile::kTileKeys * kScaleBytes;
 
   // A swizzle repeats every 8 rows, counted from address 0.
-  alignas(kMla ? 128 : 8 * Layout::kSpan) std::byte bytes[kBulkBytes + 2 * tile::kTileKeys * kScaleBytes];
+  alignas(Layout::kSwizzled ? 8 * Layout::kSpan
+                            : 128) std::byte bytes[kBulkBytes + 2 * tile::kTileKeys * kScaleBytes];
 
   [[nodiscard]] __device__ uint32_t address() const { return ptx::shared_address(bytes); }
 

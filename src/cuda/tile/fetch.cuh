@@ -42,12 +42,17 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
   };
   // A deep box is only for MLA, which has no use for the axis of heads.
   constexpr int kDepth = Layout::kDepth;
-  const cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
-                              size(cache.heads * kDepth), size(cache.num_pages)};
-  const cuuint64_t strides[] = {stride(cache.page_size, rows.token_stride),
-                                kDepth > 1 ? Layout::kSpan : stride(cache.heads, rows.head_stride),
-                                stride(cache.num_pages, rows.page_stride)};
-  const cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
+  cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
+                        size(cache.heads * kDepth), size(cache.num_pages)};
+  cuuint64_t strides[] = {stride(cache.page_size, rows.token_stride),
+                          kDepth > 1 ? Layout::kSpan : stride(cache.heads, rows.head_stride),
+                          stride(cache.num_pages, rows.page_stride)};
+  cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
+  if constexpr (kByLines<Layout>) {
+    std::swap(sizes[1], sizes[2]);
+    std::swap(strides[0], strides[1]);
+    std::swap(box[1], box[2]);
+  }
   const cuuint32_t steps[] = {1, 1, 1, 1};
   // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
   const auto swizzle =
@@ -67,7 +72,7 @@ template <class Layout>
 Source make_source(const CacheView& cache, int rows, bool read_once) {
   Source source{};
   const int run = std::gcd(cache.page_size, rows);
-  if (run >= 8) {
+  if (run >= 8 || kByLines<Layout>) {
     source.box_tokens = run;
     source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
     if (!cache.mla) source.maps[1] = tensor_map<Layout>(cache, cache.b.codes, run);
@@ -105,7 +110,7 @@ class Fetch {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       if (!bulk_) {
-        gather<Layout>(to + 32 * i * Layout::kSpan, from, head, i);
+        gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
       } else if (!Layout::kSwizzled && source_.box_tokens == 1) {
         const std::byte* record = from.at(pages_[i], offsets_[i], head);
         if (row(i) < kRows)
@@ -113,8 +118,10 @@ class Fetch {
       } else if (row(i) < kRows && (row(i) & (source_.box_tokens - 1)) == 0 && twin != Twin::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
-          const uint32_t corner = to + (panel * kTileKeys + row(i)) * Layout::kSpan;
-          const ptx::Box box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
+          const uint32_t corner = to + (panel * kTileKeys + row(i) * Layout::kDepth) * Layout::kSpan;
+          const ptx::Box box =
+              kByLines<Layout> ? ptx::Box{0, 0, offsets_[i], pages_[i]}
+                               : ptx::Box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
           if (twin == Twin::kNone) {
             ptx::copy_box(corner, &source_.maps[plane], box, done, source_.eviction);
           } else {

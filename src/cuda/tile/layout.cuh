@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/ptx/warpgroup.cuh"
 
@@ -73,6 +74,24 @@ struct SwizzledByEights {
     return (address ^ bytes % kSpan) + bytes / kSpan * 8 * kSpan + rows * kRowBytes;
   }
 };
+
+// Whole rows of an odd number of 128-byte lines, each line swizzled by its address. Padding would serve as
+// well for the banks, but a copy whose lines straddle those of shared memory gets up to 3% less from DRAM.
+template <int kRowBytes_>
+struct SwizzledLines : SwizzledByEights<kRowBytes_> {
+  static_assert(kRowBytes_ % 256 == 128);
+
+  __device__ static uint32_t at(int row, int byte) { return swizzle(row * kRowBytes_ + byte); }
+
+  __device__ static uint32_t moved(uint32_t address, uint32_t rows, uint32_t bytes) {
+    return swizzle(swizzle(address) + bytes % 1024) + bytes / 1024 * 1024 + rows * kRowBytes_;
+  }
+
+  __device__ static uint32_t swizzle(uint32_t address) { return address ^ (address / 8 & 0x70); }
+};
+
+template <class Layout>
+inline constexpr bool kByLines = std::is_same_v<Layout, SwizzledLines<Layout::kRowBytes>>;
 
 // A wgmma operand that threads write: for each 8 columns, every row's 16 bytes in turn.
 template <int kRows, int kColumns>
