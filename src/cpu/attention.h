@@ -50,6 +50,16 @@ class Attention {
     float peak;
     float sum;
     float rounded_sum;  // of the weights as they were multiplied, so that they come to exactly 1
+
+    // Returns by how much the output decays.
+    float add_sink(float logit) {
+      if (logit == -kInfinity) return 1.0F;
+      const float raised = kLarger(peak, logit);
+      const float decay = expf(peak - raised);
+      const float weight = expf(logit - raised);
+      *this = {raised, sum * decay + weight, rounded_sum * decay + weight};
+      return decay;
+    }
   };
 
   [[nodiscard]] int64_t index_of(int head, int row) const { return int64_t{head} * block_rows_ + row; }
@@ -81,7 +91,7 @@ class Attention {
   }
 
   bool sweep_keys() {
-    const int key_end = problem_.visible_end(item_, first_row_ + rows_ - 1);
+    const int key_end = problem_.visible(item_, first_row_ + rows_ - 1).end;
     const int tile_keys = std::min(fitting_rows_ * Arithmetic::kDepth, +kTileKeys);
     const int steps =
         heads_ * (block_rows_ / kBlockRows) *
@@ -90,7 +100,7 @@ class Attention {
       tile.locate(problem_, item_.request, begin, begin + std::min(tile_keys, key_end - begin));
     };
     Tile tiles[2];
-    locate(tiles[0], item_.key_begin);
+    locate(tiles[0], problem_.visible(item_, first_row_).begin);
     for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
       const Tile& tile = tiles[turn];
       locate(tiles[turn ^ 1], tile.first_key + tile.count);
@@ -135,12 +145,27 @@ class Attention {
     }
   }
 
+  // Also hides the lanes past the tile's keys, up to `end`.
+  void cap_and_mask(const Tile& tile, int row, float* scores, int end) const {
+    for (int key = 0; problem_.softcap > 0 && key < tile.count; key += kLanes) {
+      store(scores + key, tanh(load(scores + key) * problem_.inverse_softcap) * problem_.softcap);
+    }
+    const auto in_tile = [&](int key) { return std::clamp(key - tile.first_key, 0, tile.count); };
+    const KeyRange visible = problem_.visible(item_, row);
+    for (int key = 0; key < in_tile(visible.begin); ++key) scores[key] = -kInfinity;
+    for (int key = in_tile(visible.end); key < end; ++key) scores[key] = -kInfinity;
+    if (!problem_.has_tree()) return;
+    const KeyRange plain = problem_.seen_by_all(item_, row, row + 1);
+    for (int key = tile.first_key; key < tile.first_key + tile.count; ++key) {
+      if (!plain.holds(key) && !problem_.sees(item_, row, key)) scores[key - tile.first_key] = -kInfinity;
+    }
+  }
+
   // Turns a row's scores into weights, and finds by how much its earlier output decays.
   void weigh(const Tile& tile, int row, Softmax& softmax) {
     float* scores = scores_[row];
     const int end = round_up(tile.count, +kLanes);
-    const int visible = problem_.visible_end(item_, first_row_ + row) - tile.first_key;
-    for (int key = std::clamp(visible, 0, tile.count); key < end; ++key) scores[key] = -kInfinity;
+    cap_and_mask(tile, first_row_ + row, scores, end);
 
     Floats peaks = splat(softmax.peak);
     for (int key = 0; key < end; key += kLanes) peaks = kLarger(load(scores + key), peaks);
@@ -178,9 +203,10 @@ class Attention {
     const int dim = cache_.values().dim;
     for (int head = 0; head < heads_; ++head) {
       for (int row = 0; row < rows_; ++row) {
-        const Softmax& softmax = softmax_[index_of(head, row)];
+        Softmax& softmax = softmax_[index_of(head, row)];
+        const float decay = softmax.add_sink(problem_.sink(item_, first_head_ + head, first_row_ + row));
         const bool empty = softmax.sum == 0.0F;
-        const float factor = cache_.values().global.of(first_head_ + head) / softmax.rounded_sum;
+        const float factor = cache_.values().global.of(first_head_ + head) * decay / softmax.rounded_sum;
         const float* out = out_ + index_of(head, row) * value_dim_;
         const Destination to = problem_.destination(work_, item_, first_head_ + head, first_row_ + row);
         for (int first = 0; first < dim; first += kRun) {

@@ -120,4 +120,17 @@ LATENS_HD Floats exp(Floats x) {
   return x < -69.0F ? Floats{} : sum * as_floats((as_words(whole) + 127U) << 23);
 }
 
+// Near 0, where 1 - e^-2x would lose the digits that a large softcap multiplies, it takes the series.
+LATENS_HD Floats tanh(Floats x) {
+  const Words sign = as_words(x) & 0x80000000U;
+  const Floats magnitude = as_floats(as_words(x) ^ sign);
+  const Floats power = exp(magnitude * -2.0F);
+  const Floats square = x * x;
+  Floats series = splat(62.0F / 2835);
+  for (const float term : {-17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = multiply_add(series, square, splat(term));
+  }
+  return magnitude < 0.35F ? x * series : as_floats(as_words((1.0F - power) / (1.0F + power)) | sign);
+}
+
 }  // namespace latens::cpu::LATENS_ISA

@@ -21,8 +21,8 @@ struct Tile {
     first_key = begin;
     count = std::max(0, end - begin);
     const int page_size = problem.cache.page_size;
-    for (int key = 0, index = begin / page_size, offset = begin % page_size; key < count;
-         ++index, offset = 0) {
+    const int slot = problem.key_offset(request) + begin;
+    for (int key = 0, index = slot / page_size, offset = slot % page_size; key < count; ++index, offset = 0) {
       const int page = problem.page_of(request, index);
       for (; offset < page_size && key < count; ++offset, ++key) {
         pages[key] = page;

@@ -55,6 +55,7 @@ struct CacheView {
   int heads = 0;
   Plane a;
   Plane b;
+  bool unpaged = false;  // one page holds every request's keys, from PageTable::kv_starts on
 
   [[nodiscard]] LATENS_HD Format format() const { return a.format; }
   [[nodiscard]] LATENS_HD int key_dim() const { return mla ? a.dim + b.dim : a.dim; }

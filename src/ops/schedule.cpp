@@ -50,7 +50,7 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   largest_.tokens_per_request = ceil_div(planned_.tokens, std::max(requests, 1));
   largest_.max_keys = max_keys_of(batch, planned_.cache);
   largest_.group = planned_.group;
-  largest_.causal = options.causal;
+  largest_.mask.causal = planned_.mask.causal = options.causal;
   if (options.invariant) largest_.mode = SplitMode::kInvariant;
   if (!options.splits
            .empty()) {  // forced splits depend on nothing but the request, so they are invariant too
@@ -96,6 +96,7 @@ std::size_t Schedule::lay_out(void* base) {
   work_.shares = arena.take<int>(work_.geometry.teams + 1);
   work_.items = arena.take<Item>(capacity_.items);
   work_.num_slots = arena.take<int>(1);
+  work_.counters = arena.take<int>(2);
   work_.parts = arena.take<Part>(capacity_.slots);
   scratch_.requests = arena.take<Request>(largest_.requests + 1);
   scratch_.units = arena.take<Unit>(capacity_.units);
@@ -191,6 +192,7 @@ void Schedule::run(const Operands& operands, Stream stream) const {
   checks.require(problem.cache.num_pages >= extent_.pages, "cache must have the ", extent_.pages,
                  " pages that page_table reaches, got ", problem.cache.num_pages);
   problem.pages = {table_, max_pages_};
+  problem.mask = planned_.mask;
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
   target.require_support(backend_, kernel_, problem);

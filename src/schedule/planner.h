@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "schedule/mask.h"
 #include "schedule/work_list.h"
 
 namespace latens {
@@ -12,12 +13,14 @@ enum class SplitMode : uint8_t { kBalanced, kForced, kInvariant };
 // In invariant mode a request is cut by its own lengths alone.
 inline constexpr int kInvariantSplitKeys = 1024;
 inline constexpr int kInvariantMaxSplits = 128;
+// In a queue, a shorter split would cost more to write and merge than it saves.
+inline constexpr int kLeastQueuedTiles = 4;
 
 // A request's rows and keys. Those of q's padding count as one more request, with no keys.
 struct Request {
   int first_token;
   int tokens;
-  int keys;
+  int length;  // in positions
   int first_unit;
 };
 
@@ -31,13 +34,14 @@ struct Unit {
 // A step's lengths, unchecked, and the capacities to which they are clamped.
 struct Step {
   const int* kv_lens = nullptr;
+  const int* kv_starts = nullptr;     // in their place, for an unpaged cache of `max_keys`
   const int* query_starts = nullptr;  // null: each request has `tokens_per_request`
   int requests = 0;
   int tokens_per_request = 0;
   int tokens = 0;
   int max_keys = 0;
   int group = 0;
-  bool causal = true;
+  Mask mask;
   SplitMode mode = SplitMode::kBalanced;
   int splits = 1;                       // when forced: the largest count
   const int* request_splits = nullptr;  // when forced: one for each request, or null
@@ -61,7 +65,7 @@ inline Capacity capacity_for(const Step& step, const Geometry& geometry) {
   }
   splits = std::min(splits, tiles);
   int64_t slots = splits > 1 ? units * splits : 0;
-  // Only a team's first and last items can be splits.
+  // Only a team's first and last items can be splits. In a queue, a split stands for over half a share.
   if (step.mode == SplitMode::kBalanced) slots = std::min(slots, int64_t{2} * geometry.teams);
   if (step.mode == SplitMode::kInvariant)
     slots = std::min(slots, int64_t{step.requests} * kInvariantMaxSplits);
@@ -130,6 +134,12 @@ class Planner {
     return std::clamp(start, 0, step_.tokens);
   }
 
+  [[nodiscard]] LATENS_HD int length_of(int request) const {
+    if (step_.kv_starts == nullptr) return std::clamp(step_.kv_lens[request], 0, +kMaxPositions);
+    const int start = std::clamp(step_.kv_starts[request], 0, step_.max_keys);
+    return std::clamp(step_.kv_starts[request + 1], start, step_.max_keys) - start;
+  }
+
   [[nodiscard]] LATENS_HD int units_of(const Request& request) const {
     return ceil_div(request.tokens * step_.group, geometry_.unit_rows());
   }
@@ -147,7 +157,7 @@ class Planner {
       if (live) {
         request.first_token = token_start(index);
         request.tokens = std::max(0, token_start(index + 1) - request.first_token);
-        if (index < step_.requests) request.keys = std::clamp(step_.kv_lens[index], 0, step_.max_keys);
+        if (index < step_.requests) request.length = length_of(index);
       }
       // Query starts that fall and rise again could ask for more units than there is room for.
       const int64_t first_unit = Threads::scan(units_of(request), units);
@@ -157,21 +167,34 @@ class Planner {
     units_ = static_cast<int>(std::min<int64_t>(units, scratch_.max_units));
   }
 
+  [[nodiscard]] LATENS_HD KeyRange keys_of(const Request& request, const Item& whole) const {
+    const bool may_be_tree = request.tokens <= kMaxTreeTokens;
+    const int first = whole.first_position + (may_be_tree ? 0 : whole.row_begin / step_.group);
+    const int last =
+        may_be_tree ? request.length - 1 : whole.first_position + (whole.row_end - 1) / step_.group;
+    const int held = std::min(step_.mask.keys_before(request.length), step_.max_keys);
+    const int begin = step_.mask.begin(first);
+    const int end = std::min(step_.mask.end(last), held);
+    return begin < end ? KeyRange{begin - begin % geometry_.tile_keys, end} : KeyRange{0, 0};
+  }
+
   [[nodiscard]] LATENS_HD Unit make_unit(int index) const {
     const int id = find(step_.requests + 1, index, [&](int i) { return scratch_.requests[i].first_unit; });
     const Request request = scratch_.requests[id];
     Unit unit{};
     Item& whole = unit.whole;
     whole.request = id;
+    whole.leads = id < step_.requests;
     whole.first_token = request.first_token;
-    whole.first_position = step_.causal ? request.keys - request.tokens : request.keys;
+    whole.first_position = request.length - request.tokens;
     whole.row_begin = (index - request.first_unit) * geometry_.unit_rows();
     whole.row_end = std::min(whole.row_begin + geometry_.unit_rows(), request.tokens * step_.group);
-    whole.key_end = request.keys;
-    whole.key_end = std::max(0, whole.visible_end((whole.row_end - 1) / step_.group));
+    const KeyRange keys = keys_of(request, whole);
+    whole.key_begin = keys.begin;
+    whole.key_end = keys.end;
     if (step_.mode == SplitMode::kInvariant) {
-      unit.splits =
-          std::min(kInvariantMaxSplits / units_of(request), ceil_div(whole.key_end, +kInvariantSplitKeys));
+      unit.splits = std::min(kInvariantMaxSplits / units_of(request),
+                             ceil_div(keys.end - keys.begin, +kInvariantSplitKeys));
     } else if (step_.mode == SplitMode::kForced && id < step_.requests) {
       unit.splits = step_.request_splits != nullptr ? step_.request_splits[id] : step_.splits;
     }
@@ -200,7 +223,7 @@ class Planner {
       if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
     }
     quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));
-    if (!balances) return;
+    if (!balances || geometry_.queued) return;
     const int splits = std::max(1, teams_ / units_);
     const int64_t rounds = ceil_div(units_, teams_);
     const int64_t even_cost = rounds * (ceil_div(longest_, splits) + geometry_.item_cost);
@@ -208,7 +231,7 @@ class Planner {
   }
 
   [[nodiscard]] LATENS_HD bool cuts_the_line() const {
-    return step_.mode == SplitMode::kBalanced && even_splits_ == 0;
+    return step_.mode == SplitMode::kBalanced && even_splits_ == 0 && !geometry_.queued;
   }
 
   LATENS_HD void count_splits() {
@@ -220,6 +243,10 @@ class Planner {
       if (tiles > 0 && cuts_the_line()) {
         const int64_t first_tile = unit.start + geometry_.item_cost;
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
+      }
+      if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
+        unit.splits =
+            std::max(1, std::min(ceil_div(tiles, static_cast<int>(quota_)), tiles / kLeastQueuedTiles));
       }
       const int64_t slots = unit.splits > 1 ? unit.splits : 0;
       const int64_t before = Threads::scan(slots << 32 | unit.splits, counts);
@@ -245,6 +272,7 @@ class Planner {
       return {team, std::max<int64_t>(0, team * quota_ - origin), (team + 1) * quota_ - origin};
     }
     const auto boundary = [&](int i) { return i * (tiles / unit.splits) + std::min(i, tiles % unit.splits); };
+    if (geometry_.queued) return {0, boundary(split), boundary(split + 1)};
     const int team = even_splits_ > 0
                          ? (unit_index * even_splits_ + split) / ceil_div(units_, teams_)
                          : team_at(unit.start + boundary(split) + int64_t{split} * geometry_.item_cost);
@@ -264,6 +292,7 @@ class Planner {
       item.key_begin += static_cast<int>(keys.first_tile) * geometry_.tile_keys;
       if (item.slot != kNoSlot) {
         item.slot += split;
+        item.leads = split == 0;
         work_.parts[item.slot] = {item.first_token, item.row_begin, item.row_end, unit.whole.slot,
                                   unit.splits};
       }
@@ -273,6 +302,7 @@ class Planner {
   }
 
   LATENS_HD void share_out() {
+    if (Threads::rank() == 0) work_.counters[0] = work_.counters[1] = 0;
     sweep(geometry_.teams + 1, [&](int team, bool live) {
       // The number of items that belong to earlier teams.
       const auto team_before = [&](int i) { return scratch_.item_teams[i - 1]; };

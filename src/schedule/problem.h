@@ -3,6 +3,7 @@
 
 #include "core/divisor.h"
 #include "formats/cache_view.h"
+#include "schedule/mask.h"
 #include "schedule/work_list.h"
 
 namespace latens {
@@ -10,6 +11,7 @@ namespace latens {
 struct PageTable {
   const int* data = nullptr;
   int64_t stride = 0;
+  const int* kv_starts = nullptr;  // of an unpaged cache, where any `data` gives its only page
 };
 
 struct QueryRow {
@@ -35,11 +37,21 @@ struct Problem {
   int group = 0;   // query heads per KV head
   Divisor by_group{1};
   float scale = 0;
+  float softcap = 0;  // 0: none
+  float inverse_softcap = 0;
+  const float* sinks = nullptr;  // [heads]; null on any shard but the first
+  Mask mask;
+  Tree tree;
 
   // The page that holds a request's key. A wrong entry is clamped, so it stays inside the cache.
   [[nodiscard]] LATENS_HD int page_of(int request, int page_index) const {
     const auto page = static_cast<uint32_t>(pages.data[request * pages.stride + page_index]);
     return static_cast<int>(std::min(page, static_cast<uint32_t>(cache.num_pages - 1)));
+  }
+
+  // To be added to a request's keys before they are divided into pages and offsets.
+  [[nodiscard]] LATENS_HD int key_offset(int request) const {
+    return pages.kv_starts != nullptr ? std::min(std::max(pages.kv_starts[request], 0), cache.page_size) : 0;
   }
 
   // `unit` is an Item or a Part. Rows from this one on must be neither read nor written.
@@ -54,8 +66,50 @@ struct Problem {
     return {unit.first_token + token, kv_head * group + head};
   }
 
-  [[nodiscard]] LATENS_HD int visible_end(const Item& item, int row) const {
-    return item.visible_end(by_group.divide(row).quotient);
+  [[nodiscard]] LATENS_HD bool has_tree() const { return tree.sees != nullptr; }
+
+  // No row of the request sees an earlier key, whose slot and page-table entry may hold anything.
+  [[nodiscard]] LATENS_HD int first_used_key(const Item& item) const {
+    return mask.begin(item.first_position);
+  }
+
+  // The item's keys that a row sees, or with a tree mask may see. Neither end falls as `row` rises.
+  [[nodiscard]] LATENS_HD KeyRange visible(const Item& item, int row) const {
+    if (has_tree()) return within(item, first_used_key(item), item.key_end);
+    const int position = item.first_position + by_group.divide(row).quotient;
+    return within(item, mask.begin(position), mask.end(position));
+  }
+
+  // The item's keys that need no mask for any of these rows.
+  [[nodiscard]] LATENS_HD KeyRange seen_by_all(const Item& item, int row_begin, int row_end) const {
+    if (!has_tree())
+      return {visible(item, std::max(row_begin, row_end - 1)).begin, visible(item, row_begin).end};
+    return within(item, mask.begin(item.first_position + tree.width - 1),
+                  mask.keys_before(item.first_position));
+  }
+
+  // `visible` from a key's side, where there is no tree mask: the rows that see it.
+  [[nodiscard]] LATENS_HD KeyRange rows_seeing(const Item& item, int key) const {
+    if (key >= item.key_end) return {0, 0};
+    const int token = mask.position_of(key) - item.first_position;
+    const int end = std::min(std::max(token, -mask.window), tokens - mask.window) + mask.window;
+    return {mask.causal ? std::max(token, 0) * group : 0, end * group};
+  }
+
+  // The whole rule. It may be asked of rows and keys past the item's.
+  [[nodiscard]] LATENS_HD bool sees(const Item& item, int row, int key) const {
+    if (row >= row_end(item) || !visible(item, row).holds(key)) return false;
+    if (!has_tree()) return true;
+    const int token = item.first_token + by_group.divide(row).quotient;
+    const int other = mask.position_of(key) - item.first_position;  // negative for an older token
+    if (other >= 0 && (other >= tree.width || tree.sees[token * tree.stride + other] == 0)) return false;
+    if (!mask.has_window()) return true;
+    return tree.depths[token] - (other >= 0 ? tree.depths[item.first_token + other] : other) < mask.window;
+  }
+
+  // The logit, in natural log, that this item adds to a row before `row_end(item)`, or -inf.
+  [[nodiscard]] LATENS_HD float sink(const Item& item, int kv_head, int row) const {
+    return sinks != nullptr && item.leads ? sinks[query_row(item, kv_head, row).head] : -kInfinity;
   }
 
   [[nodiscard]] LATENS_HD Destination result(QueryRow row) const {
@@ -74,6 +128,11 @@ struct Problem {
     const int64_t index = partial_index(work, item.slot, kv_head, row - item.row_begin);
     return {reinterpret_cast<std::byte*>(work.partial_out + index * cache.values().dim),
             work.partial_lse + index, DType::kFloat32};
+  }
+
+ private:
+  LATENS_HD static KeyRange within(const Item& item, int begin, int end) {
+    return {std::max(begin, item.key_begin), std::min(end, item.key_end)};
   }
 };
 

@@ -6,34 +6,24 @@
 // same pages at the same time.
 #pragma once
 
-#include <algorithm>
-#include <climits>
-
 #include "core/common.h"
 
 namespace latens {
 
 inline constexpr int kNoSlot = -1;
 
+// A plan cannot know whether a call will bring a tree mask, so each unit of a request that is short enough
+// for one has all of the request's keys. Problem::visible tells which of them a call needs.
 struct alignas(16) Item {
-  int request;
+  uint32_t request : 31;
+  uint32_t leads : 1;  // whether it is its unit's first split, and no padding
   int first_token;     // the request's first token in q
-  int first_position;  // the last key that this token may see
+  int first_position;  // of that token; negative where there are more queries than keys
   int slot;            // where a split's partial result goes, or kNoSlot
   int row_begin;
   int row_end;
   int key_begin;  // a multiple of `tile_keys`
   int key_end;    // equals key_begin where the rows see nothing; they are still written
-
-  // One past the last key that the request's query `token` sees here. It may lie before key_begin.
-  [[nodiscard]] LATENS_HD int visible_end(int token) const {
-    return std::min(key_end, first_position + token + 1);
-  }
-
-  // The same rule from a key's side: the first row that sees it.
-  [[nodiscard]] LATENS_HD int first_row_seeing(int key, int group) const {
-    return key < key_end ? std::max(0, key - first_position) * group : INT_MAX;
-  }
 };
 
 // What the merge needs to know of a slot: its unit's splits lie in `count` slots from `first_slot`.
@@ -56,6 +46,8 @@ struct Geometry {
   // team.
   int layers = 1;
   int least_share = 1;
+  // Teams claim items as they come free, so only a unit longer than a team's share is split.
+  bool queued = false;
 
   [[nodiscard]] LATENS_HD int unit_rows() const { return tile_rows * row_tiles; }
 };
@@ -69,6 +61,7 @@ struct WorkList {
   Part* parts = nullptr;         // [slots]
   float* partial_out = nullptr;  // [slots, unit_rows, kv_heads, value dim], normalized
   float* partial_lse = nullptr;  // [slots, unit_rows, kv_heads], in natural log
+  int* counters = nullptr;       // [2], a queued kernel's own; the planner zeroes them
 };
 
 }  // namespace latens

@@ -58,15 +58,15 @@ class Attention {
         shared_(*reinterpret_cast<SharedState<kShape>*>(memory)),
         queries_(memory + sizeof(shared_)),
         tile_(queries_ + kRows * query_stride()),
-        key_end_(problem.visible_end(task.item, std::min(task.row_begin + kRows, task.row_end) - 1)) {}
+        keys_{problem.visible(task.item, task.row_begin).begin,
+              problem.visible(task.item, std::min(task.row_begin + kRows, task.row_end) - 1).end} {}
 
   __device__ void run() {
     Output out{};  // as a member, it makes nvcc keep the whole object in memory
     load_queries();
-    if (thread() < kKeys) shared_.places[0][thread()] = locate(task_.item.key_begin);
+    if (thread() < kKeys) shared_.places[0][thread()] = locate(keys_.begin);
     __syncthreads();
-    for (int first_key = task_.item.key_begin, turn = 0; first_key < key_end_;
-         first_key += kKeys, turn ^= 1) {
+    for (int first_key = keys_.begin, turn = 0; first_key < keys_.end; first_key += kKeys, turn ^= 1) {
       const Place next = thread() < kKeys ? locate(first_key + kKeys) : Place{};
       load_tile(shared_.places[turn]);
       if (thread() < kKeys) shared_.places[turn ^ 1][thread()] = next;
@@ -121,8 +121,9 @@ class Attention {
 
   [[nodiscard]] __device__ Place locate(int first_key) const {
     const int key = first_key + thread();
-    if (key >= key_end_) return {kAbsent, 0, task_.kv_head};
-    return {problem_.page_of(task_.item.request, key / cache_.page_size), key % cache_.page_size,
+    if (key >= keys_.end) return {kAbsent, 0, task_.kv_head};
+    const int slot = problem_.key_offset(task_.item.request) + key;
+    return {problem_.page_of(task_.item.request, slot / cache_.page_size), slot % cache_.page_size,
             task_.kv_head};
   }
 
@@ -228,24 +229,43 @@ class Attention {
     return shrink;
   }
 
+  // A thread weighs pairs of neighbouring keys.
+  __device__ static int pair_of(int i) { return thread() % kSoftmaxLanes + i * kSoftmaxLanes; }
+
+  template <int kCount>
+  __device__ void mask(float (&scores)[kCount], int row, int first_key) const {
+    const auto key_of = [&](int i) { return first_key + 2 * pair_of(i / 2) + i % 2; };
+    const KeyRange plain = problem_.seen_by_all(task_.item, row, row + 1);
+    if (plain.begin <= first_key && first_key + kKeys <= plain.end) return;
+    if (problem_.has_tree()) {
+      return tile::mask_by_tree(scores, problem_, task_.item, [&](int i) { return int2{row, key_of(i)}; });
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!plain.holds(key_of(i))) scores[i] = -kInfinity;
+    }
+  }
+
   __device__ void weigh(int first_key) {
     constexpr int kPairs = kKeys / 2 / kSoftmaxLanes;
     const int row = thread() / kSoftmaxLanes;
-    const int visible = problem_.visible_end(task_.item, task_.row_begin + row) - first_key;
-    const auto pair_of = [](int i) { return thread() % kSoftmaxLanes + i * kSoftmaxLanes; };
-    float2 scores[kPairs]{};
-    float peak = peak_;
+    float scores[2 * kPairs]{};
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const int key = 2 * pair_of(i);
       for (const auto& part : shared_.scores) {
-        const float2 term = *reinterpret_cast<const float2*>(&part[row][key]);
-        scores[i] = {scores[i].x + term.x, scores[i].y + term.y};
+        const float2 term = *reinterpret_cast<const float2*>(&part[row][2 * pair_of(i)]);
+        scores[2 * i] += term.x;
+        scores[2 * i + 1] += term.y;
       }
-      if (key >= visible) scores[i].x = -kInfinity;
-      if (key + 1 >= visible) scores[i].y = -kInfinity;
-      peak = fmaxf(peak, fmaxf(scores[i].x, scores[i].y));
     }
+    if (problem_.softcap > 0) {
+#pragma unroll
+      for (float& score : scores) score = tile::capped(problem_, score);
+    }
+    mask(scores, task_.row_begin + row, first_key);
+    float peak = peak_;
+#pragma unroll
+    for (const float score : scores) peak = fmaxf(peak, score);
     peak = tile::across_lanes<1, kSoftmaxLanes>(peak, tile::Larger{});
     const float origin = peak == -kInfinity ? 0.0F : peak;
     const float decay = ptx::exp2(peak_ - origin);
@@ -254,8 +274,8 @@ class Attention {
     rounded_sum_ *= decay;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float even = ptx::exp2(scores[i].x - origin + kWeightExponent);
-      const float odd = ptx::exp2(scores[i].y - origin + kWeightExponent);
+      const float even = ptx::exp2(scores[2 * i] - origin + kWeightExponent);
+      const float odd = ptx::exp2(scores[2 * i + 1] - origin + kWeightExponent);
       const uint32_t pair = tile::pack<kType>(even, odd);
       const float2 rounded = tile::unpack<kType>(pair);
       shared_.weights[row][pair_of(i)] = pair;
@@ -324,9 +344,14 @@ class Attention {
     const float rounded_sum = tile::across_lanes<1, kSoftmaxLanes>(rounded_sum_, add);
     const int own_row = thread() / kSoftmaxLanes;
     if (thread() % kSoftmaxLanes == 0 && task_.row_begin + own_row < task_.row_end) {
-      shared_.factors[own_row] = sum == 0.0F ? 0.0F : 1.0F / rounded_sum;
+      const float sink =
+          __fmul_rn(problem_.sink(task_.item, task_.kv_head, task_.row_begin + own_row), kLog2E);
+      const float peak = fmaxf(peak_, sink);
+      const float decay = peak == peak_ ? 1.0F : ptx::exp2(peak_ - peak);
+      const float weight = sink == -kInfinity ? 0.0F : ptx::exp2(sink - peak + kWeightExponent);
+      shared_.factors[own_row] = sum == 0.0F ? 0.0F : decay / (rounded_sum * decay + weight);
       float* lse = problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + own_row).lse;
-      if (lse != nullptr) *lse = (peak_ + (log2f(sum) - kWeightExponent)) * kLn2;
+      if (lse != nullptr) *lse = (peak + (log2f(sum * decay + weight) - kWeightExponent)) * kLn2;
     }
     __syncthreads();
     const float unit = cache_.values().global.of(task_.kv_head) * (has_block_scales() ? value_unit_ : 1.0F);
@@ -354,7 +379,7 @@ class Attention {
   SharedState<kShape>& shared_;
   std::byte* queries_;
   std::byte* tile_;
-  int key_end_;
+  KeyRange keys_;
 
   // The softmax of this thread's row. The sums are over its own keys.
   float peak_ = -kInfinity;

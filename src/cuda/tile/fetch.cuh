@@ -1,5 +1,5 @@
 // Brings rows of a paged cache into shared memory: by bulk copies where whole runs of them lie together,
-// and row by row, with zeros past the end, where they do not. So unused slots never reach a tensor core.
+// and row by row, with zeros for unused slots, where they do not. So those never reach a tensor core.
 #pragma once
 
 #include <cuda.h>
@@ -63,14 +63,14 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
 }
 
 // For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
-template <class Layout>
+template <class Layout, class ValueLayout = Layout>
 Source make_source(const CacheView& cache, int rows, bool read_once) {
   Source source{};
-  const int run = std::gcd(cache.page_size, rows);
-  if (run >= 8) {
+  const int run = cache.unpaged ? rows : std::gcd(cache.page_size, rows);
+  if (run >= 8 && cache.a.codes.data != nullptr) {
     source.box_tokens = run;
     source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
-    if (!cache.mla) source.maps[1] = tensor_map<Layout>(cache, cache.b.codes, run);
+    if (!cache.mla) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
   } else if (!Layout::kSwizzled) {
     source.box_tokens = 1;
   }
@@ -88,13 +88,16 @@ template <int kRows>
 class Fetch {
  public:
   __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
-      : source_(source), bulk_(source.box_tokens != 0 && first_key + kRows <= item.key_end) {
+      : source_(source) {
+    const KeyRange used{problem.first_used_key(item), item.key_end};
+    bulk_ = source.box_tokens != 0 && used.begin <= first_key && first_key + kRows <= used.end;
+    const int key_offset = problem.key_offset(item.request);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int key = first_key + row(i);
-      const auto [index, offset] = source.page_size.divide(key);
+      const auto [index, offset] = source.page_size.divide(key_offset + key);
       offsets_[i] = offset;
-      pages_[i] = row(i) < kRows && key < item.key_end ? problem.page_of(item.request, index) : kAbsent;
+      pages_[i] = row(i) < kRows && used.holds(key) ? problem.page_of(item.request, index) : kAbsent;
     }
   }
 

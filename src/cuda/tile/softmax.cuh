@@ -1,6 +1,8 @@
 // The online softmax's arithmetic, in base 2, apart from how rows lie across threads.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/ptx/warp.cuh"
 #include "cuda/tile/pairs.cuh"
 #include "schedule/problem.h"
@@ -30,6 +32,12 @@ __device__ __forceinline__ Factors factors_for(const Problem& problem, int kv_he
   const float value = kMla ? key : problem.cache.b.global.of(kv_head) * expansion_factor(kFormat);
   const float score = problem.scale * kLog2E;
   return kScalesLatent<kFormat, kMla> ? Factors{key, score, value} : Factors{1, score * key, value};
+}
+
+// Where the problem has a softcap. The score and the result are scaled, and in base 2. The error of the tanh
+// instruction, times a cap of 50, would show in the output.
+__device__ __forceinline__ float capped(const Problem& problem, float score) {
+  return tanhf(score * (kLn2 * problem.inverse_softcap)) * (kLog2E * problem.softcap);
 }
 
 // One query row. A key's weight is 2^(score - reference). The reference moves only when a weight would
@@ -76,11 +84,42 @@ struct SoftmaxRow {
     if constexpr (kRoundsCoarsely) exact_total = sum(exact_total);
   }
 
+  // After `reduce`, with Problem::sink. Returns the factor by which the output so far must shrink.
+  __device__ float add_sink(float logit) {
+    if (logit == -kInfinity) return 1;
+    const float score = __fmul_rn(logit, kLog2E);
+    const float raised = fmaxf(reference, score);
+    const float shrink = ptx::exp2(reference - raised);
+    reference = raised;
+    total = fmaf(total, shrink, weight(score));
+    exact_total = fmaf(exact_total, shrink, weight(score));
+    return shrink;
+  }
+
   [[nodiscard]] __device__ float normalizer() const { return total == 0 ? 0 : __fdividef(1, total); }
   [[nodiscard]] __device__ float lse() const {
     return (reference + __log2f(kRoundsCoarsely ? exact_total : total)) * kLn2;
   }
 };
+
+// Masks scores by the whole rule. `place(i)` gives the row and the key of score i. The loop is rolled, as a
+// main loop has no registers to spare for it.
+template <int kCount, class Place>
+__device__ __forceinline__ void mask_by_tree(float (&scores)[kCount], const Problem& problem,
+                                             const Item& item, Place place) {
+  using Bits = std::conditional_t<kCount <= 32, uint32_t, uint64_t>;
+  static_assert(kCount <= 64);
+  Bits seen = 0;
+#pragma unroll 1
+  for (int i = 0; i < kCount; ++i) {
+    const auto [row, key] = place(i);
+    seen |= Bits{problem.sees(item, row, key)} << i;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if ((seen >> i & 1) == 0) scores[i] = -kInfinity;
+  }
+}
 
 // Combines the lanes whose numbers differ only in bits from kLow up to, but not including, kHigh.
 template <int kLow, int kHigh, class T, class Combine>
