@@ -12,7 +12,7 @@ import torch
 
 import latens
 from latens import bench, cli
-from latens.bench import decode, recorded, timing
+from latens.bench import decode, prefill, recorded, timing
 
 ACCURACY = Path(__file__).parents[1] / "examples" / "accuracy.py"
 CPU = torch.device("cpu")
@@ -51,14 +51,40 @@ def test_names_describe_workloads():
     w = decode.parse("gqa-fp8-64x4096")
     assert (w.heads, w.kv_heads, w.key_dim, w.page_size) == (32, 8, 128, 16)
     assert sum(decode.parse("mla-bf16-h16-ragged").lengths) == 650_446
+    w = prefill.parse("prefill-h128-d192-1x8192")
+    assert (w.kv_heads, w.key_dim, w.value_dim, w.query_lens, w.paged) == (128, 192, 128, (8192,), False)
+    w = prefill.parse("mixed")
+    assert (w.query_lens, w.lengths) == ((2048, *[1] * 63), (8192, *[4096] * 63))
+    w = prefill.parse("shared-prefix")
+    assert (w.shared_pages * w.page_size, w.lengths) == (32768, (33024,) * 64)
+    assert prefill.parse("prefill-full-4x4096").flops == 4 * 4 * 4096**2 * 32 * 128
 
 
 def test_suites_and_globs_select_rows():
     gpu = torch.device("cuda")
-    assert list(bench.select([], CPU)) == ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096"]
+    assert list(bench.select([], CPU)) == ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
     assert len(bench.select(["decode", "gqa-*"], gpu)) == 22
     assert list(bench.select(["*-fp8-*"], gpu)) == ["mla-fp8-h16-32x32768", "gqa-fp8-64x4096"]
     assert all(decode.parse(name) for name in decode.rows(gpu))
+    assert list(bench.select(["prefill"], gpu)) == prefill.rows(gpu)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prefill-h8-d64-2x100",
+        "prefill-full-h2-d192-1x70",
+        "chunk-nvfp4-h4-kv2-d64-q70-2x130",
+        "mixed-h4-kv2-d64-q70-3x50",
+        "shared-prefix-h4-kv2-d64-3x70",
+    ],
+)
+@pytest.mark.usefixtures("command")
+def test_prefill_rows_check_themselves_and_their_peers(name, device):
+    row = prefill.measure(name, torch.device(device), peers=device == "cpu")
+    assert 0 < row.error < 0.01
+    assert not row.refusals
+    assert bool(row.peers) == (device == "cpu" and "shared" not in name)
 
 
 def test_bench_writes_json_and_plots_it_later(command, device):
@@ -96,6 +122,7 @@ def test_a_wrong_result_gets_no_time(command, monkeypatch):
     [
         (["[bold]decod"], "'[bold]decod'"),
         (["mla-bf16-q9-1x4"], "mla-bf16-q9-1x4"),
+        (["prefill-fp8-1x64"], "pages"),
         (["gqa-bf16-h7-1x64", "--device", "cpu"], "7"),
         (["--device", "tpu"], "tpu"),
         (["--device", "cuda:99"], "cuda:99"),

@@ -43,8 +43,8 @@ def _bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="A suite (decode), a glob over its rows ('mla-nvfp4-*'), or any row name, such as "
-            "mla-nvfp4-h24-q2-7x5000. By default, every suite.",
+            help="A suite (decode, prefill), a glob over its rows ('mla-nvfp4-*'), or any row name, such as "
+            "mla-nvfp4-h24-q2-7x5000 or prefill-d64-2x3000. By default, every suite.",
         ),
     ] = None,
     json_file: Annotated[

@@ -20,6 +20,14 @@ _TIMES: dict[str, dict[str, float]] = {
     "gqa-bf16-64x4096": {"cuDNN": 353, "FA3": 362},
     "gqa-bf16-256x1024": {"cuDNN": 355, "FA3": 376},
     "plan-128x4096": {"FlashMLA": 37},
+    "prefill-16x1024": {"cuDNN": 287, "FA3": 260},
+    "prefill-4x4096": {"cuDNN": 902, "FA3": 776},
+    "prefill-full-4x4096": {"cuDNN": 1593, "FA3": 1498},
+    "prefill-1x16384": {"cuDNN": 3309, "FA3": 2839},
+    "prefill-h128-d192-1x8192": {"cuDNN": 4345, "FA3": 3557},
+    "chunk-bf16": {"FA3": 380},
+    "mixed": {"FA3": 722},
+    "shared-prefix": {"FA3": 1810},
 }
 
 

@@ -1,5 +1,6 @@
 """An attention workload: its name, its data, and the check of a result."""
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ from latens.bench.suite import WrongResultError
 LATENT_DIM = 512
 ROPE_DIM = 64
 
+_SAMPLED_TOKENS = 48  # of a request, for the check
+
+# Parts of a row's name, for every suite.
 _N = r"[1-9]\d{0,6}"
-_NAME = re.compile(
-    r"(?P<kind>mla|gqa)-(?P<format>bf16|fp16|fp32|fp8|fp8_block|nvfp4)"
-    rf"(-h(?P<h>{_N}))?(-kv(?P<kv>{_N}))?(-d(?P<d>{_N}))?(-q(?P<q>{_N}))?(-p(?P<p>{_N}))?"
-    rf"-((?P<batch>{_N})x(?P<length>{_N})|ragged)"
-)
+FORMAT = "(?P<format>bf16|fp16|fp32|fp8|fp8_block|nvfp4)"
+SIZES = "".join(f"(-{size}(?P<{size}>{_N}))?" for size in ("h", "kv", "d", "q", "p"))
+BATCH = f"(?P<batch>{_N})x(?P<length>{_N})"
+_NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{SIZES}-({BATCH}|ragged)")
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,12 @@ class Workload:
     kv_heads: int
     key_dim: int
     value_dim: int
-    queries: int  # of each request
     page_size: int
+    query_lens: tuple[int, ...]
     lengths: tuple[int, ...]
+    causal: bool = True
+    paged: bool = True
+    shared_pages: int = 0  # with which every page table begins
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
@@ -58,10 +64,15 @@ class Workload:
             kv_heads=int(match["kv"] or (1 if mla else 8)),
             key_dim=LATENT_DIM + ROPE_DIM if mla else dim,
             value_dim=LATENT_DIM if mla else dim,
-            queries=queries,
             page_size=int(match["p"] or (64 if mla else 16)),
+            query_lens=(queries,) * len(lengths),
             lengths=tuple(lengths),
         )
+
+    @property
+    def queries(self) -> int:
+        """The most that a request has."""
+        return max(self.query_lens)
 
     @property
     def scale(self) -> float:
@@ -69,13 +80,16 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        hidden = len(self.lengths) * math.comb(self.queries, 2)
-        pairs = self.queries * sum(self.lengths) - hidden
+        requests = zip(self.query_lens, self.lengths, strict=True)
+        pairs = sum(n * length - self.causal * math.comb(n, 2) for n, length in requests)
         return 2 * pairs * self.heads * (self.key_dim + self.value_dim)
 
 
 class Inputs:
-    """Gaussian data on shuffled pages. The caches are copies of each other, to rotate over."""
+    """Gaussian data on shuffled pages. The caches are copies of each other, to rotate over.
+
+    `k` and `v` are packed by request, and hold shared pages once.
+    """
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload = w = workload
@@ -87,22 +101,30 @@ class Inputs:
             return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
         self.kv_lens = torch.tensor(w.lengths, dtype=torch.int32, device=device)
-        self.page_counts = (self.kv_lens + w.page_size - 1) // w.page_size
-        self.pages = torch.randperm(
-            int(self.page_counts.sum()), generator=generator, dtype=torch.int32, device=device
+        self.query_starts, self.kv_starts = (
+            torch.tensor([0, *itertools.accumulate(lens)], dtype=torch.int32, device=device)
+            for lens in (w.query_lens, w.lengths)
         )
-        used = torch.arange(int(self.page_counts.max()), device=device) < self.page_counts[:, None]
-        self.page_table = torch.zeros_like(used, dtype=torch.int32).masked_scatter(used, self.pages)
+        self.page_counts = (self.kv_lens + w.page_size - 1) // w.page_size
+        own = torch.arange(int(self.page_counts.max()), device=device) < self.page_counts[:, None]
+        own[1:, : w.shared_pages] = False
+        self.pages = torch.randperm(int(own.sum()), generator=generator, dtype=torch.int32, device=device)
+        self.page_table = torch.zeros_like(own, dtype=torch.int32).masked_scatter(own, self.pages)
+        self.page_table[1:, : w.shared_pages] = self.page_table[0, : w.shared_pages]
         offsets = torch.arange(w.page_size, device=device)
-        slots = (self.page_table[..., None].long() * w.page_size + offsets).flatten(1)
-        self.slots = slots[torch.arange(slots.shape[1], device=device) < self.kv_lens[:, None]]
+        self._slot_table = (self.page_table[..., None].long() * w.page_size + offsets).flatten(1)
+        used = torch.arange(self._slot_table.shape[1], device=device) < self.kv_lens[:, None]
+        self.slots = self._slot_table[used & own.repeat_interleave(w.page_size, 1)]
 
-        self.q = gaussian(len(w.lengths) * w.queries, w.heads, w.key_dim)
+        self.q = gaussian(sum(w.query_lens), w.heads, w.key_dim)
         self.k = gaussian(len(self.slots), w.kv_heads, w.key_dim)
-        self.v = self.k[..., : w.value_dim] if w.mla else gaussian(*self.k.shape)
-        self.caches = [self._filled_cache()]
-        self.cache_bytes: int = len(self.slots) * self.caches[0].bytes_per_token
-        self.caches += [self._filled_cache() for _ in range(1, timing.copies_for(self.cache_bytes))]
+        self.v = self.k[..., : w.value_dim] if w.mla else gaussian(*self.k.shape[:2], w.value_dim)
+        self.caches = [self._filled_cache()] if w.paged else []
+        self.cache_bytes: int = (
+            len(self.slots) * self.caches[0].bytes_per_token if w.paged else self.k.nbytes + self.v.nbytes
+        )
+        self.copies = timing.copies_for(self.cache_bytes)
+        self.caches += [self._filled_cache() for _ in range(1, self.copies) if w.paged]
 
     def _filled_cache(self) -> latens.MLACache | latens.KVCache:
         w, pages = self.workload, len(self.pages)
@@ -110,34 +132,39 @@ class Inputs:
             latents = latens.MLACache(pages, w.page_size, format=w.format, device=self.device)
             latents.append(self.v[:, 0], self.k[:, 0, w.value_dim :], self.slots)
             return latents
-        cache = latens.KVCache(pages, w.page_size, w.kv_heads, w.key_dim, format=w.format, device=self.device)
+        cache = latens.KVCache(
+            pages, w.page_size, w.kv_heads, w.key_dim, v_dim=w.value_dim, format=w.format, device=self.device
+        )
         cache.append(self.k, self.v, self.slots)
         return cache
 
     def check(self, out: torch.Tensor, tolerance: float) -> float:
-        """The worst relative error of the first, longest and last requests, against float64."""
+        """The worst relative error against float64, on samples of the first, longest and last requests."""
         w = self.workload
         if not out.isfinite().all():
             raise WrongResultError("the output is not finite")
-        out = out.reshape(len(w.lengths), w.queries, w.kv_heads, -1, w.value_dim)
+        out = out.reshape(-1, w.heads * w.value_dim)
         worst = 0.0
         for request in {0, w.lengths.index(max(w.lengths)), len(w.lengths) - 1}:
-            expected = self._reference(request)
-            worst = max(worst, float((out[request] - expected).norm() / expected.norm()))
+            n = w.query_lens[request]
+            tokens = torch.linspace(0, n - 1, min(n, _SAMPLED_TOKENS), device=self.device).round().long()
+            rows = self.query_starts[request] + tokens
+            expected = self._reference(request, self.q[rows], w.lengths[request] - n + tokens).flatten(1)
+            worst = max(worst, float(((out[rows] - expected).norm(dim=1) / expected.norm(dim=1)).max()))
         if worst > tolerance:
             raise WrongResultError(f"the relative error is {worst:.1e}, over {tolerance:.0e}")
         return worst
 
-    def _reference(self, request: int) -> torch.Tensor:
-        w = self.workload
-        a, b = self.caches[0].read(torch.split(self.slots, list(w.lengths))[request])
-        k, v = (torch.cat([a, b], 1)[:, None], a[:, None]) if w.mla else (a, b)
-        q = self.q.view(len(w.lengths), w.queries, w.kv_heads, -1, w.key_dim)[request]
+    def _reference(self, request: int, q: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        w, length = self.workload, self.workload.lengths[request]
+        if w.paged:
+            a, b = self.caches[0].read(self._slot_table[request, :length])
+            k, v = (torch.cat([a, b], 1)[:, None], a[:, None]) if w.mla else (a, b)
+        else:
+            k, v = (rows.narrow(0, sum(w.lengths[:request]), length) for rows in (self.k, self.v))
+        q = torch.unflatten(q, 1, (w.kv_heads, -1))
         scores = torch.einsum("thgd,nhd->thgn", q.double(), k.double()) * w.scale
-        scores[..., -w.queries :] += self.causal_mask()[:, None, None]
+        if w.causal:
+            later = torch.arange(length, device=self.device) > positions[:, None]
+            scores.masked_fill_(later[:, None, None], -math.inf)
         return torch.einsum("thgn,nhd->thgd", scores.softmax(-1), v.double())
-
-    def causal_mask(self) -> torch.Tensor:
-        """What to add to the scores of a request's queries against their own keys."""
-        queries = self.workload.queries
-        return self.q.new_full((queries, queries), -math.inf).triu(1)
