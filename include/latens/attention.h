@@ -18,9 +18,12 @@ enum class Backend : std::uint8_t { kAuto, kCpu, kPortable, kSm90, kSm100 };
 
 // What changes once a step. All int32.
 struct Batch {
-  Tensor page_table;      // [B, max_pages]
-  Tensor kv_lens;         // [B], counting the new tokens
+  Tensor page_table{};    // [B, max_pages]
+  Tensor kv_lens{};       // [B], counting the new tokens
   Tensor query_starts{};  // [B + 1]; without it each request has T / B tokens
+  // [B + 1], in place of the first two, for `attention` without pages. The cache is then a KVCache whose `k`
+  // and `v` are [tokens, kv_heads, dim], in BF16, FP16 or FP32.
+  Tensor kv_starts{};
 };
 
 // What changes once a layer.
@@ -28,9 +31,19 @@ struct Operands {
   Tensor q;         // [T, H, D], or its latent part where `q_rope` is given
   Tensor q_rope{};  // [T, H, rope_dim]
   Cache cache;
-  std::optional<float> scale{};  // needed to run: no default suits both MLA and per-head attention
-  Tensor out{};                  // [T, H, value dim], of q's type or float32
-  Tensor lse{};                  // float32 [T, H]; may be left out
+  std::optional<float> scale{};    // needed to run: no default suits both MLA and per-head attention
+  Tensor out{};                    // [T, H, value dim], of q's type or float32
+  Tensor lse{};                    // float32 [T, H]; may be left out
+  std::optional<float> softcap{};  // maps a scaled score s to softcap * tanh(s / softcap)
+  Tensor sinks{};                  // float32 [H]: one more logit for each head, whose value is zero
+  Tensor tree_mask{};              // bool [T, n]: which of its request's new tokens a token sees
+};
+
+// The cache holds only the positions t with (t / interleave) % world == rank, packed in order.
+struct Shard {
+  int rank = 0;
+  int world = 1;
+  int interleave = 1;
 };
 
 struct PlanOptions {
@@ -39,6 +52,8 @@ struct PlanOptions {
   std::vector<int> splits{};  // none: automatic; one: for all requests; else one per request
   bool invariant = false;
   Backend backend = Backend::kAuto;
+  std::optional<int> window{};  // how many keys a query sees, up to its own; needs `causal`
+  Shard shard{};
 };
 
 // Memory on the cache's device, aligned to 16 bytes. It may hold anything at first.

@@ -96,18 +96,44 @@ Batch Arguments::batch(nb::handle page_table, nb::handle kv_lens, nb::handle que
           optional_tensor("query_starts", query_starts)};
 }
 
-Operands Arguments::operands(nb::handle q, nb::handle cache, nb::handle scale, nb::handle out,
-                             nb::handle lse) const {
-  return {tensor("q", q),    {}, this->cache(cache), number("scale", scale), tensor("out", out),
-          tensor("lse", lse)};
+Cache Arguments::unpaged(nb::handle k, nb::handle v) const {
+  const Tensor keys = tensor("k", k);
+  const auto* type = std::ranges::find(kFloatTypes, keys.dtype);
+  if (type == kFloatTypes.end()) {
+    checks_.fail(Error::Kind::kType, "k must be bfloat16, float16 or float32, got ", keys.dtype);
+  }
+  constexpr std::array kFormats{Format::kBF16, Format::kFP16, Format::kFP32};
+  return KVCache{keys, tensor("v", v), kFormats.at(type - kFloatTypes.begin())};
 }
 
-PlanOptions Arguments::options(const Batch& batch, nb::handle causal, nb::handle splits, nb::handle invariant,
-                               nb::handle backend) const {
+Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& call) const {
+  Operands operands{tensor("q", q),        {}, cache, number("scale", call[0]), tensor("out", call[4]),
+                    tensor("lse", call[5])};
+  if (!call[1].is_none()) operands.softcap = number("softcap", call[1]);
+  operands.sinks = optional_tensor("sinks", call[2]);
+  operands.tree_mask = optional_tensor("tree_mask", call[3]);
+  return operands;
+}
+
+Shard Arguments::shard(nb::handle object) const {
+  if (object.is_none()) return {};
+  if (!nb::isinstance<nb::tuple>(object) && !nb::isinstance<nb::list>(object)) {
+    refuse_type("shard", "a tuple (rank, world, interleave)", object);
+  }
+  checks_.require(nb::len(object) == 3, "shard must have 3 entries (rank, world, interleave), got ",
+                  nb::len(object));
+  return {integer("shard's rank", object[0]), integer("shard's world", object[1]),
+          integer("shard's interleave", object[2])};
+}
+
+PlanOptions Arguments::options(int64_t requests, const nb::tuple& plan) const {
   PlanOptions options;
-  options.causal = flag("causal", causal);
-  options.invariant = flag("invariant", invariant);
-  options.backend = choice<Backend>("backend", backend);
+  options.causal = flag("causal", plan[0]);
+  if (!plan[1].is_none()) options.window = integer("window", plan[1]);
+  options.shard = shard(plan[2]);
+  const nb::handle splits = plan[3];
+  options.invariant = flag("invariant", plan[4]);
+  options.backend = choice<Backend>("backend", plan[5]);
   if (splits.is_none()) return options;
   if (is_tensor(splits)) refuse_type("splits", "an int or a host sequence of them", splits);
   if (PySequence_Check(splits.ptr()) == 0) {
@@ -117,7 +143,6 @@ PlanOptions Arguments::options(const Batch& batch, nb::handle causal, nb::handle
   for (const nb::handle count : splits)
     options.splits.push_back(integer({"splits", std::ssize(options.splits)}, count));
   // C++ would take a sequence of one for all requests, and an empty one as automatic.
-  const int64_t requests = batch.page_table.shape[0];
   checks_.require(std::ssize(options.splits) == requests, "splits must have one entry for each of the ",
                   requests, " requests, got ", options.splits.size());
   return options;

@@ -28,16 +28,18 @@ class Arguments {
   // Reads the cache's attributes anew for each call, so that no pointer outlives a tensor's storage.
   [[nodiscard]] Cache cache(nb::handle object) const;
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
-  [[nodiscard]] Operands operands(nb::handle q, nb::handle cache, nb::handle scale, nb::handle out,
-                                  nb::handle lse) const;
-  [[nodiscard]] PlanOptions options(const Batch& batch, nb::handle causal, nb::handle splits,
-                                    nb::handle invariant, nb::handle backend) const;
+  [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
+  // `call` is (scale, softcap, sinks, tree_mask, out, lse).
+  [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
+  // `plan` is (causal, window, shard, splits, invariant, backend).
+  [[nodiscard]] PlanOptions options(int64_t requests, const nb::tuple& plan) const;
 
  private:
   [[noreturn]] void refuse_type(Name name, const char* expected, nb::handle object) const;
   [[nodiscard]] std::size_t index_among(Name name, nb::handle object,
                                         std::span<const std::string_view> names) const;
   [[nodiscard]] Scale scale(Name name, nb::handle object) const;
+  [[nodiscard]] Shard shard(nb::handle object) const;
 
   Checks checks_;
 };

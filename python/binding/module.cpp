@@ -61,12 +61,7 @@ void read_rows(Any object, Any slots, Any a, Any b) {
   submit(where.device, [&](Stream stream) { read(cache, where, first, second, stream); });
 }
 
-void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any scale, Any causal,
-            Any splits, Any invariant, Any backend, Any out, Any lse) {
-  const Arguments arguments("attention");
-  const Operands operands = arguments.operands(q, cache, scale, out, lse);
-  const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
-  const PlanOptions options = arguments.options(batch, causal, splits, invariant, backend);
+void run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
   Schedule schedule(Schedule::Use::kOnce, operands, batch, options);
   // torch's allocator hands these bytes out again only to later work on this stream.
@@ -74,6 +69,23 @@ void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any
   const Workspace workspace = workspace_in(bytes);
   const nb::gil_scoped_release release;
   schedule.run_once(operands, batch, workspace, stream);
+}
+
+void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::tuple& plan,
+            const nb::tuple& call) {
+  const Arguments arguments("attention");
+  const Operands operands = arguments.operands(q, arguments.cache(cache), call);
+  const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
+  run_once(q, operands, batch, arguments.options(batch.page_table.shape[0], plan));
+}
+
+void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const nb::tuple& plan,
+                   const nb::tuple& call) {
+  const Arguments arguments("varlen_attention");
+  const Operands operands = arguments.operands(q, arguments.unpaged(k, v), call);
+  const Batch batch{.query_starts = arguments.tensor("query_starts", query_starts),
+                    .kv_starts = arguments.tensor("kv_starts", kv_starts)};
+  run_once(q, operands, batch, arguments.options(batch.query_starts.shape[0] - 1, plan));
 }
 
 void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse) {
@@ -92,12 +104,12 @@ struct OwningPlan {
   nb::object workspace;
 };
 
-OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any causal,
-                     Any max_query_len, Any splits, Any invariant, Any backend) {
+OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any max_query_len,
+                     const nb::tuple& settings) {
   const Arguments arguments("plan");
   const Operands operands{.q = arguments.tensor("q", q), .cache = arguments.cache(cache)};
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
-  PlanOptions options = arguments.options(batch, causal, splits, invariant, backend);
+  PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
   Stream stream = follow_torch(operands.q.device);
   Plan plan(operands, batch, options);
@@ -111,8 +123,9 @@ void update_plan(OwningPlan& self, Any page_table, Any kv_lens, Any query_starts
   submit(batch.page_table.device, [&](Stream stream) { self.plan.update(batch, stream); });
 }
 
-void run_plan(const OwningPlan& self, Any q, Any cache, Any scale, Any out, Any lse) {
-  const Operands operands = Arguments("plan").operands(q, cache, scale, out, lse);
+void run_plan(const OwningPlan& self, Any q, Any cache, const nb::tuple& call) {
+  const Arguments arguments("plan");
+  const Operands operands = arguments.operands(q, arguments.cache(cache), call);
   submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream); });
 }
 
@@ -158,6 +171,7 @@ NB_MODULE(_core, module) {
   define(module, "append", append_rows);
   define(module, "read", read_rows);
   define(module, "attention", attend);
+  define(module, "varlen_attention", attend_varlen);
   define(module, "merge", merge_parts);
 
   nb::class_<OwningPlan>(module, "Plan")

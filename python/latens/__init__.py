@@ -2,9 +2,9 @@
 
 import torch as _torch  # noqa: F401  (first, so that the extension shares torch's OpenMP runtime)
 
-from latens._attention import Plan, attention, merge, plan
+from latens._attention import Plan, attention, merge, plan, varlen_attention
 from latens._cache import KVCache, MLACache
 from latens._core import version as _version
 
 __version__ = _version
-__all__ = ["KVCache", "MLACache", "Plan", "attention", "merge", "plan"]
+__all__ = ["KVCache", "MLACache", "Plan", "attention", "merge", "plan", "varlen_attention"]

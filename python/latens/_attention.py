@@ -10,10 +10,16 @@ from latens._cache import KVCache, MLACache
 from latens._checks import require_dtype, require_tensor
 
 
+def _v_dim(operation: str, cache: MLACache | KVCache) -> int:
+    if not isinstance(cache, (MLACache, KVCache)):
+        raise TypeError(f"{operation}: cache must be an MLACache or a KVCache, got {type(cache).__name__}")
+    return cache.v_dim
+
+
 def _results(
     operation: str,
     q: Tensor,
-    cache: MLACache | KVCache,
+    v_dim: int,
     out: Tensor | None,
     lse: Tensor | None,
     out_dtype: torch.dtype | None,
@@ -25,11 +31,7 @@ def _results(
         allowed = [out.dtype] if isinstance(out, Tensor) else [q.dtype, torch.float32]
         require_dtype(operation, out_dtype, *allowed)
     if out is None:
-        if not isinstance(cache, (MLACache, KVCache)):
-            raise TypeError(
-                f"{operation}: cache must be an MLACache or a KVCache, got {type(cache).__name__}"
-            )
-        out = q.new_empty((*q.shape[:2], cache.v_dim), dtype=out_dtype)
+        out = q.new_empty((*q.shape[:2], v_dim), dtype=out_dtype)
     if lse is None:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return out, lse
@@ -44,6 +46,11 @@ def attention(
     *,
     scale: float,
     causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    shard: tuple[int, int, int] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
@@ -56,10 +63,41 @@ def attention(
     already appended. `query_starts` is int32 [B + 1]; without it each request has T / B tokens.
     `lse` is float32 [T, H], in natural log. docs/api.md describes the options.
     """
-    out, lse = _results("attention", q, cache, out, None, out_dtype)
-    _core.attention(
-        q, cache, page_table, kv_lens, query_starts, scale, causal, splits, invariant, backend, out, lse
-    )
+    out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
+    options = (causal, window, shard, splits, invariant, backend)
+    call = (scale, softcap, sinks, tree_mask, out, lse)
+    _core.attention(q, cache, page_table, kv_lens, query_starts, options, call)
+    return out, lse
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    kv_starts: Tensor,
+    *,
+    scale: float,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    splits: int | Sequence[int] | None = None,
+    invariant: bool = False,
+    backend: str = "auto",
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`attention` with no cache: `k` and `v` are packed too, [tokens, kv_heads, dim]. Returns (out, lse).
+
+    `query_starts` and `kv_starts` are int32 [B + 1]. A request's queries are its last tokens.
+    """
+    require_tensor("varlen_attention", "v", v)
+    out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
+    options = (causal, window, None, splits, invariant, backend)
+    call = (scale, softcap, sinks, tree_mask, out, lse)
+    _core.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
 
@@ -84,13 +122,16 @@ class Plan:
         cache: MLACache | KVCache,
         *,
         scale: float,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        tree_mask: Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
-        out, lse = _results("plan", q, cache, out, lse, out_dtype)
-        _core.run(self._core, q, cache, scale, out, lse)
+        out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
+        _core.run(self._core, q, cache, (scale, softcap, sinks, tree_mask, out, lse))
         return out, lse
 
 
@@ -102,17 +143,16 @@ def plan(
     query_starts: Tensor | None = None,
     *,
     causal: bool = True,
+    window: int | None = None,
+    shard: tuple[int, int, int] | None = None,
     max_query_len: int | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
 ) -> Plan:
     """Chooses kernels, allocates their scratch and plans the first step. These shapes become capacities."""
-    return Plan(
-        _core.plan(
-            q, cache, page_table, kv_lens, query_starts, causal, max_query_len, splits, invariant, backend
-        )
-    )
+    options = (causal, window, shard, splits, invariant, backend)
+    return Plan(_core.plan(q, cache, page_table, kv_lens, query_starts, max_query_len, options))
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

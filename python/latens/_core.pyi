@@ -1,3 +1,5 @@
+from typing import TypeAlias
+
 from torch import Tensor
 
 # An argument typed `object` is checked by the extension, whose errors name it.
@@ -5,6 +7,10 @@ from torch import Tensor
 version: str
 commit: str
 architectures: list[int]
+
+# (causal, window, shard, splits, invariant, backend) and (scale, softcap, sinks, tree_mask, out, lse)
+_PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
+_CallOptions: TypeAlias = tuple[object, object, object, object, object, object]
 
 class Plan:
     @property
@@ -24,13 +30,18 @@ def attention(
     page_table: object,
     kv_lens: object,
     query_starts: object,
-    scale: object,
-    causal: object,
-    splits: object,
-    invariant: object,
-    backend: object,
-    out: object,
-    lse: object,
+    plan: _PlanOptions,
+    call: _CallOptions,
+    /,
+) -> None: ...
+def varlen_attention(
+    q: object,
+    k: object,
+    v: object,
+    query_starts: object,
+    kv_starts: object,
+    plan: _PlanOptions,
+    call: _CallOptions,
     /,
 ) -> None: ...
 def merge(outs: tuple[object, ...], lses: tuple[object, ...], out: Tensor, lse: Tensor, /) -> None: ...
@@ -40,12 +51,9 @@ def plan(
     page_table: object,
     kv_lens: object,
     query_starts: object,
-    causal: object,
     max_query_len: object,
-    splits: object,
-    invariant: object,
-    backend: object,
+    plan: _PlanOptions,
     /,
 ) -> Plan: ...
 def update(plan: Plan, page_table: object, kv_lens: object, query_starts: object, /) -> None: ...
-def run(plan: Plan, q: object, cache: object, scale: object, out: object, lse: object, /) -> None: ...
+def run(plan: Plan, q: object, cache: object, call: _CallOptions, /) -> None: ...

@@ -28,11 +28,68 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
                  limits::kCount, " rows (T * H), got ", q.shape[0], " * ", heads);
 }
 
+void add_score_options(const Checks& checks, const Operands& operands, Problem& problem) {
+  if (operands.softcap) {
+    problem.softcap = *operands.softcap;
+    checks.require(problem.softcap >= 1e-30F && problem.softcap <= 1e30F,
+                   "softcap must be positive, from 1e-30 to 1e30, got ", problem.softcap);
+    problem.inverse_softcap = 1 / problem.softcap;
+  }
+  if (operands.sinks) {
+    checks.input("sinks", operands.sinks, kFloat32Only, {operands.q.shape[1]});
+    problem.sinks = static_cast<const float*>(operands.sinks.data);
+  }
+  if (const Tensor& tree = operands.tree_mask) {
+    checks.input("tree_mask", tree, std::array{DType::kBool}, {problem.tokens, "n"});
+    checks.range("n of tree_mask", tree.shape[1], std::min(problem.tokens, 1), kMaxTreeTokens);
+    problem.tree = {static_cast<const uint8_t*>(tree.data), byte_stride(tree, 0),
+                    static_cast<int>(tree.shape[1])};
+  }
+}
+
+// Returns each request's count.
+std::vector<int> check_starts(const Checks& checks, const char* name, const HostIndices& starts, int requests,
+                              int total) {
+  checks.require(starts.at(0) == 0, name, "[0] must be 0, got ", starts.at(0));
+  std::vector<int> counts(requests);
+  for (int request = 0; request < requests; ++request) {
+    checks.range({name, request + 1}, starts.at(request + 1), starts.at(request), total);
+    counts[request] = static_cast<int>(starts.at(request + 1) - starts.at(request));
+  }
+  return counts;
+}
+
+// Returns how many of the cache's pages the entries in use reach.
+int check_pages(const Checks& checks, const Target& target, const Batch& batch, const Step& step,
+                const CacheView& cache, std::span<const int> query_lens) {
+  const HostIndices lengths = target.on_host(batch.kv_lens);
+  const HostIndices table = target.on_host(batch.page_table);
+  const Mask& mask = step.mask;
+  const bool holds_any_length = mask.keys_before(kMaxPositions) <= step.max_keys;
+  const int longest = holds_any_length ? kMaxPositions : mask.position_of(step.max_keys);
+  int pages = 0;
+  for (int request = 0; request < step.requests; ++request) {
+    const auto length = static_cast<int>(lengths.at(request));
+    checks.require(length >= 0 && length <= longest, "kv_lens[", request, "] must be from 0 to ", longest,
+                   ", the keys that page_table can hold, got ", length);
+    const KeyRange used{mask.begin(length - query_lens[request]), mask.keys_before(length)};
+    if (used.begin >= used.end) continue;
+    for (int index = used.begin / cache.page_size; index <= (used.end - 1) / cache.page_size; ++index) {
+      const int64_t page = table.at(index, request);
+      checks.require(page >= 0 && page < cache.num_pages, "page_table[", request, ", ", index,
+                     "] must be from 0 to ", cache.num_pages - 1, ", got ", page);
+      pages = std::max(pages, static_cast<int>(page) + 1);
+    }
+  }
+  return pages;
+}
+
 }  // namespace
 
-Problem problem_of(const Checks& checks, const Operands& operands) {
+Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged) {
   Problem problem;
-  const CacheView& cache = problem.cache = view_of(checks, operands.cache);
+  const CacheView& cache = problem.cache =
+      unpaged ? unpaged_view_of(checks, operands.cache) : view_of(checks, operands.cache);
   checks.require(cache.values().dim > 0, "cache must hold values, got one of keys alone");
   check_queries(checks, operands, cache);
   const Tensor& q = operands.q;
@@ -48,6 +105,7 @@ Problem problem_of(const Checks& checks, const Operands& operands) {
 
   problem.scale = operands.scale.value_or(1.0F);
   checks.require(std::isfinite(problem.scale), "scale must be finite, got ", problem.scale);
+  add_score_options(checks, operands, problem);
 
   problem.out.dtype = q.dtype;
   if (operands.out) {
@@ -61,13 +119,35 @@ Problem problem_of(const Checks& checks, const Operands& operands) {
   return problem;
 }
 
-void check_shapes(const Checks& checks, const Batch& batch) {
+int check_shapes(const Checks& checks, const Batch& batch) {
+  if (batch.kv_starts) {
+    checks.require(!batch.page_table && !batch.kv_lens,
+                   "page_table and kv_lens must be left out with kv_starts, got a tensor");
+    checks.input("query_starts", batch.query_starts, kInt32Only, {"B + 1"});
+    const int64_t entries = batch.query_starts.shape[0];
+    checks.range("B + 1 of query_starts", entries, 1, limits::kCount);
+    checks.input("kv_starts", batch.kv_starts, kInt32Only, {entries});
+    return static_cast<int>(entries - 1);
+  }
   checks.input("page_table", batch.page_table, kInt32Only, {"B", "max_pages"});
   const int64_t requests = batch.page_table.shape[0];
   checks.range("B of page_table", requests, 0, limits::kCount);
   checks.range("max_pages of page_table", batch.page_table.shape[1], 0, limits::kCount);
   checks.input("kv_lens", batch.kv_lens, kInt32Only, {requests});
   if (batch.query_starts) checks.input("query_starts", batch.query_starts, kInt32Only, {requests + 1});
+  return static_cast<int>(requests);
+}
+
+Mask mask_of(const Checks& checks, const PlanOptions& options) {
+  const int window = options.window.value_or(kMaxPositions);
+  checks.require(window >= 1, "window must be at least 1, got ", window);
+  checks.require(options.causal || !options.window, "window needs causal to be true, got false");
+  const auto [rank, world, interleave] = options.shard;
+  checks.range("shard's world", world, 1, limits::kCount);
+  checks.range("shard's rank", rank, 0, world - 1);
+  checks.range("shard's interleave", interleave, 1, limits::kCount / world);
+  return {options.causal, std::min(window, kMaxPositions), Divisor(world * interleave), Divisor(interleave),
+          rank * interleave};
 }
 
 void check_options(const Checks& checks, const PlanOptions& options, int requests) {
@@ -82,33 +162,23 @@ void check_options(const Checks& checks, const PlanOptions& options, int request
 
 Extent check_indices(const Checks& checks, const Target& target, const Batch& batch, const Step& step,
                      const CacheView& cache, int max_query_len) {
-  Extent extent{step.requests * step.tokens_per_request, 0};
-  if (batch.query_starts) {
-    const HostIndices starts = target.on_host(batch.query_starts);
-    checks.require(starts.at(0) == 0, "query_starts[0] must be 0, got ", starts.at(0));
-    for (int request = 0; request < step.requests; ++request) {
-      checks.range({"query_starts", request + 1}, starts.at(request + 1), starts.at(request), step.tokens);
-      const int64_t tokens = starts.at(request + 1) - starts.at(request);
-      checks.require(tokens <= max_query_len,
-                     "query_starts must give a request at most max_query_len = ", max_query_len,
-                     " tokens, got ", tokens, " for request ", request);
-    }
-    extent.tokens = static_cast<int>(starts.at(step.requests));
-  }
-
-  const HostIndices lengths = target.on_host(batch.kv_lens);
-  const HostIndices table = target.on_host(batch.page_table);
+  const std::vector<int> query_lens =
+      batch.query_starts ? check_starts(checks, "query_starts", target.on_host(batch.query_starts),
+                                        step.requests, step.tokens)
+                         : std::vector(step.requests, step.tokens_per_request);
+  Extent extent;
   for (int request = 0; request < step.requests; ++request) {
-    const int64_t keys = lengths.at(request);
-    checks.require(keys >= 0 && keys <= step.max_keys, "kv_lens[", request, "] must be from 0 to ",
-                   step.max_keys, ", the keys that page_table can hold, got ", keys);
-    const auto pages = ceil_div<int64_t>(keys, cache.page_size);
-    for (int64_t index = 0; index < pages; ++index) {
-      const int64_t page = table.at(index, request);
-      checks.require(page >= 0 && page < cache.num_pages, "page_table[", request, ", ", index,
-                     "] must be from 0 to ", cache.num_pages - 1, ", got ", page);
-      extent.pages = std::max(extent.pages, static_cast<int>(page) + 1);
-    }
+    const int tokens = query_lens[request];
+    checks.require(tokens <= max_query_len,
+                   "query_starts must give a request at most max_query_len = ", max_query_len,
+                   " tokens, got ", tokens, " for request ", request);
+    extent.tokens += tokens;
+    extent.longest = std::max(extent.longest, tokens);
+  }
+  if (batch.kv_starts) {
+    check_starts(checks, "kv_starts", target.on_host(batch.kv_starts), step.requests, step.max_keys);
+  } else {
+    extent.pages = check_pages(checks, target, batch, step, cache, query_lens);
   }
   return extent;
 }

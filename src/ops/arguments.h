@@ -7,10 +7,13 @@
 
 namespace latens {
 
-// Checks whatever is given. The page table is left unset.
-Problem problem_of(const Checks& checks, const Operands& operands);
+// Checks whatever is given. What belongs to the plan, such as the page table and the mask, is left unset.
+Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged = false);
 
-void check_shapes(const Checks& checks, const Batch& batch);
+// Returns the number of requests.
+int check_shapes(const Checks& checks, const Batch& batch);
+
+Mask mask_of(const Checks& checks, const PlanOptions& options);
 
 void check_options(const Checks& checks, const PlanOptions& options, int requests);
 
@@ -18,6 +21,7 @@ void check_options(const Checks& checks, const PlanOptions& options, int request
 struct Extent {
   int tokens = 0;
   int pages = 0;
+  int longest = 0;  // the most tokens of one request
 };
 
 // Checks a step's lengths and the page-table entries that they reach, against `step`'s capacities.

@@ -151,14 +151,37 @@ DTypes storage_types(Format format) {
   return is_quantized(format) ? DTypes(kBytes) : DTypes(kFloatTypes).subspan(static_cast<int>(format), 1);
 }
 
-Checks checks_for(const char* operation, const Cache& cache) {
+Checks checks_for(const char* operation, const Cache& cache, const char* anchor) {
   const auto* mla = std::get_if<MLACache>(&cache);
-  return Checks(operation, "the cache",
-                mla != nullptr ? mla->data.device : std::get<KVCache>(cache).k.device);
+  return Checks(operation, anchor, mla != nullptr ? mla->data.device : std::get<KVCache>(cache).k.device);
 }
 
 CacheView view_of(const Checks& checks, const Cache& cache) {
   return std::visit([&](const auto& kind) { return checked_view(checks, kind); }, cache);
+}
+
+CacheView unpaged_view_of(const Checks& checks, const Cache& cache) {
+  checks.require(std::holds_alternative<KVCache>(cache), "kv_starts needs a KVCache, got an MLACache");
+  KVCache paged = std::get<KVCache>(cache);
+  checks.option("format", paged.format);
+  checks.require(!is_quantized(paged.format), "kv_starts needs format bf16, fp16 or fp32, got ",
+                 paged.format);
+  checks.input("k", paged.k, storage_types(paged.format), {"tokens", "kv_heads", "dim"});
+  const int64_t tokens = paged.k.shape[0];
+  checks.input("v", paged.v, storage_types(paged.format), {tokens, paged.k.shape[1], "dim"});
+  checks.range("the number of k's tokens", tokens, 0, limits::kCount);
+  checks.range("v_dim", paged.v.shape[2], 1, limits::kDim);
+  float stand_in = 0;  // a page has at least one slot, which no key reaches where there are no tokens
+  for (Tensor* tensor : {&paged.k, &paged.v}) {
+    const auto [data, dtype, device, rank, shape, strides] = *tensor;
+    *tensor = tokens == 0 ? Tensor(&stand_in, dtype, device, {1, 1, shape[1], shape[2]})
+                          : Tensor(data, dtype, device, {1, tokens, shape[1], shape[2]},
+                                   {0, strides[0], strides[1], strides[2]});
+  }
+  CacheView view = checked_view(checks, paged);
+  view.unpaged = true;
+  if (tokens == 0) view.a.codes.data = view.b.codes.data = nullptr;
+  return view;
 }
 
 int64_t mla_record_bytes(Format format, int latent_dim, int rope_dim) {

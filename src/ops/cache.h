@@ -7,9 +7,12 @@
 namespace latens {
 
 // Checks for an operation whose tensors must all be on the cache's device.
-Checks checks_for(const char* operation, const Cache& cache);
+Checks checks_for(const char* operation, const Cache& cache, const char* anchor = "the cache");
 
 CacheView view_of(const Checks& checks, const Cache& cache);
+
+// Of the K and V, [tokens, kv_heads, dim], that come with `kv_starts`.
+CacheView unpaged_view_of(const Checks& checks, const Cache& cache);
 
 // The element types that may hold a format's codes.
 DTypes storage_types(Format format);

@@ -26,39 +26,58 @@ void require_runnable(const Checks& checks, const Operands& operands) {
 }
 
 int max_keys_of(const Batch& batch, const CacheView& cache) {
+  if (cache.unpaged) return cache.a.codes.data != nullptr ? cache.page_size : 0;
   return static_cast<int>(std::min(batch.page_table.shape[1] * cache.page_size, limits::kCount));
 }
 
+int columns_of(const Batch& batch) {
+  return batch.kv_starts ? 0 : static_cast<int>(batch.page_table.shape[1]);
+}
+
 PageTable table_of(const Batch& batch) {
+  const auto* kv_starts = static_cast<const int*>(batch.kv_starts.data);
+  if (batch.kv_starts) return {kv_starts, 0, kv_starts};
   return {static_cast<const int*>(batch.page_table.data),
           byte_stride(batch.page_table, 0) / int64_t{sizeof(int)}};
+}
+
+Checks checks_once(const Operands& operands, const Batch& batch) {
+  return batch.kv_starts ? checks_for("varlen_attention", operands.cache, "k")
+                         : checks_for("attention", operands.cache);
+}
+
+// A plan outlives its batch, and keeps no copy of kv_starts.
+void require_pages(const Checks& checks, const Batch& batch) {
+  checks.require(!batch.kv_starts, "kv_starts must be left out of a plan, got a tensor");
 }
 
 }  // namespace
 
 Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options)
     : use_(use) {
-  const Checks checks = checks_for(use == Use::kOnce ? "attention" : "plan", operands.cache);
+  const Checks checks = use == Use::kOnce ? checks_once(operands, batch) : checks_for("plan", operands.cache);
   device_ = checks.device();
-  planned_ = problem_of(checks, operands);
-  check_shapes(checks, batch);
-  const int requests = static_cast<int>(batch.page_table.shape[0]);
+  if (use == Use::kPlan) require_pages(checks, batch);
+  planned_ = problem_of(checks, operands, static_cast<bool>(batch.kv_starts));
+  const int requests = check_shapes(checks, batch);
   check_options(checks, options, requests);
+  checks.require(!batch.kv_starts || options.shard.world == 1,
+                 "shard needs kv_lens, which count the other ranks' keys too, got kv_starts");
 
   largest_.requests = requests;
   largest_.tokens = planned_.tokens;
   largest_.tokens_per_request = ceil_div(planned_.tokens, std::max(requests, 1));
   largest_.max_keys = max_keys_of(batch, planned_.cache);
   largest_.group = planned_.group;
-  largest_.mask.causal = planned_.mask.causal = options.causal;
+  largest_.mask = planned_.mask = mask_of(checks, options);
   if (options.invariant) largest_.mode = SplitMode::kInvariant;
-  if (!options.splits
-           .empty()) {  // forced splits depend on nothing but the request, so they are invariant too
+  // Forced splits depend on nothing but the request, so they are invariant too.
+  if (!options.splits.empty()) {
     largest_.mode = SplitMode::kForced;
     largest_.splits = std::ranges::max(options.splits);
   }
   if (options.splits.size() > 1) request_splits_ = options.splits;
-  max_pages_ = static_cast<int>(batch.page_table.shape[1]);
+  max_pages_ = columns_of(batch);
   max_query_len_ = std::min(options.max_query_len.value_or(planned_.tokens), planned_.tokens);
   static_cast<void>(step_of(checks, batch));
 
@@ -103,18 +122,24 @@ std::size_t Schedule::lay_out(void* base) {
   scratch_.item_teams = arena.take<int>(capacity_.items);
   if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
   if (use_ == Use::kPlan) table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
+  if (largest_.mask.has_window()) depths_ = arena.take<uint8_t>(largest_.tokens);
   return arena.used();
 }
 
 // `batch` has passed check_shapes.
 Step Schedule::step_of(const Checks& checks, const Batch& batch) const {
-  const auto& shape = batch.page_table.shape;
-  checks.require(shape[0] <= largest_.requests && shape[1] <= max_pages_, "page_table must fit the plan's [",
-                 largest_.requests, ", ", max_pages_, "], got [", shape[0], ", ", shape[1], "]");
   Step step = largest_;
-  step.requests = static_cast<int>(shape[0]);
+  if (batch.kv_starts) {
+    step.kv_starts = static_cast<const int*>(batch.kv_starts.data);
+  } else {
+    const auto& shape = batch.page_table.shape;
+    checks.require(shape[0] <= largest_.requests && shape[1] <= max_pages_,
+                   "page_table must fit the plan's [", largest_.requests, ", ", max_pages_, "], got [",
+                   shape[0], ", ", shape[1], "]");
+    step.requests = static_cast<int>(shape[0]);
+    step.kv_lens = static_cast<const int*>(batch.kv_lens.data);
+  }
   step.max_keys = max_keys_of(batch, planned_.cache);
-  step.kv_lens = static_cast<const int*>(batch.kv_lens.data);
   if (batch.query_starts) {
     step.query_starts = static_cast<const int*>(batch.query_starts.data);
     step.tokens_per_request = 0;
@@ -135,19 +160,20 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
   if (workspace != nullptr) check_workspace(checks, *workspace, workspace_size_);
   extent_ = target.checks_indices()
                 ? check_indices(checks, target, batch, step, planned_.cache, max_query_len_)
-                : Extent{};
+                : Extent{.longest = step.requests > 0 ? step.tokens_per_request : 0};
   if (workspace != nullptr) {
     lay_out(workspace->data);
     if (splits_ != nullptr) target.upload(request_splits_, splits_);
     initialized_ = true;
   }
   step.request_splits = splits_;
-  const int columns = static_cast<int>(batch.page_table.shape[1]);
-  if (step.tokens > 0) target.plan(step, scratch_, work_, {table_of(batch), columns, table_, max_pages_});
+  if (step.tokens > 0)
+    target.plan(step, scratch_, work_, {table_of(batch), columns_of(batch), table_, max_pages_});
 }
 
 void Schedule::initialize(Workspace workspace, const Batch& batch, Stream stream) {
   const Checks checks = checks_of("plan");
+  require_pages(checks, batch);
   check_shapes(checks, batch);
   plan(checks, Target(checks, stream), batch, &workspace);
 }
@@ -155,6 +181,7 @@ void Schedule::initialize(Workspace workspace, const Batch& batch, Stream stream
 void Schedule::update(const Batch& batch, Stream stream) {
   const Checks checks = checks_of("plan.update");
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
+  require_pages(checks, batch);
   check_shapes(checks, batch);
   plan(checks, Target(checks, stream), batch, nullptr);
 }
@@ -182,30 +209,40 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
   }
 }
 
+void Schedule::attend(const Checks& checks, const Target& target, Problem problem, PageTable pages) const {
+  checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
+                 "tree_mask must have a column for each of a request's ", extent_.longest,
+                 " new tokens, got ", problem.tree.width);
+  problem.pages = pages;
+  problem.mask = largest_.mask;
+  problem.tree.depths = depths_;
+  if (problem.mask.offset > 0) problem.sinks = nullptr;
+  if (problem.has_tree() && problem.mask.has_window())
+    target.measure_depths(problem, work_, scratch_.requests);
+  target.attend(*kernel_, problem, work_);
+}
+
 void Schedule::run(const Operands& operands, Stream stream) const {
   const Checks checks = checks_for("plan", operands.cache);
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
-  Problem problem = problem_of(checks, operands);
+  const Problem problem = problem_of(checks, operands);
   require_runnable(checks, operands);
   require_same_kind(checks, problem);
   checks.range("the number of q's tokens", problem.tokens, extent_.tokens, planned_.tokens);
   checks.require(problem.cache.num_pages >= extent_.pages, "cache must have the ", extent_.pages,
                  " pages that page_table reaches, got ", problem.cache.num_pages);
-  problem.pages = {table_, max_pages_};
-  problem.mask = planned_.mask;
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
   target.require_support(backend_, kernel_, problem);
-  target.attend(*kernel_, problem, work_);
+  attend(checks, target, problem, {table_, max_pages_});
 }
 
 void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream) {
-  const Checks checks = checks_of("attention");
+  const Checks checks = checks_once(operands, batch);
   require_runnable(checks, operands);
   const Target target(checks, stream);
   plan(checks, target, batch, &workspace);
-  planned_.pages = table_of(batch);
-  if (planned_.tokens > 0) target.attend(*kernel_, planned_, work_);
+  if (planned_.tokens > 0) attend(checks, target, planned_, table_of(batch));
 }
 
 }  // namespace latens

@@ -35,6 +35,8 @@ class Schedule {
   // Binds `workspace` first, where one is given.
   void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace);
   void require_same_kind(const Checks& checks, const Problem& problem) const;
+  // Adds what belongs to the plan, and runs the kernels.
+  void attend(const Checks& checks, const Target& target, Problem problem, PageTable pages) const;
 
   Use use_;
   Device device_;
@@ -55,6 +57,7 @@ class Schedule {
   PlannerScratch scratch_;
   int* splits_ = nullptr;
   int* table_ = nullptr;
+  uint8_t* depths_ = nullptr;
 
   bool initialized_ = false;
   Extent extent_;  // of the last step, as far as the host knows it

@@ -9,6 +9,7 @@
 #include "cuda/portable/portable.h"
 #include "cuda/sm90/attention.h"
 #include "ops/info.h"
+#include "schedule/depths.h"
 
 namespace latens {
 namespace {
@@ -177,6 +178,16 @@ void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkLis
     Planner<OneThread>(step, scratch, work).run();
   } else if constexpr (kHasCuda) {
     portable::plan(step, scratch, work, copy, stream_);
+  }
+}
+
+void Target::measure_depths(const Problem& problem, const WorkList& work, const Request* requests) const {
+  if (on_cpu_) {
+    for (const Item& item : std::span(work.items, work.shares[work.geometry.teams])) {
+      latens::measure_depths(problem, requests, item, 0, 1);
+    }
+  } else if constexpr (kHasCuda) {
+    portable::measure_depths(problem, work, requests, stream_);
   }
 }
 

@@ -45,6 +45,7 @@ class Target {
   void upload(std::span<const int> values, int* to) const;
   void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
             const portable::TableCopy& copy) const;
+  void measure_depths(const Problem& problem, const WorkList& work, const Request* requests) const;
   void attend(const AttentionKernel& kernel, const Problem& problem, const WorkList& work) const;
   void append(const Transfer& transfer, Method method) const;
   void read(const Transfer& transfer) const;

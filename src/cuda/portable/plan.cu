@@ -4,6 +4,7 @@
 #include "cuda/portable/schedule.h"
 #include "cuda/ptx/warp.cuh"
 #include "cuda/runtime.h"
+#include "schedule/depths.h"
 
 namespace latens::portable {
 namespace {
@@ -62,6 +63,15 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+__global__ void depths_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
+                              const Request* requests) {
+  const int64_t items = work.shares[work.geometry.teams];
+  for (int64_t index = blockIdx.x; index < items; index += gridDim.x) {
+    latens::measure_depths(problem, requests, work.items[index], static_cast<int>(threadIdx.x),
+                           static_cast<int>(blockDim.x));
+  }
+}
+
 struct Values {
   int values[kThreads];
 };
@@ -78,6 +88,10 @@ void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
   const int64_t entries = copy.to != nullptr ? int64_t{step.requests} * copy.columns : 0;
   const dim3 blocks(1 + std::min(kMaxCopyBlocks, ceil_div<int64_t>(entries, kThreads)));
   cuda::launch(plan_kernel, {blocks, kThreads, 0, stream, true}, step, scratch, work, copy);
+}
+
+void measure_depths(const Problem& problem, const WorkList& work, const Request* requests, Stream stream) {
+  cuda::launch(depths_kernel, {256, 64, 0, stream}, problem, work, requests);
 }
 
 void upload(std::span<const int> values, int* to, Stream stream) {

@@ -22,6 +22,9 @@ void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
 // Sends host values as kernel arguments, which a graph can capture and which need no synchronization.
 void upload(std::span<const int> values, int* to, Stream stream);
 
+// Fills problem.tree.depths.
+void measure_depths(const Problem& problem, const WorkList& work, const Request* requests, Stream stream);
+
 // Merges each split unit's slots into the result, in a fixed order. Needed only if work.max_slots > 0.
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream);
 
