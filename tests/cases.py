@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import math
+import random
 from dataclasses import dataclass
 
 import torch
 
 import latens
 from decoders import PLAIN, held
-from reference import Expected
+from reference import Expected, held_positions
 
 INT_MAX = 2**31 - 1
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -45,6 +46,8 @@ class Shape:
     @property
     def on_sm90(self):
         dims = [(576, 512)] if self.mla else [(64, 64), (128, 128), (256, 256)]
+        if not self.mla and self.format in PLAIN:
+            dims.append((192, 128))
         return (self.key_dim, self.value_dim) in dims
 
     def cache(self, pages, device, k_scale=1.0, v_scale=1.0):
@@ -111,8 +114,10 @@ class Case:
     """Gaussian data whose scores have a standard deviation of 1. A test may change `q`, or change
     `k` and `v` (float32, packed by request; MLA's `v` is a view of `k`) and then `write` them."""
 
-    def __init__(self, backend, shape, kv_lens, query_lens=1, *, scales=(1.0, 1.0), seed=0, unused=0xFF):
-        self.backend, self.shape, self.kv_lens = backend, shape, list(kv_lens)
+    def __init__(
+        self, backend, shape, kv_lens, query_lens=1, *, scales=(1.0, 1.0), seed=0, unused=0xFF, shard=None
+    ):
+        self.backend, self.shape, self.kv_lens, self.shard = backend, shape, list(kv_lens), shard
         self.device = device = backend.device
         uniform = isinstance(query_lens, int)
         self.query_lens = [query_lens] * len(self.kv_lens) if uniform else list(query_lens)
@@ -121,16 +126,15 @@ class Case:
         self.scale = 1 / math.sqrt(shape.key_dim)
         self.generator = torch.Generator(device).manual_seed(seed)
 
-        counts = (self.lens + shape.page - 1) // shape.page
-        width = -(-max(self.kv_lens, default=0) // shape.page) + 1
+        stored = [len(held_positions(n, shard)) for n in self.kv_lens] if shard else self.kv_lens
+        self.stored = int32(stored, device)
+        counts = (self.stored + shape.page - 1) // shape.page
+        width = -(-max(stored, default=0) // shape.page) + 1
         used = torch.arange(width, device=device) < counts[:, None]
         # The first and last pages stay unused, because a clamped index lands on them.
         pages = torch.randperm(int(counts.sum()), generator=self.generator, device=device).int() + 1
         self.table = torch.full_like(used, INT_MAX, dtype=torch.int32).masked_scatter(used, pages)
-        slots = (self.table[..., None].long() * shape.page + torch.arange(shape.page, device=device)).flatten(
-            1
-        )
-        self.slots = slots[torch.arange(width * shape.page, device=device) < self.lens[:, None]]
+        self._find_slots()
         self.cache = fill(shape.cache(len(pages) + 2, device, *scales), unused)
 
         self.q = self.gaussian(sum(self.query_lens), shape.heads, shape.key_dim).to(shape.dtype)
@@ -139,6 +143,51 @@ class Case:
         if not shape.mla:
             self.v = self.gaussian(*self.k.shape[:2], shape.value_dim)
         self.write()
+
+    def _find_slots(self):
+        offsets = torch.arange(self.shape.page, device=self.device)
+        slots = (self.table[..., None].long() * self.shape.page + offsets).flatten(1)
+        self.slots = slots[torch.arange(slots.shape[1], device=self.device) < self.stored[:, None]]
+
+    def share(self, request, source, pages):
+        """Makes a request begin with up to `pages` of another's full pages. Call it after any `write`."""
+        pages = min(pages, int(self.stored[[request, source]].min()) // self.shape.page)
+        self.table[request, :pages] = self.table[source, :pages]
+        self._find_slots()
+
+    def evict(self, window):
+        """Spoils the keys that have left the window, and the table entries of whole pages of them."""
+        page = self.shape.page
+        for request, slots in enumerate(self.slots.split(self.stored.tolist())):
+            first = self.kv_lens[request] - self.query_lens[request] - window + 1
+            gone = slots[: len(held_positions(max(first, 0), self.shard))]
+            for tensor in memory_of(self.cache).values():
+                tensor.view(torch.uint8)[gone // page, gone % page] = 0xFF
+            self.table[request, : len(gone) // page] = INT_MAX
+
+    def ramp(self, slope):
+        """Adds `slope` to the scores with each key, through the last 16 columns. MLA's are RoPE, so
+        they stay out of the values."""
+        keys = len(self.k)
+        self.k[..., -16:] = 4 * torch.linspace(0, 1, keys, device=self.device)[:, None, None]
+        self.q[..., -16:] = slope * keys / (64 * self.scale)
+        self.write()
+
+    def options(self, *names):
+        """For each named option, a value that changes the result."""
+        sinks = torch.linspace(5, -2, self.shape.heads, device=self.device)
+        values = {"window": 37, "softcap": 2.5, "sinks": sinks}
+        return {name: self._tree_mask() if name == "tree_mask" else values[name] for name in names}
+
+    def _tree_mask(self):
+        """A random tree for each request: a token sees itself and its ancestors. Spare columns are True."""
+        draw, width, rows = random.Random(0), max(self.query_lens), []
+        for queries in self.query_lens:
+            paths = []
+            for token in range(queries):
+                paths.append({token} | (draw.choice(paths[-4:]) if paths else set()))
+            rows += [[j in path or j >= queries for j in range(width)] for path in paths]
+        return torch.tensor(rows, dtype=torch.bool, device=self.device).view(len(rows), width)
 
     def gaussian(self, *size):
         return torch.randn(size, generator=self.generator, device=self.device)
@@ -156,28 +205,30 @@ class Case:
     def batch(self):
         return self.table, self.lens, self.starts
 
-    def expected(self, causal=True):
-        return Expected(self.q, *self.held(), self.kv_lens, self.query_lens, self.scale, causal)
+    def expected(self, causal=True, **options):
+        lens = self.kv_lens, self.query_lens
+        return Expected(self.q, *self.held(), *lens, self.scale, causal, self.shard, **options)
 
     def run(self, **options):
-        options = {"scale": self.scale, "backend": self.backend.name} | options
+        options = {"scale": self.scale, "backend": self.backend.name, "shard": self.shard} | options
         with poisoned_allocations():
             return latens.attention(self.q, self.cache, *self.batch, **options)
 
     def plan(self, **options):
+        options = {"backend": self.backend.name, "shard": self.shard} | options
         with poisoned_allocations():
-            return latens.plan(self.q, self.cache, *self.batch, backend=self.backend.name, **options)
+            return latens.plan(self.q, self.cache, *self.batch, **options)
 
     def outputs(self):
         """`out` and `lse` for a plan's call, full of NaN."""
         out = self.q.new_full((*self.q.shape[:2], self.shape.value_dim), math.nan)
         return {"out": out, "lse": torch.full(self.q.shape[:2], math.nan, device=self.device)}
 
-    def check(self, *, causal=True, splits=(None,), **options):
+    def check(self, *, splits=(None,), expected=None, **options):
         """Holds the result to the promised bound, for each choice of splits, and returns the last."""
-        expected = self.expected(causal)
+        expected = expected or self.expected(**{n: options[n] for n in Expected.OPTIONS if n in options})
         for choice in splits:
-            result = self.run(causal=causal, splits=choice, **options)
+            result = self.run(splits=choice, **options)
             try:
                 expected.check(*result)
             except AssertionError as error:

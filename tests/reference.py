@@ -10,22 +10,46 @@ import torch
 ELEMENTS_TO_JUDGE_A_REQUEST = 256
 
 
-def attend(q, k, v, scale, causal, rounding=None):
+def held_positions(kv_len, shard, device="cpu"):
+    """The positions of a request that a shard's cache holds."""
+    rank, world, interleave = shard or (0, 1, 1)
+    positions = torch.arange(kv_len, device=device)
+    return positions[positions // interleave % world == rank]
+
+
+def visible(queries, kv_len, device, causal=True, window=None, tree_mask=None):
+    """Whether a query sees a token: [B or 1, queries, kv_len]. `tree_mask` is [B, queries, width]."""
+    tokens, old = torch.arange(kv_len, device=device), kv_len - queries
+    own = old + torch.arange(queries, device=device)
+    query_positions, key_positions = own[None], tokens[None]
+    seen = (tokens <= own[:, None])[None] | (not causal)
+    if tree_mask is not None:
+        new = (tokens - old).clamp(min=0)  # which of the new tokens a key is
+        seen = (tokens < old) | tree_mask[..., new]
+        query_positions = old + tree_mask[..., :queries].sum(-1) - 1
+        key_positions = torch.where(tokens < old, tokens, query_positions[:, new])
+    if window is not None:
+        seen = seen & (key_positions[:, None] > query_positions[..., None] - window)
+    return seen
+
+
+def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None):
     """q is [B, n, H, D], and k and v are [B, keys, kv_heads, dim]. With `rounding`, this is the
     yardstick: float32, with keys, values, probabilities and output rounded to that dtype."""
 
     def narrow(x):
         return x.double() if rounding is None else x.to(rounding).float()
 
-    queries, keys, kv_heads = q.shape[1], k.shape[1], k.shape[2]
+    keys, kv_heads = k.shape[1], k.shape[2]
     q = narrow(q).unflatten(2, (kv_heads, -1))
     scores = torch.einsum("bihgd,bjhd->bihgj", q, narrow(k)) * scale
-    if causal:
-        positions = torch.arange(keys - queries, keys, device=q.device)
-        later = torch.arange(keys, device=q.device) > positions[:, None]
-        scores = scores.masked_fill(later[:, None, None], -math.inf)
+    if softcap is not None:
+        scores = softcap * (scores / softcap).tanh()
+    scores = scores.masked_fill(~seen[:, :, None, None], -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.reshape(kv_heads, -1, 1).expand(*scores.shape[:-1], 1)], -1)
     lse = scores.logsumexp(-1)
-    probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)
+    probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)[..., :keys]
     out = torch.einsum("bihgj,bjhd->bihgd", narrow(probabilities), narrow(v))
     return narrow(out).flatten(2, 3).double(), lse.flatten(2, 3).double()
 
@@ -38,9 +62,16 @@ def merge(outs, lses):
 
 
 class Expected:
-    """The right result for packed queries, on keys and values that are packed by request too."""
+    """The right result for packed queries, on keys and values that are packed by request too.
+    With `shard`, `k` and `v` are that shard's alone."""
 
-    def __init__(self, q, k, v, kv_lens, query_lens, scale, causal=True):
+    OPTIONS = ("causal", "window", "softcap", "sinks", "tree_mask")
+
+    def __init__(self, q, k, v, kv_lens, query_lens, scale, causal=True, shard=None, **options):
+        window, softcap, sinks, tree_mask = (options.pop(name, None) for name in self.OPTIONS[1:])
+        assert not options
+        if shard is not None and shard[0] != 0:
+            sinks = None
         self.kv_lens, self.query_lens = kv_lens, query_lens
         self.out = q.new_zeros((*q.shape[:2], v.shape[-1]), dtype=torch.float64)
         self.lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float64)
@@ -48,15 +79,18 @@ class Expected:
 
         alike = defaultdict(list)  # requests of one shape are computed together
         first_query = first_key = 0
-        for queries, keys in zip(query_lens, kv_lens, strict=True):
-            if queries and keys:
-                alike[queries, keys].append((first_query, first_key))
-            first_query, first_key = first_query + queries, first_key + keys
-        for (queries, keys), firsts in alike.items():
+        positions = {kv_len: held_positions(kv_len, shard) for kv_len in set(kv_lens)}
+        for queries, kv_len in zip(query_lens, kv_lens, strict=True):
+            if queries:
+                alike[queries, kv_len].append((first_query, first_key))
+            first_query, first_key = first_query + queries, first_key + len(positions[kv_len])
+        for (queries, kv_len), firsts in alike.items():
             firsts = torch.tensor(firsts)
             rows = (firsts[:, :1] + torch.arange(queries)).to(q.device)
-            columns = (firsts[:, 1:] + torch.arange(keys)).to(q.device)
-            operands = q[rows], k[columns], v[columns], scale, causal
+            columns = (firsts[:, 1:] + torch.arange(len(positions[kv_len]))).to(q.device)
+            trees = None if tree_mask is None else tree_mask[rows]
+            seen = visible(queries, kv_len, q.device, causal, window, trees)[..., positions[kv_len]]
+            operands = q[rows], k[columns], v[columns], seen, scale, softcap, sinks
             self.out[rows], self.lse[rows] = attend(*operands)
             self.yardstick[rows] = attend(*operands, rounding=q.dtype)[0]
 

@@ -78,7 +78,7 @@ def test_matrix(backend, shape, queries):
 def test_other_dimensions_run_or_are_refused(backend, shape):
     case = Case(backend, shape, RAGGED, 2)
     case.q *= 4
-    if backend.name == "sm90":
+    if backend.name == "sm90" and not shape.on_sm90:
         with pytest.raises(ValueError, match="sm90"):
             case.run()
         case.check(backend="auto")
@@ -129,11 +129,7 @@ def test_long_requests_of_several_tiles_each(gpu_backend, shape):
 def test_scores_that_keep_rising(backend, shape, slope):
     """Every tile has a new maximum: by too little to force a rescale, by about enough, and by far more."""
     case = Case(backend, shape, [1500])
-    ramp = torch.linspace(0, 1, 1500, device=case.device)
-    # The last 16 columns carry the ramp. MLA's are RoPE, so they stay out of the values.
-    case.k[..., -16:] = 4 * ramp[:, None, None]
-    case.q[..., -16:] = slope * 1500 / (64 * case.scale)
-    case.write()
+    case.ramp(slope)
     case.check(splits=(1, None))
 
 
@@ -238,8 +234,14 @@ def problems(draw):
     else:
         kv_heads, dim = draw(st.integers(1, 5)), draw(st.sampled_from([64, 128, 256]))
         shape = gqa(format, kv_heads * draw(st.integers(1, 17)), kv_heads, dim, **common)
-    requests = draw(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 9)), min_size=1, max_size=5))
+    queries = st.integers(0, 9) if is_mla else st.integers(0, 9) | st.integers(10, 70)
+    requests = draw(st.lists(st.tuples(st.integers(0, 400), queries), min_size=1, max_size=5))
     return shape, *zip(*requests, strict=True)
+
+
+shards = st.integers(1, 4).flatmap(
+    lambda world: st.tuples(st.integers(0, world - 1), st.just(world), st.sampled_from([1, 3, 16, 64]))
+)
 
 
 @settings(
@@ -253,11 +255,18 @@ def problems(draw):
 @given(
     problem=problems(),
     sharpness=st.sampled_from([0.1, 1, 6]),
-    causal=st.booleans(),
+    mask=st.sampled_from([{}, {"causal": False}]) | st.fixed_dictionaries({"window": st.integers(1, 300)}),
+    extras=st.sets(st.sampled_from(["softcap", "sinks", "tree_mask"])),
+    shard=st.none() | shards,
+    sharing=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), st.integers(1, 400)), max_size=4),
     options=st.sampled_from([{}, {"invariant": True}, {"splits": [1]}, {"splits": [2]}, {"splits": [13]}]),
     seed=st.integers(0, 999),
 )
-def test_any_problem(backend, problem, sharpness, causal, options, seed):
-    case = Case(backend, *problem, seed=seed)
+def test_any_problem(backend, problem, sharpness, mask, extras, shard, sharing, options, seed):
+    case = Case(backend, *problem, seed=seed, shard=shard)
     case.q *= sharpness
-    case.check(causal=causal, **options)
+    for request, source, pages in sharing:
+        case.share(request % len(case.kv_lens), source % len(case.kv_lens), pages)
+    if "causal" in mask or not len(case.q):
+        extras = extras - {"tree_mask"}
+    case.check(**mask, **case.options(*sorted(extras)), **options)

@@ -40,6 +40,16 @@ def test_merge(device, dtype, parts, dim, offset):
     assert_same_bits(merge(list(outs), list(lses)), stacked)
 
 
+def test_all_at_once_equals_one_at_a_time(device):
+    outs, lses = partials(device, 40)
+    lses[::3, 0] = lses[:20, 1] = -math.inf
+    out, lse = outs[0], lses[0]
+    for part in range(1, 40):
+        out, lse = merge([out, outs[part]], [lse, lses[part]])
+    torch.testing.assert_close((out, lse), merge(outs, lses), rtol=1e-5, atol=1e-5)
+    assert_merged(out, lse, outs, lses)
+
+
 def test_an_absent_part_may_hold_anything(device):
     outs, lses = partials(device, 3)
     outs[1], lses[1] = math.nan, -math.inf
