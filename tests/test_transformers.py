@@ -31,6 +31,14 @@ CONFIGS = {
         vocab_size=97, n_embd=128, n_layer=2, n_head=2, initializer_range=0.1, pad_token_id=0
     ),
 }
+FEW_EXPERTS = {"num_local_experts": 4}
+WITH_OPTIONS = {
+    "window": transformers.MistralConfig(**SMALL, sliding_window=24),
+    "softcap": transformers.Gemma2Config(
+        **SMALL, sliding_window=24, attn_logit_softcapping=1.0, query_pre_attn_scalar=64
+    ),
+    "sinks": transformers.GptOssConfig(**SMALL, sliding_window=24, **FEW_EXPERTS),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +92,25 @@ def test_logits_match_through_prefill_chunks_and_decode(name, make_cache, paddin
     )
 
 
+@pytest.mark.parametrize("name", WITH_OPTIONS)
+@pytest.mark.parametrize("own_cache", [False, True], ids=["LatensCache", "DynamicCache"])
+def test_windows_softcaps_and_sinks_reach_the_kernels(name, own_cache):
+    """With the model's config, transformers' cache drops what has left the window."""
+    config, inputs = WITH_OPTIONS[name], left_padded([100, 75, 3])
+    cache = transformers.DynamicCache(config=config) if own_cache else LatensCache()
+    expected = in_chunks(build(config, "eager"), inputs, None, [])
+    assert error(in_chunks(build(config), inputs, cache, [10, 64, 65, 99]), expected) < 1e-4
+
+
+def test_a_window_takes_padding_on_the_right_but_not_between_tokens():
+    config, inputs = WITH_OPTIONS["window"], left_padded([60, 40])
+    inputs["attention_mask"] = inputs["attention_mask"].flip(1)
+    assert error(*(in_chunks(build(config, name), inputs, None, []) for name in ("latens", "eager"))) < 1e-4
+    inputs["attention_mask"][0, 30] = 0
+    with pytest.raises(ValueError, match="padding between tokens"):
+        build(config)(**inputs)
+
+
 def test_without_a_cache_or_a_mask():
     ids = left_padded([70, 70])["input_ids"]
     results = [build(CONFIGS["llama"], name)(ids, use_cache=False).logits for name in ("latens", "eager")]
@@ -133,10 +160,10 @@ def test_formats(device, format, bytes_per_token):
     ],
     ids=["greedy", "beams", "samples", "drafts"],
 )
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, "softcap"])
 def test_generate(name, lengths, options):
     def generate(attention, cache):
-        model = build(CONFIGS[name], attention)
+        model = build((CONFIGS | WITH_OPTIONS)[name], attention)
         return model.generate(**left_padded(lengths), past_key_values=cache, max_new_tokens=30, **options)
 
     assert torch.equal(generate("latens", LatensCache()), generate("eager", None))
@@ -159,15 +186,11 @@ def test_a_prefix_can_be_copied_repeated_cropped_and_reset():
 @pytest.mark.parametrize(
     ("config", "word"),
     [
-        (transformers.MistralConfig(**SMALL, sliding_window=8), "sliding_window"),
-        (transformers.Gemma2Config(**SMALL, layer_types=["full_attention"] * 2), "softcap"),
-        (
-            transformers.GptOssConfig(**SMALL, num_local_experts=4, layer_types=["full_attention"] * 2),
-            "sinks",
-        ),
+        (transformers.Llama4TextConfig(**SMALL, attention_chunk_size=8, **FEW_EXPERTS), "chunked"),
+        (transformers.MistralConfig(**SMALL, sliding_window=8, is_causal=False), "causal"),
         (transformers.LlamaConfig(**SMALL, is_causal=False), "causal"),
     ],
-    ids=["window", "softcap", "sinks", "bidirectional"],
+    ids=["chunked", "bidirectional window", "bidirectional"],
 )
 def test_unsupported_models_are_refused_by_name(config, word):
     cache = LatensCache()

@@ -3,6 +3,7 @@
 Importing this module registers `attn_implementation="latens"`.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import Cache, CacheLayerMixin
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import causal_mask_function, sliding_window_overlay
 
 import latens
 
@@ -21,9 +22,6 @@ _PAGE = 64
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _FORMATS = [*_DTYPES, "fp8", "nvfp4"]
 _UNSUPPORTED = {
-    "sliding_window": "a sliding window",
-    "softcap": "a softcap",
-    "s_aux": "attention sinks",
     "position_bias": "a position bias",
     "indices": "a selection of tokens",
     "block_indices": "a selection of blocks",
@@ -163,8 +161,9 @@ class _Pending:
 class _Step:
     """One forward pass, which the model hands to every layer as its mask. The layers share its plan."""
 
-    def __init__(self, mask: Tensor, queries: int) -> None:
+    def __init__(self, mask: Tensor, queries: int, window: int | None) -> None:
         self.mask = mask  # on the CPU: [B, positions], False at padding
+        self.window = window
         self._queries = queries
         self._kv_lens = mask.sum(1, dtype=torch.int32)
         batch, pages = len(mask), -(-mask.shape[1] // _PAGE)
@@ -184,7 +183,7 @@ class _Step:
             self._slots[count, device] = slots.masked_fill(~self.mask[:, -count:], -1).flatten().to(device)
         return self._slots[count, device]
 
-    def attend(self, q: Tensor, pages: latens.KVCache, scale: float) -> tuple[Tensor, list[str]]:
+    def attend(self, q: Tensor, pages: latens.KVCache, **options: Any) -> tuple[Tensor, list[str]]:
         """The output for q [B * S, H, D], which is 0 at padding, and the kernels that made it."""
         if self._rows is not None:
             self._rows = self._rows.to(q.device)
@@ -194,8 +193,10 @@ class _Step:
             table, lens, starts = (
                 t.to(q.device) for t in (self._page_table, self._kv_lens, self._query_starts)
             )
-            self._plans[kind] = latens.plan(packed, pages, table, lens, starts, max_query_len=self._queries)
-        out, _ = self._plans[kind](packed, pages, scale=scale)
+            self._plans[kind] = latens.plan(
+                packed, pages, table, lens, starts, window=self.window, max_query_len=self._queries
+            )
+        out, _ = self._plans[kind](packed, pages, **options)
         if self._rows is not None:
             out = out.new_zeros(len(q), *out.shape[1:]).index_copy(0, self._rows, out)
         return out, self._plans[kind].kernels
@@ -207,33 +208,52 @@ def _token_major(states: Tensor) -> Tensor:
     return states if states.stride(2) == 1 else states.contiguous()
 
 
+def _is_causal_window(mask_function: Any, window: int) -> bool:
+    """Chunked masks come with a size too, so only the function's parts tell the two apart."""
+    parts = inspect.getclosurevars(mask_function).nonlocals.get("mask_functions", ())
+    expected = sliding_window_overlay(window), causal_mask_function
+    return [getattr(part, "__code__", None) for part in parts] == [part.__code__ for part in expected]
+
+
+def _has_gaps(mask: Tensor) -> bool:
+    """Whether any row has padding between two of its tokens."""
+    runs = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+    return bool((runs > 1).any())
+
+
 def _mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int = 0,
+    kv_offset: int = 0,
     mask_function: object = causal_mask_function,
     attention_mask: Tensor | None = None,
+    local_size: int | None = None,
     **kwargs: Any,
 ) -> _Step | str:
     """A step, or what is unsupported. That is raised on use: models make masks that no layer reads."""
-    if kwargs.get("local_size") is not None:
-        return "a sliding window or chunked attention"
-    if mask_function is not causal_mask_function:
+    if local_size is None and mask_function is not causal_mask_function:
         return "a mask other than the causal one with padding"
-    if kv_length != q_offset + q_length:
+    if local_size is not None and not _is_causal_window(mask_function, local_size):
+        return "chunked attention, or a local mask other than a causal sliding window,"
+    positions = q_offset + q_length
+    if kv_offset + kv_length != positions:
         raise ValueError(
-            f"latens: expected {q_offset + q_length} keys, got {kv_length}: pass a LatensCache in place "
+            f"latens: expected {positions - kv_offset} keys, got {kv_length}: pass a LatensCache in place "
             "of a static cache, and an attention_mask with a column for every token"
         )
     if attention_mask is None:
-        attention_mask = torch.ones(batch_size, kv_length, dtype=torch.bool)
-    if attention_mask.shape != (batch_size, kv_length):
+        attention_mask = torch.ones(batch_size, positions, dtype=torch.bool)
+    if attention_mask.shape != (batch_size, positions):
         raise ValueError(
-            f"latens: attention_mask must have shape {[batch_size, kv_length]}, "
+            f"latens: attention_mask must have shape {[batch_size, positions]}, "
             f"got {list(attention_mask.shape)}"
         )
-    return _Step(attention_mask.to("cpu", copy=True), q_length)
+    mask = attention_mask[:, kv_offset:].to("cpu", copy=True)  # a sliding cache has dropped the rest
+    if local_size is not None and kv_length > local_size and _has_gaps(mask):
+        return "a sliding window over padding between tokens"  # which transformers counts, and pages omit
+    return _Step(mask, q_length, local_size)
 
 
 def _refuse_the_unsupported(
@@ -246,6 +266,8 @@ def _refuse_the_unsupported(
         raise ValueError(f"latens: {mask} is not supported")
     if mask is not None and not isinstance(mask, _Step):
         raise ValueError("latens: an arbitrary attention_mask is not supported; pass [batch, tokens] padding")
+    if isinstance(mask, _Step) and options.get("sliding_window") not in (None, mask.window):
+        raise ValueError("latens: a sliding_window that differs from the layer's mask is not supported")
     is_causal = options.get("is_causal")
     if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise ValueError("latens: attention that is not causal (is_causal) is not supported")
@@ -260,6 +282,8 @@ def _attention(
     value: Tensor,
     attention_mask: object,
     scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     _refuse_the_unsupported(module, query, attention_mask, options)
@@ -268,10 +292,13 @@ def _attention(
     batch, _, queries, dim = query.shape
     step = attention_mask
     if not isinstance(step, _Step):
-        step = _Step(torch.ones(batch, layer.get_seq_length() + keys.shape[2], dtype=torch.bool), queries)
+        mask = torch.ones(batch, layer.get_seq_length() + keys.shape[2], dtype=torch.bool)
+        step = _Step(mask, queries, options.get("sliding_window"))
     pages = layer.append(step, keys, values)
     q = _token_major(query).to(_DTYPES.get(pages.format, query.dtype))
-    out, layer.kernels = step.attend(q, pages, dim**-0.5 if scaling is None else scaling)
+    scale = dim**-0.5 if scaling is None else scaling
+    sinks = None if s_aux is None else s_aux.detach().float()
+    out, layer.kernels = step.attend(q, pages, scale=scale, softcap=softcap, sinks=sinks)
     return torch.unflatten(out.to(query.dtype), 0, (batch, queries)), None
 
 
