@@ -35,6 +35,10 @@ LATENS_HD constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
 
+// Given a kernel's parameter, std::min and std::max can make nvcc choose between addresses, on the stack.
+LATENS_HD constexpr int smaller(int a, int b) { return a < b ? a : b; }
+LATENS_HD constexpr int larger(int a, int b) { return a < b ? b : a; }
+
 LATENS_HD constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;

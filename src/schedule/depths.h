@@ -11,12 +11,12 @@ LATENS_HD void measure_depths(const Problem& problem, const Request* requests, c
                               int step) {
   if (!item.leads) return;
   const Tree& tree = problem.tree;
-  const int width = std::min(tree.width, requests[item.request].tokens);
+  const int width = smaller(tree.width, requests[item.request].tokens);
   const int end = item.first_token + ceil_div(problem.row_end(item), problem.group);
   for (int token = item.first_token + item.row_begin / problem.group + first; token < end; token += step) {
     int seen = 0;
     for (int other = 0; other < width; ++other) seen += tree.sees[token * tree.stride + other] != 0 ? 1 : 0;
-    tree.depths[token] = static_cast<uint8_t>(std::max(seen - 1, 0));
+    tree.depths[token] = static_cast<uint8_t>(larger(seen - 1, 0));
   }
 }
 

@@ -1,8 +1,6 @@
 // Which keys a query sees. Positions count a request's tokens, and keys count those that this cache holds.
 #pragma once
 
-#include <algorithm>
-
 #include "core/divisor.h"
 
 namespace latens {
@@ -11,11 +9,14 @@ inline constexpr int kMaxPositions = 1 << 30;
 inline constexpr int kMaxTreeTokens = 256;
 
 // Empty where `end` is not above `begin`.
-struct KeyRange {
+struct alignas(8) KeyRange {
   int begin;
   int end;
 
   [[nodiscard]] LATENS_HD bool holds(int key) const { return begin <= key && key < end; }
+  [[nodiscard]] LATENS_HD bool holds(int first, int count) const {
+    return begin <= first && first + count <= end;
+  }
 };
 
 // What a plan knows of the mask.
@@ -30,8 +31,8 @@ struct Mask {
   [[nodiscard]] LATENS_HD bool has_window() const { return window < kMaxPositions; }
 
   [[nodiscard]] LATENS_HD int keys_before(int position) const {
-    const auto [periods, rest] = period.divide(std::max(position, 0));
-    return periods * interleave.value + std::min(std::max(rest - offset, 0), interleave.value);
+    const auto [periods, rest] = period.divide(larger(position, 0));
+    return periods * interleave.value + smaller(larger(rest - offset, 0), interleave.value);
   }
 
   [[nodiscard]] LATENS_HD int position_of(int key) const {
@@ -42,7 +43,7 @@ struct Mask {
   // The first key that a query at `position` sees, and one past its last.
   [[nodiscard]] LATENS_HD int begin(int position) const { return keys_before(position + 1 - window); }
   [[nodiscard]] LATENS_HD int end(int position) const {
-    return causal ? keys_before(position + 1) : +kMaxPositions;
+    return causal ? keys_before(position + 1) : kMaxPositions;
   }
 };
 

@@ -41,7 +41,7 @@ struct Step {
   int tokens = 0;
   int max_keys = 0;
   int group = 0;
-  Mask mask;
+  Mask mask{};
   SplitMode mode = SplitMode::kBalanced;
   int splits = 1;                       // when forced: the largest count
   const int* request_splits = nullptr;  // when forced: one for each request, or null

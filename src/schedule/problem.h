@@ -1,6 +1,8 @@
 // One checked attention call, as every backend receives it.
 #pragma once
 
+#include <algorithm>
+
 #include "core/divisor.h"
 #include "formats/cache_view.h"
 #include "schedule/mask.h"
@@ -51,13 +53,13 @@ struct Problem {
 
   // To be added to a request's keys before they are divided into pages and offsets.
   [[nodiscard]] LATENS_HD int key_offset(int request) const {
-    return pages.kv_starts != nullptr ? std::min(std::max(pages.kv_starts[request], 0), cache.page_size) : 0;
+    return pages.kv_starts != nullptr ? smaller(larger(pages.kv_starts[request], 0), cache.page_size) : 0;
   }
 
   // `unit` is an Item or a Part. Rows from this one on must be neither read nor written.
   template <class Unit>
   [[nodiscard]] LATENS_HD int row_end(const Unit& unit) const {
-    return std::min(unit.row_end, (tokens - unit.first_token) * group);
+    return smaller(unit.row_end, (tokens - unit.first_token) * group);
   }
 
   template <class Unit>
@@ -83,7 +85,7 @@ struct Problem {
   // The item's keys that need no mask for any of these rows.
   [[nodiscard]] LATENS_HD KeyRange seen_by_all(const Item& item, int row_begin, int row_end) const {
     if (!has_tree())
-      return {visible(item, std::max(row_begin, row_end - 1)).begin, visible(item, row_begin).end};
+      return {visible(item, larger(row_begin, row_end - 1)).begin, visible(item, row_begin).end};
     return within(item, mask.begin(item.first_position + tree.width - 1),
                   mask.keys_before(item.first_position));
   }
@@ -92,8 +94,8 @@ struct Problem {
   [[nodiscard]] LATENS_HD KeyRange rows_seeing(const Item& item, int key) const {
     if (key >= item.key_end) return {0, 0};
     const int token = mask.position_of(key) - item.first_position;
-    const int end = std::min(std::max(token, -mask.window), tokens - mask.window) + mask.window;
-    return {mask.causal ? std::max(token, 0) * group : 0, end * group};
+    const int end = smaller(larger(token, -mask.window), tokens - mask.window) + mask.window;
+    return {mask.causal ? larger(token, 0) * group : 0, end * group};
   }
 
   // The whole rule. It may be asked of rows and keys past the item's.
@@ -107,7 +109,7 @@ struct Problem {
     return tree.depths[token] - (other >= 0 ? tree.depths[item.first_token + other] : other) < mask.window;
   }
 
-  // The logit, in natural log, that this item adds to a row before `row_end(item)`, or -inf.
+  // The logit, in natural log, that this item adds to a row, or -inf.
   [[nodiscard]] LATENS_HD float sink(const Item& item, int kv_head, int row) const {
     return sinks != nullptr && item.leads ? sinks[query_row(item, kv_head, row).head] : -kInfinity;
   }
@@ -132,7 +134,7 @@ struct Problem {
 
  private:
   LATENS_HD static KeyRange within(const Item& item, int begin, int end) {
-    return {std::max(begin, item.key_begin), std::min(end, item.key_end)};
+    return {larger(begin, item.key_begin), smaller(end, item.key_end)};
   }
 };
 

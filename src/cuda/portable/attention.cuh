@@ -236,7 +236,7 @@ class Attention {
   __device__ void mask(float (&scores)[kCount], int row, int first_key) const {
     const auto key_of = [&](int i) { return first_key + 2 * pair_of(i / 2) + i % 2; };
     const KeyRange plain = problem_.seen_by_all(task_.item, row, row + 1);
-    if (plain.begin <= first_key && first_key + kKeys <= plain.end) return;
+    if (plain.holds(first_key, kKeys)) return;
     if (problem_.has_tree()) {
       return tile::mask_by_tree(scores, problem_, task_.item, [&](int i) { return int2{row, key_of(i)}; });
     }

@@ -53,7 +53,8 @@ class NarrowWorker {
   __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
     tile::Factors factors = tile::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
     factors.score *= power_of_two(-stage_queries(task));
-    const int seen_by_all = problem_.visible_end(task.item, task.row_begin);
+    const KeyRange plain =
+        problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kRows, task.row_end));
     float out[kDim / 64][kRows / 2] = {};
     Row rows[kColumns];
     for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
@@ -62,8 +63,12 @@ class NarrowWorker {
       KeyReader<kFormat, kDim> keys(stage, thread_);
       float scores[kRows / 2] = {};
       multiply_keys(scores, keys, factors);
+      if (problem_.softcap > 0) {
+#pragma unroll
+        for (float& score : scores) score = tile::capped(problem_, score);
+      }
       if constexpr (kFormat == Format::kFP8Block) keys.convert_scales(scores);
-      if (key + tile::kTileKeys > seen_by_all) mask(scores, tasks.at(task.index), key);
+      if (!plain.holds(key, tile::kTileKeys)) mask(scores, tasks.at(task.index), key);
       softmax(scores, keys.exponents, rows, out);
       multiply_values(out, stage);
       ring_.advance();
@@ -210,12 +215,16 @@ class NarrowWorker {
 
   __device__ void mask(float (&scores)[kRows / 2], const tile::Task& task, int first_key) const {
     const Thread thread = fresh_thread();
+    const auto place = [&](int i) {
+      return int2{task.row_begin + row_of(thread, column_of(i)),
+                  first_key + 16 * thread.warp + thread.row + i / 2 % 2 * 8};
+    };
+    if (problem_.has_tree()) return tile::mask_by_tree(scores, problem_, task.item, place);
+    const KeyRange seeing[] = {problem_.rows_seeing(task.item, place(0).y),
+                               problem_.rows_seeing(task.item, place(2).y)};
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) {
-      const int key = first_key + 16 * thread.warp + thread.row + i / 2 % 2 * 8;
-      if (task.row_begin + row_of(thread, column_of(i)) < task.item.first_row_seeing(key, problem_.group)) {
-        scores[i] = -kInfinity;
-      }
+      if (!seeing[i / 2 % 2].holds(place(i).x)) scores[i] = -kInfinity;
     }
   }
 
@@ -327,9 +336,10 @@ class NarrowWorker {
       const float2* warps = scratch_.by_warp[row_of(thread, column)];
       row.total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
       row.exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
-      const float factor = row.normalizer() * out_factor;
-      const Destination to =
-          problem_.destination(work, task.item, task.kv_head, task.row_begin + row_of(thread, column));
+      const int index = task.row_begin + row_of(thread, column);
+      const float shrink = row.add_sink(problem_.sink(task.item, task.kv_head, index));
+      const float factor = row.normalizer() * shrink * out_factor;
+      const Destination to = problem_.destination(work, task.item, task.kv_head, index);
       if (to.lse != nullptr && thread.warp == 0 && thread.row == 0) *to.lse = row.lse();
       tile::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
           to, Values::first_channel(thread), Values::kRunStride, [&](int run, int i) {
@@ -347,65 +357,5 @@ class NarrowWorker {
   tile::RingCursor<kStages> ring_;
   int weights_ = 0;
 };
-
-template <class Config>
-struct NarrowShared {
-  using Worker = NarrowWorker<Config>;
-  typename Worker::Stage stages[Config::kWorkers][Worker::kStages];
-  typename Worker::Scratch scratch[Config::kWorkers];
-};
-
-template <class Config>
-__global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
-    narrow_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
-                     const __grid_constant__ tile::Source source) {
-  using Worker = NarrowWorker<Config>;
-  constexpr int kWorkers = Config::kWorkers;
-  auto& shared = tile::shared_memory<NarrowShared<Config>>();
-  const int warp = ptx::warp_index();
-  const bool loads = warp >= 4 * kWorkers;
-  const int worker = loads ? warp % 4 : warp / 4;
-  if (loads && worker < kWorkers && threadIdx.x % 32 < Worker::kStages) {
-    shared.scratch[worker].full[threadIdx.x % 32].init(1);
-    shared.scratch[worker].empty[threadIdx.x % 32].init(4);
-    ptx::fence_for_async();
-    if (source.box_tokens > 1 && threadIdx.x % 32 < (Worker::Stage::kMla ? 1 : 2)) {
-      ptx::prefetch_tensor_map(&source.maps[threadIdx.x % 32]);
-    }
-  }
-  __syncthreads();
-  ptx::wait_for_prior_kernel();
-  ptx::let_next_kernel_start();
-
-  // Neighbouring members go to different SMs, so that a small batch spreads out.
-  const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
-  const auto member = tile::Member::numbered(worker * gridDim.x + blockIdx.x, work.geometry, heads);
-  const auto for_each_task = [&](auto visit) {
-    if (worker >= kWorkers || ptx::uniform(member.team >= work.geometry.teams)) return;
-    tile::Tasks tasks(problem, work, member);
-    for (tile::Task task; tasks.next(task);) visit(tasks, task);
-  };
-  // Only a 4-bit latent's workers are short of registers, and only its loader can spare them.
-  constexpr int kSpared = Worker::Stage::kMla && Config::kFormat == Format::kNVFP4 ? 8 : 0;
-  constexpr int kWorkerRegisters = std::array{0, 0, 232, 152, 104}[kWorkers] + kSpared;
-  constexpr int kLoaderRegisters = std::array{0, 0, 40, 56, 64}[kWorkers] - kSpared * kWorkers;
-  if (loads) {
-    if constexpr (kWorkers > 1) ptx::shrink_registers<kLoaderRegisters>();
-    tile::RingCursor<Worker::kStages> ring;
-    auto& scratch = shared.scratch[worker];
-    for_each_task([&](const tile::Tasks&, const tile::Task& task) {
-      for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
-        const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
-        scratch.empty[ring.stage].wait(ring.lap ^ 1);
-        shared.stages[worker][ring.stage].fill(fetch, problem.cache, task.kv_head, scratch.full[ring.stage]);
-        ring.advance();
-      }
-    });
-  } else {
-    if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters>();
-    Worker self(problem, shared.stages[worker], shared.scratch[worker], warp);
-    for_each_task([&](const tile::Tasks& tasks, const tile::Task& task) { self.run(work, tasks, task); });
-  }
-}
 
 }  // namespace latens::sm90

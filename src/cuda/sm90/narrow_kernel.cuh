@@ -1,10 +1,70 @@
-// The narrow kernel as a row of the kernel table.
+// The narrow kernel, which sets its workers and their loaders going, and its row of the kernel table.
 #pragma once
 
 #include "cuda/sm90/narrow.cuh"
 #include "cuda/sm90/table.h"
 
 namespace latens::sm90 {
+
+template <class Config>
+struct NarrowShared {
+  using Worker = NarrowWorker<Config>;
+  typename Worker::Stage stages[Config::kWorkers][Worker::kStages];
+  typename Worker::Scratch scratch[Config::kWorkers];
+};
+
+template <class Config>
+__global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
+    narrow_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
+                     const __grid_constant__ tile::Source source) {
+  using Worker = NarrowWorker<Config>;
+  constexpr int kWorkers = Config::kWorkers;
+  auto& shared = tile::shared_memory<NarrowShared<Config>>();
+  const int warp = ptx::warp_index();
+  const bool loads = warp >= 4 * kWorkers;
+  const int worker = loads ? warp % 4 : warp / 4;
+  if (loads && worker < kWorkers && threadIdx.x % 32 < Worker::kStages) {
+    shared.scratch[worker].full[threadIdx.x % 32].init(1);
+    shared.scratch[worker].empty[threadIdx.x % 32].init(4);
+    ptx::fence_for_async();
+    if (source.box_tokens > 1 && threadIdx.x % 32 < (Worker::Stage::kMla ? 1 : 2)) {
+      ptx::prefetch_tensor_map(&source.maps[threadIdx.x % 32]);
+    }
+  }
+  __syncthreads();
+  ptx::wait_for_prior_kernel();
+  ptx::let_next_kernel_start();
+
+  // Neighbouring members go to different SMs, so that a small batch spreads out.
+  const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
+  const auto member = tile::Member::numbered(worker * gridDim.x + blockIdx.x, work.geometry, heads);
+  const auto for_each_task = [&](auto visit) {
+    if (worker >= kWorkers || ptx::uniform(member.team >= work.geometry.teams)) return;
+    tile::Tasks tasks(problem, work, member);
+    for (tile::Task task; tasks.next(task);) visit(tasks, task);
+  };
+  // Only a 4-bit latent's workers are short of registers, and only its loader can spare them.
+  constexpr int kSpared = Worker::Stage::kMla && Config::kFormat == Format::kNVFP4 ? 8 : 0;
+  constexpr int kWorkerRegisters = std::array{0, 0, 232, 152, 104}[kWorkers] + kSpared;
+  constexpr int kLoaderRegisters = std::array{0, 0, 40, 56, 64}[kWorkers] - kSpared * kWorkers;
+  if (loads) {
+    if constexpr (kWorkers > 1) ptx::shrink_registers<kLoaderRegisters>();
+    tile::RingCursor<Worker::kStages> ring;
+    auto& scratch = shared.scratch[worker];
+    for_each_task([&](const tile::Tasks&, const tile::Task& task) {
+      for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
+        const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
+        scratch.empty[ring.stage].wait(ring.lap ^ 1);
+        shared.stages[worker][ring.stage].fill(fetch, problem.cache, task.kv_head, scratch.full[ring.stage]);
+        ring.advance();
+      }
+    });
+  } else {
+    if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters>();
+    Worker self(problem, shared.stages[worker], shared.scratch[worker], warp);
+    for_each_task([&](const tile::Tasks& tasks, const tile::Task& task) { self.run(work, tasks, task); });
+  }
+}
 
 template <class Config>
 AttentionKernel narrow_kernel(int most_rows = Config::kRows) {

@@ -21,33 +21,39 @@ class WideScorer {
       : problem_(problem), shared_(shared), thread_{warp}, small_pages_(small_pages) {}
 
   __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
+    // In shared memory, as there is no register for it.
+    KeyRange& plain = shared_.seen_by_all[thread_.warp];
+    plain =
+        problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kWideRows, task.row_end));
     uint32_t queries[kHeldSteps][4];
     float score_factors[2];
     take_queries(queries, score_factors, factors().score);
-    const int seen_by_all = ptx::uniform(problem_.visible_end(task.item, task.row_begin));
+    const Item item = tasks.at(task.index).item;  // not kept while the queries fill the registers
     // Rows that see nothing get one tile too, of zeros and all masked.
-    const int end = ptx::uniform(std::max(task.item.key_begin + 1, task.item.key_end));
+    const int end = ptx::uniform(std::max(item.key_begin + 1, item.key_end));
     Row rows[2];
     int held = kNone;
-    for (int key = ptx::uniform(task.item.key_begin); key < end; key += tile::kTileKeys) {
+    for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
       // The last tile's weights are held back until this tile's scores are under way, so that their product
       // with the values fills the tensor cores during this tile's softmax.
       ptx::Barrier& loaded = shared_.loaded[ring_.stage];
+      const bool on_edge = __any_sync(~0U, !plain.holds(key, tile::kTileKeys));
       if (!__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
       loaded.wait(ring_.lap);
-      const bool gathered = small_pages_ || key + tile::kTileKeys > end;
-      if (!Shared::kQuantized && gathered) ptx::fence_for_async();
+      const bool may_be_gathered = small_pages_ || on_edge;
+      if (!Shared::kQuantized && may_be_gathered) ptx::fence_for_async();
       float scores[32] = {};
       multiply(scores, queries, held);
+      if (problem_.softcap > 0) cap(scores, score_factors);
       if constexpr (kFormat == Format::kFP8Block) {
 #pragma unroll
         for (int i = 0; i < 32; ++i) scores[i] = fmaf(scores[i], score_factors[i / 2 % 2], exponent(i));
       }
-      if (key + tile::kTileKeys > seen_by_all) mask(scores, tasks.at(task.index), key);
+      if (on_edge) mask(scores, tasks.at(task.index), key);
       constexpr bool kScaled = kFormat == Format::kFP8Block;
       softmax(scores, {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]}, rows);
       const bool last = key + tile::kTileKeys >= end;
-      if (last) normalize(rows, factors().out);
+      if (last) normalize(rows, tasks.at(task.index));
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
       held = ring_.stage;
       ring_.advance();
@@ -221,11 +227,32 @@ class WideScorer {
     ptx::pin(scores);
   }
 
-  __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
+  // The scores stay unscaled, as `softmax` scales them at no cost.
+  __device__ void cap(float (&scores)[32], const float (&row_factors)[2]) const {
+    float factors[] = {row_factors[0], row_factors[1]};
+    ptx::pin(factors);  // or their inverses would hold registers through the main loop
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      const int end = problem_.visible_end(task.item, task.row_begin + row_of(i / 2 % 2));
-      if (i / 4 * 8 + i % 2 >= end - first_key - 2 * thread_.quad) scores[i] = -kInfinity;
+      const float factor = factors[i / 2 % 2];
+      scores[i] = tile::capped(problem_, scores[i] * factor) * __fdividef(1, factor);
+    }
+  }
+
+  __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
+    if (problem_.has_tree()) {
+      return tile::mask_by_tree(scores, problem_, task.item, [&](int i) {
+        return int2{task.row_begin + row_of(i / 2 % 2), first_key + key_of(i)};
+      });
+    }
+    const int own_key = first_key + key_of(0);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto [begin, end] = problem_.visible(task.item, task.row_begin + row_of(row));
+      const KeyRange seen{begin - own_key, end - own_key};
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if (!seen.holds(i / 2 * 8 + i % 2)) scores[i / 2 * 4 + 2 * row + i % 2] = -kInfinity;
+      }
     }
   }
 
@@ -241,12 +268,13 @@ class WideScorer {
       for (int i = 0; i < 2; ++i)
         shrinks[i] = rows[i].raise(tile::across_lanes<1, 4>(largest[i] * factors[i], tile::Larger{}));
     }
-    const int four_lanes = 8 * thread_.warp + thread_.row;
+    const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
+    const int four_lanes = 8 * thread.warp + thread.row;
     shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);
     ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
     const uint32_t to =
         shared_.tiles[ring_.stage].address() +
-        KeyLayout::at(16 * thread_.warp + thread_.lane % 16, 2 * kLatent + thread_.lane / 16 * 16);
+        KeyLayout::at(16 * thread.warp + thread.lane % 16, 2 * kLatent + thread.lane / 16 * 16);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t pairs[4];
@@ -265,12 +293,16 @@ class WideScorer {
     ptx::fence_for_async();
   }
 
-  __device__ void normalize(Row (&rows)[2], float out_factor) {
+  __device__ void normalize(Row (&rows)[2], const tile::Task& task) {
+    float normalizers[2];
 #pragma unroll
-    for (Row& row : rows) row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+    for (int i = 0; i < 2; ++i) {
+      rows[i].reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+      const float shrink = rows[i].add_sink(problem_.sink(task.item, 0, task.row_begin + row_of(i)));
+      normalizers[i] = rows[i].normalizer() * shrink * factors().out;
+    }
     shared_.normalized.wait(tasks_lap_ ^= 1);
-    shared_.normalizers[8 * thread_.warp + thread_.row] = {rows[0].normalizer() * out_factor,
-                                                           rows[1].normalizer() * out_factor};
+    shared_.normalizers[8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
   }
 
   const Problem& problem_;

@@ -80,6 +80,7 @@ struct WideShared {
   int finished_item[kStages];     // the item that ends with this tile, or kKeys, or kQueries
   int query_item[std::max(1, kCodeStages)]
                 [kSummingWarps];  // whose queries stand in for these codes, or kKeys
+  KeyRange seen_by_all[4];        // each scoring warp's copy
   BlockScales<kFormat == Format::kFP8Block ? tile::kTileKeys : 1> scales[kStages];
   ptx::Barrier loaded[kStages];
   ptx::Barrier weighed[kStages];

@@ -90,7 +90,7 @@ class Fetch {
   __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
       : source_(source) {
     const KeyRange used{problem.first_used_key(item), item.key_end};
-    bulk_ = source.box_tokens != 0 && used.begin <= first_key && first_key + kRows <= used.end;
+    bulk_ = source.box_tokens != 0 && used.holds(first_key, kRows);
     const int key_offset = problem.key_offset(item.request);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {

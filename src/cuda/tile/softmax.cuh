@@ -37,7 +37,7 @@ __device__ __forceinline__ Factors factors_for(const Problem& problem, int kv_he
 // Where the problem has a softcap. The score and the result are scaled, and in base 2. The error of the tanh
 // instruction, times a cap of 50, would show in the output.
 __device__ __forceinline__ float capped(const Problem& problem, float score) {
-  return tanhf(score * (kLn2 * problem.inverse_softcap)) * (kLog2E * problem.softcap);
+  return tanhf(score * kLn2 * problem.inverse_softcap) * problem.softcap * kLog2E;
 }
 
 // One query row. A key's weight is 2^(score - reference). The reference moves only when a weight would
