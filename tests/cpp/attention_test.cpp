@@ -8,11 +8,17 @@ class Attention : public Fixture {
  protected:
   // Compares one token's heads with float64 attention over the first `keys` keys of `request`.
   void expect_token(int token, int request, int keys) {
+    std::vector<int> seen(keys);
+    std::iota(seen.begin(), seen.end(), 0);
+    expect_keys(token, request, seen);
+  }
+
+  void expect_keys(int token, int request, const std::vector<int>& keys) {
     for (int row = token * kHeads; row < (token + 1) * kHeads; ++row) {
       const float* q = &elements<float>(operands.q)[row * (kLatent + kRope)];
       std::vector<double> out(kLatent);
-      double sum = 0;
-      for (int key = 0; key < keys; ++key) {
+      double sum = operands.sinks ? std::exp(elements<float>(operands.sinks)[row % kHeads]) : 0;
+      for (const int key : keys) {
         const int page =
             elements<int>(batch.page_table)[request * batch.page_table.strides[0] + key / kPageSize];
         const int slot = page * kPageSize + key % kPageSize;
@@ -20,16 +26,17 @@ class Attention : public Fixture {
         const double dot =
             std::inner_product(q, q + kLatent, latent, 0.0) +
             std::inner_product(q + kLatent, q + kLatent + kRope, &elements<float>(ropes)[slot * kRope], 0.0);
-        const double weight = std::exp(kScale * dot);
+        const double cap = operands.softcap.value_or(0);
+        const double weight = std::exp(cap > 0 ? cap * std::tanh(kScale * dot / cap) : kScale * dot);
         sum += weight;
         for (int i = 0; i < kLatent; ++i) out[i] += weight * latent[i];
       }
       for (int i = 0; i < kLatent; ++i) {
-        ASSERT_NEAR(elements<float>(operands.out)[row * kLatent + i], keys > 0 ? out[i] / sum : 0, 1e-4)
+        ASSERT_NEAR(elements<float>(operands.out)[row * kLatent + i], sum > 0 ? out[i] / sum : 0, 1e-4)
             << row;
       }
       const float lse = elements<float>(operands.lse)[row];
-      ASSERT_TRUE(keys > 0 ? std::abs(lse - std::log(sum)) < 1e-3 : lse == -kInfinity) << row;
+      ASSERT_TRUE(sum > 0 ? std::abs(lse - std::log(sum)) < 1e-3 : lse == -kInfinity) << row;
     }
   }
 
@@ -148,6 +155,64 @@ TEST_F(Attention, MergeJoinsTwoHalvesOfTheKeys) {
   }
   latens::merge(outs, lses, operands.out, operands.lse);
   expect_decode();
+}
+
+TEST_F(Attention, ASoftcapAndSinksCountOnceAcrossSplits) {
+  operands.softcap = 3.0F;
+  operands.sinks = gaussian({kHeads});
+  initialized_plan({.splits = {3}}).run(operands);
+  expect_decode();
+}
+
+TEST_F(Attention, AWindowOnAShardReadsNoEntryBeforeIt) {
+  // Rank 1 holds positions 4 to 7, 12 to 15, and so on. Of 493 to 502, those are its keys 245 to 250.
+  batch.kv_lens = ints({503, 0, 3});
+  Batch with_garbage = batch;
+  with_garbage.page_table = blank(DType::kInt32, {kRequests, kPages / kRequests});
+  elements<int>(with_garbage.page_table)[15] = elements<int>(batch.page_table)[15];
+  Operands with_sinks = operands;  // which only rank 0 counts
+  with_sinks.sinks = gaussian({kHeads});
+  const PlanOptions options{.window = 10, .shard = {.rank = 1, .world = 2, .interleave = 4}};
+  attention(with_sinks, with_garbage, options, workspace_of(workspace_size(operands, batch, options)));
+  expect_keys(0, 0, {245, 246, 247, 248, 249, 250});
+  expect_keys(1, 1, {});
+  expect_keys(2, 2, {});
+}
+
+TEST_F(Attention, ATreesWindowFollowsDepth) {
+  use_tokens(4);
+  batch.kv_lens = ints({104, 0, 0});
+  batch.query_starts = ints({0, 4, 4, 4});
+  // Tokens 1 and 2 are children of 0, and 3 of 1. The spare column stays 0xFF.
+  operands.tree_mask = blank(DType::kBool, {4, 5});
+  const uint8_t tree[4][4] = {{1, 0, 0, 0}, {1, 1, 0, 0}, {1, 0, 1, 0}, {1, 1, 0, 1}};
+  for (int token = 0; token < 4; ++token) {
+    std::ranges::copy(tree[token], &elements<uint8_t>(operands.tree_mask)[token * 5]);
+  }
+  initialized_plan({.window = 3}).run(operands);
+  expect_keys(0, 0, {98, 99, 100});
+  expect_keys(1, 0, {99, 100, 101});
+  expect_keys(2, 0, {99, 100, 102});
+  expect_keys(3, 0, {100, 101, 103});
+}
+
+TEST_F(Attention, UnpagedKeysAndValuesMayDifferInDimensionAndMayBeNone) {
+  const Tensor values = blank(DType::kFloat32, {7, 1, 1});
+  std::iota(elements<float>(values).begin(), elements<float>(values).end(), 0.0F);
+  const Operands unpaged{.q = gaussian({3, 1, 8}),
+                         .cache = KVCache{gaussian({7, 1, 8}), values, Format::kFP32},
+                         .scale = 0.0F,
+                         .out = blank(DType::kFloat32, {3, 1, 1})};
+  const auto averages = [&](const Operands& given, const std::vector<int>& kv_starts) {
+    const Batch packed{.query_starts = ints({0, 1, 3}), .kv_starts = ints(kv_starts)};
+    attention(given, packed, {}, workspace_of(workspace_size(given, packed)));
+    return std::vector(elements<float>(given.out).begin(), elements<float>(given.out).end());
+  };
+  EXPECT_EQ(averages(unpaged, {0, 4, 6}), (std::vector{1.5F, 4.0F, 4.5F}));
+
+  Operands empty = unpaged;
+  empty.cache = KVCache{blank(DType::kFloat32, {0, 1, 8}), blank(DType::kFloat32, {0, 1, 1}), Format::kFP32};
+  EXPECT_EQ(averages(empty, {0, 0, 0}), std::vector(3, 0.0F));
 }
 
 TEST_F(Attention, AnEmptyBatchSucceeds) {

@@ -1,5 +1,6 @@
 // Bad input names the argument, what was expected and what came, and nothing is written.
 #include <string>
+#include <utility>
 
 #include "fixture.h"
 
@@ -66,6 +67,39 @@ TEST_F(Errors, Options) {
   expect_error("latent_dim must be a multiple of 64 in nvfp4, got 48",
                [] { mla_record_bytes(Format::kNVFP4, 48); });
   expect_error("stream must be null on the CPU", [&] { initialized_plan().run(operands, &options); });
+}
+
+TEST_F(Errors, MasksAndScores) {
+  expect_refusal("window must be at least 1, got 0", [&] { options.window = 0; });
+  expect_refusal("window needs causal", [&] { options = {.causal = false, .window = 4}; });
+  expect_refusal("shard's rank must be from 0 to 1, got 2", [&] { options.shard = {2, 2, 1}; });
+  expect_refusal("shard's interleave must be from 1 to", [&] { options.shard = {0, 2, 0}; });
+  expect_refusal("kv_lens[0] must be from 0 to 516", [&] {
+    options.shard = {1, 2, 4};
+    batch.kv_lens = ints({517, 0, 0});
+  });
+  expect_refusal("softcap must be positive", [&] { operands.softcap = 0.0F; });
+  expect_refusal("sinks must have shape [5], got [4]", [&] { operands.sinks = gaussian({4}); });
+  expect_refusal("n of tree_mask must be from 1 to 256, got 257",
+                 [&] { operands.tree_mask = blank(DType::kBool, {3, 257}); });
+  expect_refusal("tree_mask must have a column for each of a request's 2 new tokens, got 1", [&] {
+    operands.tree_mask = blank(DType::kBool, {3, 1});
+    batch.query_starts = ints({0, 2, 2, 3});
+  });
+}
+
+TEST_F(Errors, UnpagedKeys) {
+  const Batch paged = std::exchange(batch, {.query_starts = ints({0, 1, 3}), .kv_starts = ints({0, 4, 6})});
+  expect_refusal("kv_starts needs a KVCache", [] {});
+  operands.cache = KVCache{gaussian({6, 1, kLatent + kRope}), gaussian({6, 1, kLatent}), Format::kFP32};
+  expect_refusal("varlen_attention: kv_starts[2] must be from 4 to 6, got 7",
+                 [&] { batch.kv_starts = ints({0, 4, 7}); });
+  expect_refusal("kv_starts must have shape [3], got [2]", [&] { batch.kv_starts = ints({0, 4}); });
+  expect_refusal("v must have shape [6, 1, dim], got [5, 1, 128]",
+                 [&] { --std::get<KVCache>(operands.cache).v.shape[0]; });
+  expect_refusal("must be left out with kv_starts", [&] { batch.kv_lens = paged.kv_lens; });
+  expect_refusal("shard needs kv_lens", [&] { options.shard = {0, 2, 1}; });
+  expect_error("kv_starts must be left out of a plan", [&] { return Plan(operands, batch); });
 }
 
 TEST_F(Errors, LengthsAndIndices) {
