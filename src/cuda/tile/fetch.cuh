@@ -23,7 +23,7 @@ struct Source {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
   int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
   Divisor page_size;
-  ptx::Eviction eviction;
+  ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
 
 template <class Layout>
