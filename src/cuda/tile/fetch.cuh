@@ -1,5 +1,5 @@
 // Brings rows of a paged cache into shared memory: by bulk copies where whole runs of them lie together,
-// and row by row, with zeros past the end, where they do not. So unused slots never reach a tensor core.
+// and row by row, with zeros for unused slots, where they do not. So those never reach a tensor core.
 #pragma once
 
 #include <cuda.h>
@@ -23,7 +23,7 @@ struct Source {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
   int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
   Divisor page_size;
-  ptx::Eviction eviction;
+  ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
 
 template <class Layout>
@@ -68,14 +68,14 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
 }
 
 // For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
-template <class Layout>
+template <class Layout, class ValueLayout = Layout>
 Source make_source(const CacheView& cache, int rows, bool read_once) {
   Source source{};
-  const int run = std::gcd(cache.page_size, rows);
-  if (run >= 8 || kByLines<Layout>) {
+  const int run = cache.unpaged ? rows : std::gcd(cache.page_size, rows);
+  if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
     source.box_tokens = run;
     source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
-    if (!cache.mla) source.maps[1] = tensor_map<Layout>(cache, cache.b.codes, run);
+    if (!cache.mla) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
   } else if (!Layout::kSwizzled) {
     source.box_tokens = 1;
   }
@@ -93,13 +93,16 @@ template <int kRows>
 class Fetch {
  public:
   __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
-      : source_(source), bulk_(source.box_tokens != 0 && first_key + kRows <= item.key_end) {
+      : source_(source) {
+    const KeyRange used{problem.first_used_key(item), item.key_end};
+    bulk_ = source.box_tokens != 0 && used.holds(first_key, kRows);
+    const int key_offset = problem.key_offset(item.request);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int key = first_key + row(i);
-      const auto [index, offset] = source.page_size.divide(key);
+      const auto [index, offset] = source.page_size.divide(key_offset + key);
       offsets_[i] = offset;
-      pages_[i] = row(i) < kRows && key < item.key_end ? problem.page_of(item.request, index) : kAbsent;
+      pages_[i] = row(i) < kRows && used.holds(key) ? problem.page_of(item.request, index) : kAbsent;
     }
   }
 
@@ -118,7 +121,7 @@ class Fetch {
       } else if (row(i) < kRows && (row(i) & (source_.box_tokens - 1)) == 0 && twin != Twin::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
-          const uint32_t corner = to + (panel * kTileKeys + row(i) * Layout::kDepth) * Layout::kSpan;
+          const uint32_t corner = to + (panel * Layout::kRows + row(i) * Layout::kDepth) * Layout::kSpan;
           const ptx::Box box =
               kByLines<Layout> ? ptx::Box{0, 0, offsets_[i], pages_[i]}
                                : ptx::Box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
@@ -146,7 +149,7 @@ class Fetch {
   template <class Layout>
   __device__ void commit(ptx::Barrier& done, int planes, bool has_scales = false) const {
     const int row_bytes =
-        source_.box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / kTileKeys;  // a box pads
+        source_.box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
     if (!bulk_ || has_scales) done.hold_for_copies();
     __syncwarp();
     if (lane() == 0) done.arrive_expecting(bulk_ ? planes * kRows * row_bytes : 0);
