@@ -72,7 +72,7 @@ struct Problem {
 
   // No row of the request sees an earlier key, whose slot and page-table entry may hold anything.
   [[nodiscard]] LATENS_HD int first_used_key(const Item& item) const {
-    return mask.begin(item.first_position);
+    return mask.has_window() ? mask.begin(item.first_position) : 0;
   }
 
   // The item's keys that a row sees, or with a tree mask may see. Neither end falls as `row` rises.

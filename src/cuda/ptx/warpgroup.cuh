@@ -24,6 +24,11 @@ __device__ __forceinline__ void warpgroup_sync(int id, int warpgroups = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(warpgroups * kWarpgroup) : "memory");
 }
 
+// Counts towards another warpgroup's `warpgroup_sync(id, 2)`, without waiting.
+__device__ __forceinline__ void warpgroup_arrive(int id) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory");
+}
+
 __device__ __forceinline__ bool warpgroup_sync_any(int id, bool vote) {
   int any;
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; bar.red.or.pred p, %1, 128, p; selp.s32 %0, 1, 0, p; }"
@@ -89,7 +94,8 @@ __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(va
 template <class T, int kCount>
 __device__ __forceinline__ void pin(T (&values)[kCount]) {
 #pragma unroll
-  for (T& value : values) pin(value);
+  for (int i = 0; i < kCount; ++i)
+    pin(values[i]);  // NOLINT(modernize-loop-convert): a range is unrolled too late
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -109,9 +115,10 @@ __device__ __forceinline__ void wgmma_wait() {
 #define LATENS_LIST32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define LATENS_LIST128 LATENS_LIST32 \
+#define LATENS_LIST64 LATENS_LIST32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LATENS_LIST128 LATENS_LIST64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
@@ -122,36 +129,45 @@ __device__ __forceinline__ void wgmma_wait() {
   } else {                                                                                        \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
   }
-#define LATENS_A_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits())
+#define LATENS_B "l"(b.bits()), "n"(int{kUntransposed})
+#define LATENS_A_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), LATENS_B
 
-// d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, with `a` in registers.
-template <DType kType, int kCount>
+// d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, or * b[16, 2 * kCount], with `a` in registers.
+template <DType kType, bool kUntransposed = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Matrix b) {
   if constexpr (kCount == 4) {
-    LATENS_WGMMA(8, "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, 0;", LATENS_D4(0) : LATENS_A_B)
+    LATENS_WGMMA(8, "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, %9;", LATENS_D4(0) : LATENS_A_B)
   } else if constexpr (kCount == 8) {
-    LATENS_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, 0;",
+    LATENS_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, %13;",
                  LATENS_D4(0), LATENS_D4(4) : LATENS_A_B)
   } else if constexpr (kCount == 16) {
     LATENS_WGMMA(32, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-                 "{%16, %17, %18, %19}, %20, 1, 1, 1, 0;", LATENS_D16(0) : LATENS_A_B)
+                 "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;", LATENS_D16(0) : LATENS_A_B)
+  } else if constexpr (kCount == 32) {
+    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;", LATENS_D32(0) : LATENS_A_B)
+  } else if constexpr (kCount == 64) {
+    LATENS_WGMMA(128, "{" LATENS_LIST64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;",
+                 LATENS_D32(0), LATENS_D32(32) : LATENS_A_B)
   } else {
-    static_assert(kCount == 32);
-    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;", LATENS_D32(0) : LATENS_A_B)
+    static_assert(kCount == 128);
+    LATENS_WGMMA(256, "{" LATENS_LIST128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, %133;",
+                 LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : LATENS_A_B)
   }
 }
 
-// d[64, 64] += a[64, 16] * b[64, 16]^T
-template <DType kType>
-__device__ __forceinline__ void wgmma(float (&d)[32], Matrix a, Matrix b) {
-  LATENS_WGMMA(64, "{" LATENS_LIST32 "}, %32, %33, 1, 1, 1, 0, 0;", LATENS_D32(0) : "l"(a.bits()), "l"(b.bits()))
-}
-
-// d[64, 256] += a[64, 16] * b[16, 256]
-template <DType kType>
-__device__ __forceinline__ void wgmma_untransposed(float (&d)[128], Matrix a, Matrix b) {
-  LATENS_WGMMA(256, "{" LATENS_LIST128 "}, %128, %129, 1, 1, 1, 0, 1;",
-               LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : "l"(a.bits()), "l"(b.bits()))
+// The same with `a` in shared memory.
+template <DType kType, bool kUntransposed = false, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], Matrix a, Matrix b) {
+  if constexpr (kCount == 32) {
+    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, %32, %33, 1, 1, 1, 0, %34;", LATENS_D32(0) : "l"(a.bits()), LATENS_B)
+  } else if constexpr (kCount == 64) {
+    LATENS_WGMMA(128, "{" LATENS_LIST64 "}, %64, %65, 1, 1, 1, 0, %66;",
+                 LATENS_D32(0), LATENS_D32(32) : "l"(a.bits()), LATENS_B)
+  } else {
+    static_assert(kCount == 128);
+    LATENS_WGMMA(256, "{" LATENS_LIST128 "}, %128, %129, 1, 1, 1, 0, %130;",
+                 LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : "l"(a.bits()), LATENS_B)
+  }
 }
 // clang-format on
 

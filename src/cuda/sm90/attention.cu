@@ -36,7 +36,7 @@ const char* why_not_laid_out(const CacheView& cache) {
 bool takes(const Problem& problem, Format format, int dim) {
   const CacheView& cache = problem.cache;
   return cache.format() == format && cache.mla == (dim == kLatent) && cache.a.dim == dim &&
-         cache.b.dim == (cache.mla ? kRope : dim) && why_not_laid_out(cache) == nullptr;
+         cache.b.dim == (cache.mla ? kRope : value_dim_for(dim)) && why_not_laid_out(cache) == nullptr;
 }
 
 std::string kernel_name(const char* family, Format format, int dim, int rows) {
@@ -47,8 +47,8 @@ std::string kernel_name(const char* family, Format format, int dim, int rows) {
 std::span<const AttentionKernel> attention_kernels() {
   static const std::vector<AttentionKernel> kernels = [] {
     std::vector<AttentionKernel> all;
-    for (const auto part :
-         {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels}) {
+    for (const auto part : {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels,
+                            per_head_quantized_kernels, tall_16_bit_kernels, tall_quantized_kernels}) {
       std::ranges::copy(part(), std::back_inserter(all));
     }
     return all;
@@ -61,8 +61,8 @@ const char* why_not(const Problem& problem) {
   if (cache.mla && (cache.a.dim != kLatent || cache.b.dim != kRope))
     return "MLA needs latent_dim 512 and rope_dim 64";
   if (!cache.mla &&
-      (cache.a.dim != cache.b.dim || (cache.a.dim != 64 && cache.a.dim != 128 && cache.a.dim != 256))) {
-    return "keys and values need the same dimension, of 64, 128 or 256";
+      (cache.a.dim % 64 != 0 || cache.a.dim > 256 || cache.b.dim != value_dim_for(cache.a.dim))) {
+    return "keys and values need the same dimension, of 64, 128 or 256, or 192 and 128";
   }
   if (const char* reason = why_not_laid_out(cache)) return reason;
   const auto supports = [&](const AttentionKernel& kernel) { return kernel.supports(problem); };

@@ -11,7 +11,10 @@ namespace latens::sm90 {
 inline constexpr int kLatent = 512;
 inline constexpr int kRope = 64;
 
-// `dim` is kLatent for MLA, and otherwise a head's dimension.
+// Expanded MLA is the one per-head shape whose values are shorter than its keys.
+constexpr int value_dim_for(int key_dim) { return key_dim == 192 ? 128 : key_dim; }
+
+// `dim` is kLatent for MLA, and otherwise a head's key dimension.
 bool takes(const Problem& problem, Format format, int dim);
 std::string kernel_name(const char* family, Format format, int dim, int rows);
 
@@ -19,5 +22,7 @@ std::vector<AttentionKernel> narrow_mla_kernels();
 std::vector<AttentionKernel> wide_mla_kernels();
 std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();
+std::vector<AttentionKernel> tall_16_bit_kernels();
+std::vector<AttentionKernel> tall_quantized_kernels();
 
 }  // namespace latens::sm90

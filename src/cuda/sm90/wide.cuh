@@ -88,15 +88,7 @@ class WideSummer {
     for (int first_byte = 0; first_byte < KeyLayout::kRowBytes; first_byte += 64) {
       const int byte = first_byte + lane % 4 * 16;
       if (byte >= 2 * kLatent) from = problem_.q_rope.at(query.token, query.head) - 2 * kLatent;
-      std::byte* to = tile.bytes + KeyLayout::at(row, byte);
-      if (tile::is_aligned(from, 16) || !present) {
-        ptx::copy_async_or_zero<16>(ptx::shared_address(to),
-                                    present ? from + byte : problem_.cache.a.codes.data, present);
-      } else {
-#pragma unroll 1
-        for (int i = 0; i < 8; ++i)
-          reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from + byte)[i];
-      }
+      tile::copy_eight(tile.bytes + KeyLayout::at(row, byte), from + byte, present);
     }
     shared_.loaded[index % kStages].hold_for_copies();
     __syncwarp();
@@ -173,8 +165,7 @@ class WideSummer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma_untransposed<tile::operand_type(kFormat)>(out, tile.weights(step),
-                                                           tile.values(warp_ / 4, step));
+      ptx::wgmma<tile::operand_type(kFormat), true>(out, tile.weights(step), tile.values(warp_ / 4, step));
     }
     ptx::wgmma_commit();
     return finished;
@@ -199,9 +190,7 @@ class WideSummer {
         tile::store_runs<32 / kPairs, 2 * kPairs>(
             problem_.destination(work_, task.item, 0, row),
             kLatent / 2 * (warp_ / 4) + 2 * kPairs * thread.quad, 8 * kPairs, [&](int run, int channel) {
-              const int pair = kFormat == Format::kNVFP4 ? channel % 4 : channel / 2;
-              return out[4 * (run * kPairs + pair) + 2 * i +
-                         (kFormat == Format::kNVFP4 ? channel / 4 : channel % 2)];
+              return out[tile::spread_accumulator<kFormat>(run, channel) + 2 * i];
             });
     }
     __syncwarp();

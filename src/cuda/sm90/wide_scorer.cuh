@@ -35,10 +35,11 @@ class WideScorer {
     int held = kNone;
     for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
       // The last tile's weights are held back until this tile's scores are under way, so that their product
-      // with the values fills the tensor cores during this tile's softmax.
+      // with the values fills the tensor cores during this tile's softmax. With only two stages, that would
+      // starve the expansion.
       ptx::Barrier& loaded = shared_.loaded[ring_.stage];
-      const bool on_edge = __any_sync(~0U, !plain.holds(key, tile::kTileKeys));
-      if (!__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
+      const bool on_edge = !plain.holds(key, tile::kTileKeys);
+      if (!Shared::kQuantized && !__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
       loaded.wait(ring_.lap);
       const bool may_be_gathered = small_pages_ || on_edge;
       if (!Shared::kQuantized && may_be_gathered) ptx::fence_for_async();
@@ -56,6 +57,7 @@ class WideScorer {
       if (last) normalize(rows, tasks.at(task.index));
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
       held = ring_.stage;
+      if constexpr (Shared::kQuantized) release(held);
       ring_.advance();
     }
     release(held);
@@ -222,7 +224,7 @@ class WideScorer {
                                                   tile.keys(kLatent / 16 + step % 4));
     }
     ptx::wgmma_commit();
-    release(held);
+    if constexpr (!Shared::kQuantized) release(held);
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
   }
@@ -257,17 +259,8 @@ class WideScorer {
   }
 
   __device__ void softmax(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2]) {
-    float largest[2] = {-kInfinity, -kInfinity};
-#pragma unroll
-    for (int i = 0; i < 32; i += 2)
-      largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fmaxf(scores[i], scores[i + 1]));
     float shrinks[2] = {1, 1};
-    if (__any_sync(~0U, rows[0].outgrown_by(largest[0] * factors[0]) ||
-                            rows[1].outgrown_by(largest[1] * factors[1]))) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        shrinks[i] = rows[i].raise(tile::across_lanes<1, 4>(largest[i] * factors[i], tile::Larger{}));
-    }
+    tile::raise_rows(scores, factors, rows, shrinks);
     const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
     const int four_lanes = 8 * thread.warp + thread.row;
     shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);

@@ -1,4 +1,5 @@
-// How 64 rows lie in shared memory so that the same 16 bytes of eight neighbours fall in different banks.
+// How a tile's rows lie in shared memory so that the same 16 bytes of eight neighbours fall in different
+// banks.
 #pragma once
 
 #include <algorithm>
@@ -21,12 +22,13 @@ struct Thread {
 // Rows an odd number of 16-byte chunks apart.
 template <int kRowBytes_>
 struct Padded {
+  static constexpr int kRows = kTileKeys;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = false;
   static constexpr int kSpan = kRowBytes | 16;  // the width of one bulk copy
   static constexpr int kPanels = 1;             // copies side by side
   static constexpr int kDepth = 1;              // spans side by side in one copy
-  static constexpr int kBytes = kTileKeys * kSpan;
+  static constexpr int kBytes = kRows * kSpan;
 
   __device__ static uint32_t at(int row, int byte) { return row * kSpan + byte; }
   __device__ static uint32_t moved(uint32_t address, int rows, int bytes) {
@@ -35,14 +37,15 @@ struct Padded {
 };
 
 // Panels of up to 128 bytes, in the swizzle that the copy engine writes and wgmma reads.
-template <int kRowBytes_>
+template <int kRowBytes_, int kRows_ = kTileKeys>
 struct Swizzled {
+  static constexpr int kRows = kRows_;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = true;
   static constexpr int kSpan = std::min(kRowBytes, 128);
   static constexpr int kPanels = kRowBytes / kSpan;
   static constexpr int kDepth = 1;
-  static constexpr int kBytes = kTileKeys * kRowBytes;
+  static constexpr int kBytes = kRows * kRowBytes;
 
   __device__ static uint32_t at(int row, int byte) {
     const uint32_t start = row * kSpan;
@@ -51,7 +54,7 @@ struct Swizzled {
 
   // `rows` is a multiple of 8, and `bytes` shares no bit with the byte at which `address` points.
   __device__ static uint32_t moved(uint32_t address, uint32_t rows, uint32_t bytes) {
-    return (address ^ bytes % kSpan) + (bytes / kSpan * kTileKeys + rows) * kSpan;
+    return (address ^ bytes % kSpan) + (bytes / kSpan * kRows + rows) * kSpan;
   }
 };
 
@@ -59,12 +62,13 @@ struct Swizzled {
 // rows.
 template <int kRowBytes_>
 struct SwizzledByEights {
+  static constexpr int kRows = kTileKeys;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = true;
   static constexpr int kSpan = 128;
   static constexpr int kPanels = 1;
   static constexpr int kDepth = kRowBytes / kSpan;
-  static constexpr int kBytes = kTileKeys * kRowBytes;
+  static constexpr int kBytes = kRows * kRowBytes;
 
   __device__ static uint32_t at(uint32_t row, int byte) {
     return moved(row % 8 * (kSpan + 16), row / 8 * 8, byte);

@@ -28,7 +28,7 @@ __device__ __forceinline__ float2 unpack(uint32_t pair) {
   return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
 
-__device__ __forceinline__ uint32_t times(uint32_t pair, __half2 factor) {
+__device__ __forceinline__ uint32_t times(uint32_t pair, const __half2& factor) {
   const __half2 product = __hmul2_rn(reinterpret_cast<const __half2&>(pair), factor);
   return reinterpret_cast<const uint32_t&>(product);
 }
@@ -38,7 +38,7 @@ __device__ __forceinline__ __half2 e4m3_pair(uint32_t word, int half) {
   return reinterpret_cast<const __half2&>(pair);
 }
 
-__device__ __forceinline__ __half2 both(__half2 pair, int half) {
+__device__ __forceinline__ __half2 both(const __half2& pair, int half) {
   return half == 0 ? __low2half2(pair) : __high2half2(pair);
 }
 
@@ -64,7 +64,7 @@ static __constant__ uint32_t nibble_shifts[] = {1 << 9, 1 << 5, 1 << 1};
 
 // Pair `index` of a word of codes, times its block scale. In NVFP4 it holds nibbles index and index + 4.
 template <Format kFormat>
-__device__ __forceinline__ uint32_t expand(uint32_t word, int index, __half2 scale) {
+__device__ __forceinline__ uint32_t expand(uint32_t word, int index, const __half2& scale) {
   if constexpr (is_16_bit(kFormat)) {
     return word;
   } else if constexpr (kFormat == Format::kNVFP4) {

@@ -23,6 +23,29 @@ __device__ __forceinline__ void load_runs(uint32_t (&to)[kRuns][4], const std::b
   }
 }
 
+// Copies eight 16-bit values to shared memory, or zeros: by cp.async where they are aligned.
+__device__ __forceinline__ void copy_eight(std::byte* to, const std::byte* from, bool present) {
+  if (!present) {
+    *reinterpret_cast<uint4*>(to) = {};
+  } else if (is_aligned(from, 16)) {
+    ptx::copy_async_or_zero<16>(ptx::shared_address(to), from, true);
+  } else {
+#pragma unroll 1
+    for (int i = 0; i < 8; ++i)
+      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from)[i];
+  }
+}
+
+// Quantized values are spread as they are expanded: of 32 channels, pair j of octet i goes to place i of
+// octet j. So a thread's outputs are runs of eight channels, not two. This gives the accumulator of one, in
+// the first row.
+template <Format kFormat>
+__device__ constexpr int spread_accumulator(int run, int channel) {
+  if (is_16_bit(kFormat)) return 4 * run + channel;
+  return 16 * run +
+         (kFormat == Format::kNVFP4 ? channel % 4 * 4 + channel / 4 : channel / 2 * 4 + channel % 2);
+}
+
 // The largest magnitude among BF16 values, as bits.
 template <int kRuns>
 __device__ __forceinline__ uint32_t largest_bf16(const uint32_t (&runs)[kRuns][4]) {

@@ -136,4 +136,34 @@ struct Larger {
   }
 };
 
+// For two rows that each lie across four lanes, as wgmma leaves them, and whose scores are products times
+// positive factors. Returns whether any of the warp's references moved, and then sets `shrinks`.
+template <class Row, int kCount>
+__device__ __forceinline__ bool raise_rows(const float (&products)[kCount], const float (&factors)[2],
+                                           Row (&rows)[2], float (&shrinks)[2]) {
+  // Positive floats are ordered as their bits are, and the maximum of three integers is one instruction.
+  int bounds[4] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    bounds[i / 2 % 4] =
+        __vimax3_s32(bounds[i / 2 % 4], __float_as_int(products[i]), __float_as_int(products[i + 1]));
+  }
+  const auto outgrown = [&](float first, float second) {
+    return __any_sync(~0U,
+                      rows[0].outgrown_by(first * factors[0]) || rows[1].outgrown_by(second * factors[1]));
+  };
+  if (!outgrown(__int_as_float(max(bounds[0], bounds[2])), __int_as_float(max(bounds[1], bounds[3]))))
+    return false;
+  float largest[2] = {-kInfinity, -kInfinity};
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2)
+    largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fmaxf(products[i], products[i + 1]));
+  if (!outgrown(largest[0], largest[1])) return false;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    shrinks[i] = rows[i].raise(across_lanes<1, 4>(largest[i] * factors[i], Larger{}));
+  }
+  return true;
+}
+
 }  // namespace latens::tile
