@@ -33,13 +33,13 @@ if(LATENS_SANITIZE)
 endif()
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-add_subdirectory(src/cpu)
 
 # The whole implementation. The library, the extension and the tests each link their own copy.
 file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp)
 add_library(latens_static STATIC ${sources})
-target_link_libraries(latens_static PRIVATE latens_cpu PUBLIC OpenMP::OpenMP_CXX)
+target_link_libraries(latens_static PUBLIC OpenMP::OpenMP_CXX)
 
+add_subdirectory(src/cpu)
 include(cmake/cuda.cmake)
 include(cmake/build_info.cmake)
 

@@ -4,30 +4,14 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "arguments.h"
 #include "cpu/cpu.h"
+#include "define.h"
 #include "ops/cache.h"
 #include "ops/info.h"
 #include "ops/schedule.h"
 
 namespace latens::python {
 namespace {
-
-// Takes any value, None included, so that a wrong one gets an error that names it.
-using Any = nb::handle;
-
-// Runs `work` as torch would run it on `device`, and lets other Python threads run meanwhile.
-template <class Work>
-void submit(Device device, Work work) {
-  Stream stream = follow_torch(device);
-  const nb::gil_scoped_release release;
-  work(stream);
-}
-
-Workspace workspace_in(nb::handle bytes) {
-  const Tensor tensor = view_of_tensor(Checks("plan"), "workspace", bytes);
-  return {tensor.data, static_cast<std::size_t>(tensor.shape[0])};
-}
 
 int64_t record_bytes(Any format, Any latent_dim, Any rope_dim) {
   const Arguments arguments("MLACache");
@@ -146,12 +130,6 @@ void translate(const std::exception_ptr& thrown, void* /*unused*/) {
     PyObject* type = error.kind() == Error::Kind::kType ? PyExc_TypeError : PyExc_ValueError;
     PyErr_SetString(error.kind() == Error::Kind::kDevice ? PyExc_RuntimeError : type, error.what());
   }
-}
-
-// nanobind turns None away from any argument that is not marked to take it.
-template <class Result, class... Parameters>
-void define(nb::module_& module, const char* name, Result (*function)(Parameters...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
 }
 
 }  // namespace

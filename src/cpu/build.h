@@ -1,6 +1,7 @@
-// What each build of the CPU kernels offers.
+// What each build of the cache and attention kernels offers.
 #pragma once
 
+#include "cpu/isa.h"
 #include "formats/transfer.h"
 #include "schedule/merge.h"
 #include "schedule/problem.h"
@@ -13,23 +14,11 @@ inline constexpr int kMaxDim = 4096;  // of a key or a value, whose tiles live o
 
 // Each function is the work of one thread.
 struct Build {
-  const char* name;
-  const char* kernel_name;
   void (*append)(const Transfer&, Method, int64_t token);
   void (*read)(const Transfer&, int64_t token);
   void (*merge)(const Merge&, int64_t token);
   void (*attend)(const Problem&, const WorkList&, const Item&);
   void (*merge_splits)(const Problem&, const WorkList&, int slot);
 };
-
-namespace baseline {
-extern const Build kBuild;
-}
-namespace avx2 {
-extern const Build kBuild;
-}
-namespace avx512 {
-extern const Build kBuild;
-}
 
 }  // namespace latens::cpu

@@ -14,20 +14,8 @@
 namespace latens {
 namespace {
 
-#ifdef LATENS_HAS_CUDA
-constexpr bool kHasCuda = true;
-#else
-constexpr bool kHasCuda = false;
-#endif
-
-#ifdef LATENS_HAS_SM90
-constexpr bool kHasSm90 = true;
-#else
-constexpr bool kHasSm90 = false;
-#endif
-
 // The backend that `auto` prefers on a GPU, or none if this build cannot run there.
-[[maybe_unused]] std::optional<Backend> best_backend(int capability) {
+[[maybe_unused]] std::optional<Backend> preferred_backend(int capability) {
   if (kHasSm90 && capability == 90) return Backend::kSm90;
   const std::span<const int> built = built_architectures();
   const auto runs = [&](int architecture) {
@@ -60,7 +48,7 @@ std::vector<Gpu> gpus() {
   if constexpr (kHasCuda) {
     for (int index = 0; index < cuda::device_count(); ++index) {
       const int capability = cuda::compute_capability(index);
-      found.push_back({cuda::device_name(index), capability, best_backend(capability)});
+      found.push_back({cuda::device_name(index), capability, preferred_backend(capability)});
     }
   }
   return found;
@@ -98,7 +86,7 @@ Target::Target(const Checks& checks, Stream stream)
     checks.require(device.index >= 0 && device.index < count, "device must be one of the ", count,
                    " GPUs that the driver offers this build of Latens, got ", device);
     const int capability = cuda::compute_capability(device.index);
-    const std::optional<Backend> best = best_backend(capability);
+    const std::optional<Backend> best = preferred_backend(capability);
     if (!best) {
       checks.fail(Error::Kind::kValue,
                   "device must have an architecture that this build of Latens holds, got ", device,

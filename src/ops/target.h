@@ -1,4 +1,4 @@
-// The device and stream of one call. This is the only place that knows which backends are built.
+// The device and stream of one call. Code for a GPU stands under `if constexpr (kHasCuda)`.
 #pragma once
 
 #include <span>
@@ -11,6 +11,18 @@
 #include "schedule/merge.h"
 
 namespace latens {
+
+#ifdef LATENS_HAS_CUDA
+inline constexpr bool kHasCuda = true;
+#else
+inline constexpr bool kHasCuda = false;
+#endif
+
+#ifdef LATENS_HAS_SM90
+inline constexpr bool kHasSm90 = true;
+#else
+inline constexpr bool kHasSm90 = false;
+#endif
 
 // A rank-1 or rank-2 integer tensor that the host can read.
 class HostIndices {
@@ -32,6 +44,10 @@ class Target {
   Target(const Target&) = delete;
   Target& operator=(const Target&) = delete;
   ~Target();
+
+  [[nodiscard]] bool on_cpu() const { return on_cpu_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] Backend best_backend() const { return best_; }
 
   // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
   [[nodiscard]] bool checks_indices() const;

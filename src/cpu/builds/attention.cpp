@@ -1,6 +1,4 @@
 // The entry points of one build.
-#pragma once
-
 #include "cpu/attention.h"
 #include "cpu/build.h"
 
@@ -70,8 +68,11 @@ inline void merge_splits(const Problem& problem, const WorkList& work, int slot)
   }
 }
 
-constexpr Build make_build(const char* name, const char* kernel_name) {
-  return {name, kernel_name, append_token, read_token, merge_token, attend, merge_splits};
-}
-
 }  // namespace latens::cpu::LATENS_ISA
+
+template <>
+const latens::cpu::Build& latens::cpu::table_of<latens::cpu::Build, latens::cpu::LATENS_ISA::kIsa>() {
+  using namespace LATENS_ISA;
+  static constexpr Build kBuild{append_token, read_token, merge_token, attend, merge_splits};
+  return kBuild;
+}
