@@ -33,12 +33,17 @@ def visible(queries, kv_len, device, causal=True, window=None, tree_mask=None):
     return seen
 
 
-def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None):
+def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_bits=False):
     """q is [B, n, H, D], and k and v are [B, keys, kv_heads, dim]. With `rounding`, this is the
-    yardstick: float32, with keys, values, probabilities and output rounded to that dtype."""
+    yardstick: float32, with keys, values, probabilities and output rounded to that dtype.
+    `eight_bits` leaves probabilities four significant bits."""
 
     def narrow(x):
         return x.double() if rounding is None else x.to(rounding).float()
+
+    def to_e4m3(x):
+        mantissa, exponent = x.frexp()
+        return torch.ldexp((mantissa * 16).round() / 16, exponent)
 
     keys, kv_heads = k.shape[1], k.shape[2]
     q = narrow(q).unflatten(2, (kv_heads, -1))
@@ -50,6 +55,8 @@ def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None):
         scores = torch.cat([scores, sinks.reshape(kv_heads, -1, 1).expand(*scores.shape[:-1], 1)], -1)
     lse = scores.logsumexp(-1)
     probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)[..., :keys]
+    if eight_bits:
+        probabilities = to_e4m3(probabilities)
     out = torch.einsum("bihgj,bjhd->bihgd", narrow(probabilities), narrow(v))
     return narrow(out).flatten(2, 3).double(), lse.flatten(2, 3).double()
 
@@ -69,6 +76,8 @@ class Expected:
 
     def __init__(self, q, k, v, kv_lens, query_lens, scale, causal=True, shard=None, **options):
         window, softcap, sinks, tree_mask = (options.pop(name, None) for name in self.OPTIONS[1:])
+        eight_bits, rounding = options.pop("eight_bits", False), options.pop("rounding", q.dtype)
+        self.lse_bound = 5e-3 if eight_bits else 1e-3
         assert not options
         if shard is not None and shard[0] != 0:
             sinks = None
@@ -92,7 +101,7 @@ class Expected:
             seen = visible(queries, kv_len, q.device, causal, window, trees)[..., positions[kv_len]]
             operands = q[rows], k[columns], v[columns], seen, scale, softcap, sinks
             self.out[rows], self.lse[rows] = attend(*operands)
-            self.yardstick[rows] = attend(*operands, rounding=q.dtype)[0]
+            self.yardstick[rows] = attend(*operands, rounding=rounding, eight_bits=eight_bits)[0]
 
     def check(self, out, lse):
         assert out.shape == self.out.shape
@@ -101,7 +110,7 @@ class Expected:
         self._nowhere(~out.isfinite().all(-1), "out is not finite")
         self._nowhere(empty & (out != 0).any(-1), "an empty row's out is not 0")
         self._nowhere(empty & (lse != -math.inf), "an empty row's lse is not -inf")
-        close = (lse - self.lse).abs() <= 1e-3 * self.lse.abs().clamp(min=1)
+        close = (lse - self.lse).abs() <= self.lse_bound * self.lse.abs().clamp(min=1)
         self._nowhere(~empty & ~close, "lse is off", lse)
 
         terms = self.out, out - self.out, self.yardstick - self.out

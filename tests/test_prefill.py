@@ -64,15 +64,6 @@ def test_a_prompt_in_chunks(backend, shape):
     expected.check(*map(torch.cat, zip(*results, strict=True)))
 
 
-@pytest.mark.parametrize("shape", KINDS[:2], ids=str)
-def test_groups_of_requests_that_begin_with_the_same_pages(backend, shape):
-    case = Case(backend, shape, [300, 200, 290, 64, 210, 330], [1, 1, 4, 1, 70, 40])
-    for request, source, pages in [(2, 0, 16), (5, 0, 9), (3, 0, 4), (4, 1, 12)]:
-        case.share(request, source, pages)
-    case.q *= 3
-    case.check(splits=(None, 2))
-
-
 @every_kind
 def test_a_mixed_batch_of_thousands_of_tiles(gpu_backend, shape):
     """Enough work that every worker's ring of buffers wraps, within tiles and between them."""

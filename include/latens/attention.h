@@ -32,11 +32,12 @@ struct Operands {
   Tensor q_rope{};  // [T, H, rope_dim]
   Cache cache;
   std::optional<float> scale{};    // needed to run: no default suits both MLA and per-head attention
-  Tensor out{};                    // [T, H, value dim], of q's type or float32
+  Tensor out{};                    // [T, H, value dim], of q's type (BF16 for E4M3) or float32
   Tensor lse{};                    // float32 [T, H]; may be left out
   std::optional<float> softcap{};  // maps a scaled score s to softcap * tanh(s / softcap)
   Tensor sinks{};                  // float32 [H]: one more logit for each head, whose value is zero
   Tensor tree_mask{};              // bool [T, n]: which of its request's new tokens a token sees
+  std::optional<Scale> q_scale{};  // of an E4M3 q, which an FP8 cache takes
 };
 
 // The cache holds only the positions t with (t / interleave) % world == rank, packed in order.

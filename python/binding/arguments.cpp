@@ -107,11 +107,12 @@ Cache Arguments::unpaged(nb::handle k, nb::handle v) const {
 }
 
 Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& call) const {
-  Operands operands{tensor("q", q),        {}, cache, number("scale", call[0]), tensor("out", call[4]),
-                    tensor("lse", call[5])};
+  Operands operands{tensor("q", q),        {}, cache, number("scale", call[0]), tensor("out", call[5]),
+                    tensor("lse", call[6])};
   if (!call[1].is_none()) operands.softcap = number("softcap", call[1]);
   operands.sinks = optional_tensor("sinks", call[2]);
   operands.tree_mask = optional_tensor("tree_mask", call[3]);
+  if (!call[4].is_none()) operands.q_scale = scale("q_scale", call[4]);
   return operands;
 }
 

@@ -29,7 +29,7 @@ class Arguments {
   [[nodiscard]] Cache cache(nb::handle object) const;
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
   [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
-  // `call` is (scale, softcap, sinks, tree_mask, out, lse).
+  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse).
   [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
   // `plan` is (causal, window, shard, splits, invariant, backend).
   [[nodiscard]] PlanOptions options(int64_t requests, const nb::tuple& plan) const;

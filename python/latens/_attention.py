@@ -16,6 +16,10 @@ def _v_dim(operation: str, cache: MLACache | KVCache) -> int:
     return cache.v_dim
 
 
+def _out_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
+
+
 def _results(
     operation: str,
     q: Tensor,
@@ -28,10 +32,10 @@ def _results(
     if out is None or lse is None or out_dtype is not None:
         require_tensor(operation, "q", q)
     if out_dtype is not None:
-        allowed = [out.dtype] if isinstance(out, Tensor) else [q.dtype, torch.float32]
+        allowed = [out.dtype] if isinstance(out, Tensor) else [_out_dtype(q), torch.float32]
         require_dtype(operation, out_dtype, *allowed)
     if out is None:
-        out = q.new_empty((*q.shape[:2], v_dim), dtype=out_dtype)
+        out = q.new_empty((*q.shape[:2], v_dim), dtype=out_dtype or _out_dtype(q))
     if lse is None:
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return out, lse
@@ -51,6 +55,7 @@ def attention(
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
     shard: tuple[int, int, int] | None = None,
+    q_scale: float | Tensor | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
@@ -65,7 +70,7 @@ def attention(
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
     options = (causal, window, shard, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, out, lse)
+    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse)
     _core.attention(q, cache, page_table, kv_lens, query_starts, options, call)
     return out, lse
 
@@ -96,7 +101,7 @@ def varlen_attention(
     require_tensor("varlen_attention", "v", v)
     out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
     options = (causal, window, None, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, out, lse)
+    call = (scale, softcap, sinks, tree_mask, None, out, lse)
     _core.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
@@ -125,13 +130,14 @@ class Plan:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         tree_mask: Tensor | None = None,
+        q_scale: float | Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
         out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
-        _core.run(self._core, q, cache, (scale, softcap, sinks, tree_mask, out, lse))
+        _core.run(self._core, q, cache, (scale, softcap, sinks, tree_mask, q_scale, out, lse))
         return out, lse
 
 

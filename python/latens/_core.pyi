@@ -8,9 +8,10 @@ version: str
 commit: str
 architectures: list[int]
 
-# (causal, window, shard, splits, invariant, backend) and (scale, softcap, sinks, tree_mask, out, lse)
+# (causal, window, shard, splits, invariant, backend)
 _PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
-_CallOptions: TypeAlias = tuple[object, object, object, object, object, object]
+# (scale, softcap, sinks, tree_mask, q_scale, out, lse)
+_CallOptions: TypeAlias = tuple[object, object, object, object, object, object, object]
 
 class Plan:
     @property

@@ -18,7 +18,7 @@ struct Divisor {
   uint32_t multiplier;
 
   Divisor() = default;
-  explicit Divisor(int value)
+  constexpr explicit Divisor(int value)
       : value(value),
         shift(31 + static_cast<int>(std::bit_width(static_cast<uint32_t>(value - 1)))),
         multiplier(static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, value))) {}

@@ -75,7 +75,8 @@ class Attention {
   void start_pass() {
     for (int head = 0; head < heads_; ++head) {
       for (int row = 0; row < block_rows_; ++row) {
-        const QueryRow source = problem_.query_row(item_, first_head_ + head, first_row_ + row);
+        const QueryRow source =
+            problem_.source_row(item_, first_head_ + head, first_row_ + std::min(row, rows_ - 1));
         Element* query = queries_ + index_of(head, row) * key_dim_;
         load_query(problem_.q, source, cache_.a.dim, row < rows_, query);
         if (cache_.mla) load_query(problem_.q_rope, source, cache_.b.dim, row < rows_, query + rope_start_);
@@ -130,8 +131,9 @@ class Attention {
   void score(const Tile& tile, int head, const TileRows<Arithmetic>& a, const TileRows<Arithmetic>& b,
              Prefetcher& next) {
     const int rope_dim = key_dim_ - rope_start_;
-    const float weight = problem_.scale * cache_.a.global.of(first_head_ + head);
-    const float rope_weight = rope_dim > 0 ? problem_.scale * cache_.b.global.of(first_head_ + head) : 0.0F;
+    const float scale = problem_.score_scale(first_head_ + head);
+    const float weight = scale * cache_.a.global.of(first_head_ + head);
+    const float rope_weight = rope_dim > 0 ? scale * cache_.b.global.of(first_head_ + head) : 0.0F;
     for (int key = 0; key < tile.count; key += kBlockKeys) {
       for (int row = 0; row < block_rows_; row += kBlockRows) {
         const Element* queries = queries_ + index_of(head, row) * key_dim_;

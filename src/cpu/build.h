@@ -18,7 +18,7 @@ struct Build {
   void (*read)(const Transfer&, int64_t token);
   void (*merge)(const Merge&, int64_t token);
   void (*attend)(const Problem&, const WorkList&, const Item&);
-  void (*merge_splits)(const Problem&, const WorkList&, int slot);
+  void (*merge_splits)(const Problem&, const WorkList&, int slice);
 };
 
 }  // namespace latens::cpu

@@ -46,7 +46,7 @@ void run(const Problem& problem, const WorkList& work, Stream /*stream*/) {
       }
     }
 #pragma omp for schedule(static) nowait
-    for (int slot = 0; slot < *work.num_slots; ++slot) build.merge_splits(problem, work, slot);
+    for (int slice = 0; slice < *work.num_slices; ++slice) build.merge_splits(problem, work, slice);
   }
 }
 

@@ -14,6 +14,8 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
   const bool sixteen_bits = format == Format::kBF16 || format == Format::kFP16;
   const std::array own_type{storage_types(format).front(), DType::kFloat32};
   DTypes dtypes = sixteen_bits ? DTypes(own_type) : DTypes(kFloatTypes);
+  constexpr std::array kOnFp8{DType::kE4M3, DType::kBFloat16, DType::kFloat16, DType::kFloat32};
+  if (format == Format::kFP8) dtypes = kOnFp8;
   if (checks.device().type != Device::Type::kCpu) dtypes = dtypes.first(dtypes.size() - 1);
 
   const Tensor& q = operands.q;
@@ -29,6 +31,11 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
 }
 
 void add_score_options(const Checks& checks, const Operands& operands, Problem& problem) {
+  if (operands.q_scale) {
+    checks.require(problem.q.dtype == DType::kE4M3, "q_scale needs q to be ", DType::kE4M3, ", got ",
+                   problem.q.dtype);
+    problem.q_scale = global_scale(checks, "q_scale", *operands.q_scale, Format::kFP8, problem.cache.heads);
+  }
   if (operands.softcap) {
     problem.softcap = *operands.softcap;
     checks.require(problem.softcap >= 1e-30F && problem.softcap <= 1e30F,
@@ -107,9 +114,9 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   checks.require(std::isfinite(problem.scale), "scale must be finite, got ", problem.scale);
   add_score_options(checks, operands, problem);
 
-  problem.out.dtype = q.dtype;
+  problem.out.dtype = q.dtype == DType::kE4M3 ? DType::kBFloat16 : q.dtype;
   if (operands.out) {
-    const std::array dtypes{q.dtype, DType::kFloat32};
+    const std::array dtypes{problem.out.dtype, DType::kFloat32};
     checks.output("out", operands.out, DTypes(dtypes).first(q.dtype == DType::kFloat32 ? 1 : 2),
                   {q.shape[0], q.shape[1], cache.values().dim});
     problem.out = rows_of(operands.out);

@@ -23,27 +23,6 @@ Paged paged_of(const Tensor& tensor, bool has_heads) {
           has_heads ? byte_stride(tensor, 2) : 0};
 }
 
-bool is_one(const Scale& scale) { return !scale.tensor && scale.value == 1.0F; }
-
-GlobalScale global_scale(const Checks& checks, const char* name, const Scale& scale, Format format,
-                         int heads) {
-  const bool scaled = format == Format::kFP8 || format == Format::kNVFP4;
-  if (!scale.tensor) {
-    checks.require(scaled || is_one(scale), name, " must be 1 in ", format, ", which has none, got ",
-                   scale.value);
-    checks.require(std::isnormal(scale.value) && scale.value > 0, name, " must be positive and finite, got ",
-                   scale.value);
-    return {nullptr, 0, scale.value};
-  }
-  checks.require(scaled, name, " must be 1 in ", format, ", which has none, got a tensor");
-  checks.require(scale.value == 1.0F, name, " must be a value or a tensor, got both");
-  Tensor tensor = scale.tensor;
-  if (tensor.shape[0] == heads && tensor.strides[0] == 0) tensor.shape[0] = 1;  // one value, broadcast
-  const bool shared = tensor.shape[0] == 1;
-  checks.input(name, tensor, kFloat32Only, {shared ? 1 : heads});
-  return {static_cast<const float*>(tensor.data), shared ? 0 : 1, 1.0F};
-}
-
 // The sizes of a cache whose checked first tensor is `codes`.
 CacheView sizes_of(const Checks& checks, const Tensor& codes, Format format, bool mla) {
   checks.require(format != Format::kFP32 || codes.device.type == Device::Type::kCpu,
@@ -144,6 +123,25 @@ CacheView checked_view(const Checks& checks, const KVCache& cache) {
 }
 
 }  // namespace
+
+GlobalScale global_scale(const Checks& checks, const char* name, const Scale& scale, Format format,
+                         int heads) {
+  const bool scaled = format == Format::kFP8 || format == Format::kNVFP4;
+  if (!scale.tensor) {
+    checks.require(scaled || is_one(scale), name, " must be 1 in ", format, ", which has none, got ",
+                   scale.value);
+    checks.require(std::isnormal(scale.value) && scale.value > 0, name, " must be positive and finite, got ",
+                   scale.value);
+    return {nullptr, 0, scale.value};
+  }
+  checks.require(scaled, name, " must be 1 in ", format, ", which has none, got a tensor");
+  checks.require(scale.value == 1.0F, name, " must be a value or a tensor, got both");
+  Tensor tensor = scale.tensor;
+  if (tensor.shape[0] == heads && tensor.strides[0] == 0) tensor.shape[0] = 1;  // one value, broadcast
+  const bool shared = tensor.shape[0] == 1;
+  checks.input(name, tensor, kFloat32Only, {shared ? 1 : heads});
+  return {static_cast<const float*>(tensor.data), shared ? 0 : 1, 1.0F};
+}
 
 DTypes storage_types(Format format) {
   static constexpr std::array kBytes{DType::kUInt8, DType::kE4M3};

@@ -14,6 +14,12 @@ CacheView view_of(const Checks& checks, const Cache& cache);
 // Of the K and V, [tokens, kv_heads, dim], that come with `kv_starts`.
 CacheView unpaged_view_of(const Checks& checks, const Cache& cache);
 
+inline bool is_one(const Scale& scale) { return !scale.tensor && scale.value == 1.0F; }
+
+// Of a tensor in `format`, which may have one for each of `heads`.
+GlobalScale global_scale(const Checks& checks, const char* name, const Scale& scale, Format format,
+                         int heads);
+
 // The element types that may hold a format's codes.
 DTypes storage_types(Format format);
 

@@ -92,34 +92,86 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   work_.geometry = configuration.geometry;
 
   capacity_ = capacity_for(largest_, work_.geometry);
-  constexpr int64_t kMaxInt = std::numeric_limits<int>::max();
-  const int64_t max_slots = limits::kCount / planned_.cache.heads / work_.geometry.unit_rows();
-  checks.require(capacity_.slots <= max_slots && capacity_.items < kMaxInt, "splits must leave at most ",
-                 max_slots, " partial results, got ", capacity_.slots);
-  work_.max_slots = static_cast<int>(capacity_.slots);
-  scratch_.max_units = static_cast<int>(capacity_.units);
+  prepare_sharing(target);
+  capacity_.slices += group_capacity_.slices;
+  capacity_.partial_rows += group_capacity_.partial_rows;
+  const int64_t max_rows = limits::kCount / planned_.cache.heads;
+  checks.require(capacity_.partial_rows <= max_rows && capacity_.items < std::numeric_limits<int>::max(),
+                 "splits must leave at most ", max_rows, " rows of partial results, got ",
+                 capacity_.partial_rows);
+  work_.max_slices = static_cast<int>(capacity_.slices);
+  scratch_.max_units = static_cast<int>(std::max(capacity_.units, group_capacity_.units));
   workspace_size_ = lay_out(nullptr);
 }
 
+void Schedule::prepare_sharing(const Target& target) {
+  // On a GPU the groups' kernel takes about 10 microseconds to start and end, and one with no groups.
+  constexpr int64_t kLeastSavedBytes = 32 << 20;
+  constexpr int64_t kLeastStepBytes = 4 * kLeastSavedBytes;
+  constexpr int kMostTokens = 8;  // a request with more is not waiting on memory
+  const CacheView& cache = planned_.cache;
+  if (largest_.mode != SplitMode::kBalanced || largest_.mask.has_window() || cache.unpaged) return;
+  if (largest_.requests < 2 || largest_.requests > kMaxSharingRequests || largest_.max_keys < kLeastPrefix)
+    return;
+  if (!target.on_cpu()) {
+    const int64_t key_bytes = int64_t{cache.heads} * (code_bytes(cache.a) + code_bytes(cache.b));
+    if (int64_t{largest_.requests} * largest_.max_keys < kLeastStepBytes / key_bytes) return;
+    sharing_.least_saving = kLeastSavedBytes / key_bytes;
+  }
+  const AttentionKernel& tallest = target.choose(backend_, planned_, std::numeric_limits<int>::max());
+  const int most_rows = static_cast<int>(std::min<int64_t>(
+      {tallest.tile_rows / 2, work_.geometry.unit_rows(), int64_t{kMostTokens} * planned_.group}));
+  if (most_rows < planned_.group) return;
+  group_kernel_ = &tallest;
+  sharing_.most_rows = most_rows;
+  sharing_.page_size = cache.page_size;
+  sharing_.work.geometry = tallest.configure(planned_, tallest.tile_rows).geometry;
+  group_capacity_ = capacity_for(largest_, work_.geometry, sharing_);
+}
+
+bool Schedule::widens() const {
+  const bool taken =
+      kernel_->takes_fp8_queries && (group_kernel_ == nullptr || group_kernel_->takes_fp8_queries);
+  return planned_.q.dtype == DType::kE4M3 && !taken;
+}
+
 std::vector<std::string> Schedule::kernels() const {
-  std::vector<std::string> names{kernel_->name};
-  if (backend_ != Backend::kCpu && work_.max_slots > 0) names.emplace_back("merge_splits");
+  std::vector<std::string> names;
+  if (widens()) names.emplace_back("widen_queries");
+  names.emplace_back(kernel_->name);
+  if (group_kernel_ != nullptr) names.push_back(std::string(group_kernel_->name) + "_on_shared_prefixes");
+  if (backend_ != Backend::kCpu && work_.max_slices > 0) names.emplace_back("merge_splits");
   return names;
 }
 
 std::size_t Schedule::lay_out(void* base) {
   Arena arena(base);
-  const int64_t partial_rows = capacity_.slots * planned_.cache.heads * work_.geometry.unit_rows();
-  work_.partial_out = arena.take<float>(partial_rows * planned_.cache.values().dim);
-  work_.partial_lse = arena.take<float>(partial_rows);
-  work_.shares = arena.take<int>(work_.geometry.teams + 1);
-  work_.items = arena.take<Item>(capacity_.items);
-  work_.num_slots = arena.take<int>(1);
-  work_.counters = arena.take<int>(2);
-  work_.parts = arena.take<Part>(capacity_.slots);
+  const CacheView& cache = planned_.cache;
+  const auto lay_out_list = [&](WorkList& work, int64_t items) {
+    work.shares = arena.take<int>(work.geometry.teams + 1);
+    work.items = arena.take<Item>(items);
+    work.num_slices = arena.take<int>(1);
+    work.counter = arena.take<unsigned>(1);
+  };
+  work_.partial_out = arena.take<float>(capacity_.partial_rows * cache.heads * cache.values().dim);
+  work_.partial_lse = arena.take<float>(capacity_.partial_rows * cache.heads);
+  work_.parts = arena.take<Part>(capacity_.slices);
+  lay_out_list(work_, capacity_.items);
   scratch_.requests = arena.take<Request>(largest_.requests + 1);
-  scratch_.units = arena.take<Unit>(capacity_.units);
-  scratch_.item_teams = arena.take<int>(capacity_.items);
+  scratch_.units = arena.take<Unit>(scratch_.max_units);
+  scratch_.item_teams = arena.take<int>(std::max(capacity_.items, group_capacity_.items));
+  if (group_kernel_ != nullptr) {
+    lay_out_list(sharing_.work, group_capacity_.items);
+    sharing_.work.partial_out = work_.partial_out;
+    sharing_.work.partial_lse = work_.partial_lse;
+    sharing_.sharers = arena.take<Sharer>(largest_.requests);
+    sharing_.gathered = arena.take<Gathered>(largest_.tokens);
+    for (int** array : {&sharing_.marks, &sharing_.starts, &sharing_.lengths, &sharing_.splits})
+      *array = arena.take<int>(largest_.requests + 1);
+  }
+  if (widens())
+    widened_ =
+        arena.take<uint16_t>(int64_t{largest_.tokens} * planned_.group * cache.heads * cache.key_dim());
   if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
   if (use_ == Use::kPlan) table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
   if (largest_.mask.has_window()) depths_ = arena.take<uint8_t>(largest_.tokens);
@@ -167,8 +219,9 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
     initialized_ = true;
   }
   step.request_splits = splits_;
+  sharing_.pages = table_of(batch);
   if (step.tokens > 0)
-    target.plan(step, scratch_, work_, {table_of(batch), columns_of(batch), table_, max_pages_});
+    target.plan(step, scratch_, work_, sharing_, {table_of(batch), columns_of(batch), table_, max_pages_});
 }
 
 void Schedule::initialize(Workspace workspace, const Batch& batch, Stream stream) {
@@ -209,6 +262,19 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
   }
 }
 
+Problem Schedule::widen(const Target& target, const Problem& problem) const {
+  const CacheView& cache = problem.cache;
+  const int heads = problem.group * cache.heads;
+  const int64_t row_bytes = int64_t{2} * cache.key_dim();
+  Problem wide = problem;
+  wide.q =
+      wide.q_rope = {reinterpret_cast<std::byte*>(widened_), heads * row_bytes, row_bytes, DType::kFloat16};
+  wide.q_rope.data += int64_t{2} * cache.a.dim;
+  target.widen({problem.q, wide.q, problem.tokens, heads, cache.a.dim});
+  if (cache.mla) target.widen({problem.q_rope, wide.q_rope, problem.tokens, heads, cache.b.dim});
+  return wide;
+}
+
 void Schedule::attend(const Checks& checks, const Target& target, Problem problem, PageTable pages) const {
   checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
                  "tree_mask must have a column for each of a request's ", extent_.longest,
@@ -219,7 +285,16 @@ void Schedule::attend(const Checks& checks, const Target& target, Problem proble
   if (problem.mask.offset > 0) problem.sinks = nullptr;
   if (problem.has_tree() && problem.mask.has_window())
     target.measure_depths(problem, work_, scratch_.requests);
-  target.attend(*kernel_, problem, work_);
+  const Problem wide = widens() ? widen(target, problem) : problem;
+  const Pass requests{*kernel_, kernel_->takes_fp8_queries ? problem : wide, work_};
+  if (group_kernel_ == nullptr) return target.attend(requests, nullptr);
+  Problem shared = group_kernel_->takes_fp8_queries ? problem : wide;
+  shared.gathered = sharing_.gathered;
+  shared.mask = kUnmasked;
+  shared.tree = {};
+  shared.sinks = nullptr;
+  const Pass groups{*group_kernel_, shared, sharing_.work};
+  target.attend(requests, &groups);
 }
 
 void Schedule::run(const Operands& operands, Stream stream) const {

@@ -30,6 +30,9 @@ class Schedule {
   [[nodiscard]] Checks checks_of(const char* operation) const {
     return Checks(operation, "the cache", device_);
   }
+  void prepare_sharing(const Target& target);
+  [[nodiscard]] bool widens() const;
+  [[nodiscard]] Problem widen(const Target& target, const Problem& problem) const;
   std::size_t lay_out(void* base);
   [[nodiscard]] Step step_of(const Checks& checks, const Batch& batch) const;
   // Binds `workspace` first, where one is given.
@@ -43,6 +46,7 @@ class Schedule {
   Problem planned_;
   Backend backend_ = Backend::kAuto;
   const AttentionKernel* kernel_ = nullptr;
+  const AttentionKernel* group_kernel_ = nullptr;  // null where no prefix is looked for
   Occupancy occupancy_;
 
   Step largest_;
@@ -50,11 +54,14 @@ class Schedule {
   int max_query_len_ = 0;
   std::vector<int> request_splits_;
   Capacity capacity_{};
+  Capacity group_capacity_{};
   std::size_t workspace_size_ = 0;
 
   // In the workspace.
   WorkList work_;
   PlannerScratch scratch_;
+  Sharing sharing_;
+  uint16_t* widened_ = nullptr;
   int* splits_ = nullptr;
   int* table_ = nullptr;
   uint8_t* depths_ = nullptr;

@@ -141,7 +141,7 @@ void Target::require_support(Backend backend, const AttentionKernel* kernel, con
 const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
   const AttentionKernel* chosen = nullptr;
   for (const AttentionKernel& kernel : kernels_of(backend)) {
-    if (!kernel.supports(problem)) continue;
+    if (!kernel.supports(problem) || (chosen != nullptr && kernel.tile_rows <= chosen->tile_rows)) continue;
     chosen = &kernel;
     if (kernel.tile_rows >= rows) break;
   }
@@ -158,14 +158,14 @@ void Target::upload(std::span<const int> values, int* to) const {
 }
 
 void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
-                  const portable::TableCopy& copy) const {
+                  const Sharing& sharing, const portable::TableCopy& copy) const {
   if (on_cpu_) {
     for (int row = 0; copy.to != nullptr && row < step.requests; ++row) {
       std::copy_n(copy.from.data + row * copy.from.stride, copy.columns, copy.to + row * copy.to_stride);
     }
-    Planner<OneThread>(step, scratch, work).run();
+    Planner<OneThread>(step, scratch, work).run(sharing);
   } else if constexpr (kHasCuda) {
-    portable::plan(step, scratch, work, copy, stream_);
+    portable::plan(step, scratch, work, sharing, copy, stream_);
   }
 }
 
@@ -179,10 +179,25 @@ void Target::measure_depths(const Problem& problem, const WorkList& work, const 
   }
 }
 
-void Target::attend(const AttentionKernel& kernel, const Problem& problem, const WorkList& work) const {
-  kernel.run(problem, work, stream_);
-  if constexpr (kHasCuda) {
-    if (!on_cpu_ && work.max_slots > 0) portable::merge_splits(problem, work, stream_);
+void Target::widen(const Widening& widening) const {
+  if (on_cpu_) {
+    for (int64_t job = 0; job < widening.jobs(); ++job) widening(job);
+  } else if constexpr (kHasCuda) {
+    portable::widen(widening, stream_);
+  }
+}
+
+void Target::attend(const Pass& requests, const Pass* groups) const {
+  const auto run = [&](const Pass* pass) {
+    if (pass != nullptr) pass->kernel.run(pass->problem, pass->work, stream_);
+  };
+  if (on_cpu_) {
+    run(groups);
+    run(&requests);  // which also merges
+  } else if constexpr (kHasCuda) {
+    run(&requests);
+    run(groups);  // second, so that where there are none it hides in the first's tail
+    if (requests.work.max_slices > 0) portable::merge_splits(requests.problem, requests.work, stream_);
   }
 }
 

@@ -37,6 +37,13 @@ class HostIndices {
   int64_t row_stride_;
 };
 
+// A kernel, and the work list that it is to run.
+struct Pass {
+  const AttentionKernel& kernel;
+  const Problem& problem;
+  const WorkList& work;
+};
+
 // Keeps the device current while it lives.
 class Target {
  public:
@@ -59,10 +66,12 @@ class Target {
   void require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const;
 
   void upload(std::span<const int> values, int* to) const;
-  void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work,
+  void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const Sharing& sharing,
             const portable::TableCopy& copy) const;
+  void widen(const Widening& widening) const;
   void measure_depths(const Problem& problem, const WorkList& work, const Request* requests) const;
-  void attend(const AttentionKernel& kernel, const Problem& problem, const WorkList& work) const;
+  // `groups` may be null.
+  void attend(const Pass& requests, const Pass* groups) const;
   void append(const Transfer& transfer, Method method) const;
   void read(const Transfer& transfer) const;
   void merge(const Merge& merge) const;

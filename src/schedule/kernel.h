@@ -13,7 +13,8 @@ struct Configuration {
 };
 
 // Of the kernels that support a problem, a backend's first whose `tile_rows` hold a request's rows is
-// chosen, or else its last. On a GPU, `configure` and `run` are called with the cache's device current.
+// chosen, or else its first with the most. On a GPU, `configure` and `run` are called with the cache's device
+// current.
 struct AttentionKernel {
   const char* name;
   int tile_rows;
@@ -21,8 +22,9 @@ struct AttentionKernel {
   bool (*supports)(const Problem&);
   // `rows` is how many a request is expected to have for each KV head. Any other count must still work.
   Configuration (*configure)(const Problem&, int rows);
-  // Runs every item. Splits are left in their slots.
+  // Runs every item. Splits are left as partial results.
   void (*run)(const Problem&, const WorkList&, Stream);
+  bool takes_fp8_queries = false;  // for any other kernel they are first widened to FP16
 };
 
 // Teams of one member for each KV head and row tile, as many as `workers` can run at once.

@@ -47,6 +47,8 @@ struct Mask {
   }
 };
 
+inline constexpr Mask kUnmasked{.causal = false};
+
 // A call's tree mask. It takes the place of the causal rule among a request's new tokens.
 struct Tree {
   const uint8_t* sees = nullptr;  // [tokens, width]

@@ -3,12 +3,9 @@
 
 #include <algorithm>
 
-#include "schedule/mask.h"
-#include "schedule/work_list.h"
+#include "schedule/prefixes.h"
 
 namespace latens {
-
-enum class SplitMode : uint8_t { kBalanced, kForced, kInvariant };
 
 // In invariant mode a request is cut by its own lengths alone.
 inline constexpr int kInvariantSplitKeys = 1024;
@@ -16,41 +13,20 @@ inline constexpr int kInvariantMaxSplits = 128;
 // In a queue, a shorter split would cost more to write and merge than it saves.
 inline constexpr int kLeastQueuedTiles = 4;
 
-// A request's rows and keys. Those of q's padding count as one more request, with no keys.
-struct Request {
-  int first_token;
-  int tokens;
-  int length;  // in positions
-  int first_unit;
-};
-
 struct Unit {
   Item whole;
   int64_t start;  // on the line on which all units' costs lie end to end
   int splits;
   int first_item;
-};
-
-// A step's lengths, unchecked, and the capacities to which they are clamped.
-struct Step {
-  const int* kv_lens = nullptr;
-  const int* kv_starts = nullptr;     // in their place, for an unpaged cache of `max_keys`
-  const int* query_starts = nullptr;  // null: each request has `tokens_per_request`
-  int requests = 0;
-  int tokens_per_request = 0;
-  int tokens = 0;
-  int max_keys = 0;
-  int group = 0;
-  Mask mask{};
-  SplitMode mode = SplitMode::kBalanced;
-  int splits = 1;                       // when forced: the largest count
-  const int* request_splits = nullptr;  // when forced: one for each request, or null
+  int first_slice;
+  int shared_splits;  // that come before its own
 };
 
 struct Capacity {
   int64_t units;
   int64_t items;
-  int64_t slots;
+  int64_t slices;
+  int64_t partial_rows;
 };
 
 // The most that any lengths can need, for a step of at most these requests, tokens and keys.
@@ -69,7 +45,19 @@ inline Capacity capacity_for(const Step& step, const Geometry& geometry) {
   if (step.mode == SplitMode::kBalanced) slots = std::min(slots, int64_t{2} * geometry.teams);
   if (step.mode == SplitMode::kInvariant)
     slots = std::min(slots, int64_t{step.requests} * kInvariantMaxSplits);
-  return {units, units + slots, slots};
+  return {units, units + slots, slots, slots * geometry.unit_rows()};
+}
+
+// The same for the step's groups. Their slices and partial rows are in addition to the step's own.
+inline Capacity capacity_for(const Step& step, const Geometry& geometry, const Sharing& sharing) {
+  const Geometry& groups = sharing.work.geometry;
+  const int64_t rows =
+      std::min(int64_t{step.tokens} * step.group, int64_t{step.requests} * sharing.most_rows);
+  const int64_t units = rows / groups.unit_rows() + step.requests / 2;
+  const int64_t splits = int64_t{kMaxGroupRounds} * groups.teams;
+  const int64_t shared_rows = splits * groups.unit_rows() + rows;
+  return {units, units + splits, shared_rows / geometry.unit_rows() + int64_t{2} * step.requests,
+          shared_rows + rows};
 }
 
 // The planner's own arrays, sized by `capacity_for`.
@@ -80,24 +68,25 @@ struct PlannerScratch {
   int* item_teams = nullptr;    // [items]
 };
 
-// The host's stand-in for a CUDA block.
-struct OneThread {
-  static int rank() { return 0; }
-  static int size() { return 1; }
-  static void sync() {}
-  // Returns `total` plus the values of lower ranks, and adds every rank's value to `total`.
-  static int64_t scan(int64_t value, int64_t& total) { return (total += value) - value; }
-  static int max(int value) { return value; }
-};
-
 template <class Threads>
 class Planner {
  public:
   LATENS_HD Planner(const Step& step, const PlannerScratch& scratch, const WorkList& work)
       : step_(step), scratch_(scratch), work_(work), geometry_(work.geometry) {}
 
-  LATENS_HD void run() {
-    list_requests();
+  LATENS_HD void run(const Sharing& sharing) {
+    const bool is_sound = list_requests();
+    if (sharing.most_rows > 0 && is_sound && PrefixFinder<Threads>(step_, scratch_.requests, sharing).run()) {
+      sharers_ = sharing.sharers;
+      gathered_ = sharing.gathered;
+    }
+    list_work();
+    if (sharers_ != nullptr) return list_groups(sharing);
+    if (sharing.most_rows > 0) Planner(step_, scratch_, sharing.work).share_out();  // of no items
+  }
+
+ private:
+  LATENS_HD void list_work() {
     list_units();
     choose_cuts();
     count_splits();
@@ -105,14 +94,23 @@ class Planner {
     share_out();
   }
 
- private:
-  // Calls visit(index, index < count) on all threads together, so that it may scan.
+  LATENS_HD void list_groups(const Sharing& sharing) const {
+    Step groups = step_;
+    groups.kv_lens = sharing.lengths;
+    groups.query_starts = sharing.starts;
+    groups.tokens = sharing.starts[step_.requests];
+    groups.mask = Mask{kUnmasked};
+    groups.mode = SplitMode::kForced;
+    groups.request_splits = sharing.splits;
+    groups.of_groups = true;
+    Planner planner(groups, scratch_, sharing.work);
+    planner.list_requests();
+    planner.list_work();
+  }
+
   template <class Visit>
   LATENS_HD static void sweep(int count, Visit visit) {
-    for (int base = 0; base < count; base += Threads::size()) {
-      visit(base + Threads::rank(), base + Threads::rank() < count);
-    }
-    Threads::sync();
+    in_step<Threads>(count, visit);
   }
 
   // The last index below `count` whose key is at most `value`.
@@ -150,13 +148,16 @@ class Planner {
 
   [[nodiscard]] LATENS_HD int team_at(int64_t position) const { return static_cast<int>(position / quota_); }
 
-  LATENS_HD void list_requests() {
+  // Returns false if requests overlap in q.
+  LATENS_HD bool list_requests() {
     int64_t units = 0;
+    int overlaps = 0;
     sweep(step_.requests + 1, [&](int index, bool live) {
       Request request{};
       if (live) {
         request.first_token = token_start(index);
         request.tokens = std::max(0, token_start(index + 1) - request.first_token);
+        if (token_start(index + 1) < request.first_token) overlaps = 1;
         if (index < step_.requests) request.length = length_of(index);
       }
       // Query starts that fall and rise again could ask for more units than there is room for.
@@ -165,6 +166,11 @@ class Planner {
       if (live) scratch_.requests[index] = request;
     });
     units_ = static_cast<int>(std::min<int64_t>(units, scratch_.max_units));
+    return step_.query_starts == nullptr || Threads::max(overlaps) == 0;
+  }
+
+  [[nodiscard]] LATENS_HD Sharer sharer(const Item& whole) const {
+    return sharers_ != nullptr && whole.leads ? sharers_[whole.request] : Sharer{};
   }
 
   [[nodiscard]] LATENS_HD KeyRange keys_of(const Request& request, const Item& whole) const {
@@ -173,9 +179,11 @@ class Planner {
     const int last =
         may_be_tree ? request.length - 1 : whole.first_position + (whole.row_end - 1) / step_.group;
     const int held = std::min(step_.mask.keys_before(request.length), step_.max_keys);
-    const int begin = step_.mask.begin(first);
+    const int begin = std::max(step_.mask.begin(first), sharer(whole).keys);
     const int end = std::min(step_.mask.end(last), held);
-    return begin < end ? KeyRange{begin - begin % geometry_.tile_keys, end} : KeyRange{0, 0};
+    if (begin >= end) return {0, 0};
+    // Whole tiles come by bulk copy.
+    return {begin - begin % geometry_.tile_keys, std::min(round_up(end, geometry_.tile_keys), held)};
   }
 
   [[nodiscard]] LATENS_HD Unit make_unit(int index) const {
@@ -192,6 +200,7 @@ class Planner {
     const KeyRange keys = keys_of(request, whole);
     whole.key_begin = keys.begin;
     whole.key_end = keys.end;
+    unit.shared_splits = sharer(whole).splits;
     if (step_.mode == SplitMode::kInvariant) {
       unit.splits = std::min(kInvariantMaxSplits / units_of(request),
                              ceil_div(keys.end - keys.begin, +kInvariantSplitKeys));
@@ -234,8 +243,16 @@ class Planner {
     return step_.mode == SplitMode::kBalanced && even_splits_ == 0 && !geometry_.queued;
   }
 
+  LATENS_HD static int rows_of(const Unit& unit) { return unit.whole.row_end - unit.whole.row_begin; }
+
+  [[nodiscard]] LATENS_HD int slices_of(const Unit& unit) const {
+    if (step_.of_groups || unit.shared_splits + unit.splits <= 1) return 0;
+    return unit.splits + ceil_div(unit.shared_splits * rows_of(unit), geometry_.unit_rows());
+  }
+
   LATENS_HD void count_splits() {
-    int64_t counts = 0;  // items in the low half and slots in the high, to share one scan
+    int64_t counts = 0;  // items in the low half and slices in the high, to share one scan
+    int64_t partials = 0;
     sweep(units_, [&](int index, bool live) {
       Unit unit = live ? scratch_.units[index] : Unit{};
       const int tiles = tiles_of(unit.whole);
@@ -245,17 +262,22 @@ class Planner {
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
       }
       if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
-        unit.splits =
-            std::max(1, std::min(ceil_div(tiles, static_cast<int>(quota_)), tiles / kLeastQueuedTiles));
+        // Rounding up would give a few units a second round of their own.
+        const int64_t shares = units_ < teams_ ? int64_t{tiles + geometry_.item_cost} * teams_ / line_
+                                               : ceil_div<int64_t>(tiles, quota_);
+        unit.splits = std::max(1, std::min(static_cast<int>(shares), tiles / kLeastQueuedTiles));
       }
-      const int64_t slots = unit.splits > 1 ? unit.splits : 0;
-      const int64_t before = Threads::scan(slots << 32 | unit.splits, counts);
+      const int64_t slices = slices_of(unit);
+      const int64_t before = Threads::scan(slices << 32 | unit.splits, counts);
+      const int64_t rows = slices > 0 ? (unit.shared_splits + unit.splits) * rows_of(unit) : 0;
+      const int64_t partial = Threads::scan(rows, partials);
       unit.first_item = static_cast<int>(before);
-      unit.whole.slot = slots > 0 ? static_cast<int>(before >> 32) : kNoSlot;
+      unit.first_slice = static_cast<int>(before >> 32);
+      unit.whole.partial = slices > 0 ? static_cast<int>(partial) : kWhole;
       if (live) scratch_.units[index] = unit;
     });
     items_ = static_cast<int>(counts);
-    if (Threads::rank() == 0) *work_.num_slots = static_cast<int>(counts >> 32);
+    slices_ = static_cast<int>(counts >> 32);
   }
 
   struct Cut {
@@ -279,6 +301,20 @@ class Planner {
     return {team, boundary(split), boundary(split + 1)};
   }
 
+  LATENS_HD void list_parts(const Unit& unit, int split) const {
+    const Item& whole = unit.whole;
+    const Part part{
+        whole.first_token, whole.row_begin, whole.row_end, whole.partial, unit.shared_splits + unit.splits,
+        unit.first_slice,  slices_of(unit)};
+    for (int slice = split; slice < part.slices; slice += unit.splits)
+      work_.parts[part.first_slice + slice] = part;
+    if (split > 0 || unit.shared_splits == 0) return;
+    Gathered* gathered = gathered_ + sharer(whole).place;
+    for (int token = 0; token * step_.group < rows_of(unit); ++token) {
+      gathered[token] = {whole.first_token + token, whole.partial + token * step_.group, rows_of(unit)};
+    }
+  }
+
   LATENS_HD void list_items() {
     sweep(items_, [&](int index, bool live) {
       if (!live) return;
@@ -290,19 +326,22 @@ class Planner {
       item.key_end = static_cast<int>(
           std::min<int64_t>(item.key_end, item.key_begin + keys.end_tile * geometry_.tile_keys));
       item.key_begin += static_cast<int>(keys.first_tile) * geometry_.tile_keys;
-      if (item.slot != kNoSlot) {
-        item.slot += split;
+      if (item.partial != kWhole) {
+        item.partial += (unit.shared_splits + split) * rows_of(unit);
         item.leads = split == 0;
-        work_.parts[item.slot] = {item.first_token, item.row_begin, item.row_end, unit.whole.slot,
-                                  unit.splits};
+        list_parts(unit, split);
       }
+      if (step_.of_groups) item.partial = split;
       work_.items[index] = item;
       scratch_.item_teams[index] = keys.team;
     });
   }
 
   LATENS_HD void share_out() {
-    if (Threads::rank() == 0) work_.counters[0] = work_.counters[1] = 0;
+    if (Threads::rank() == 0) {
+      *work_.num_slices = slices_;
+      *work_.counter = 0;
+    }
     sweep(geometry_.teams + 1, [&](int team, bool live) {
       // The number of items that belong to earlier teams.
       const auto team_before = [&](int i) { return scratch_.item_teams[i - 1]; };
@@ -314,9 +353,12 @@ class Planner {
   const PlannerScratch& scratch_;
   const WorkList& work_;
   const Geometry& geometry_;
+  const Sharer* sharers_ = nullptr;  // set where the step has groups
+  Gathered* gathered_ = nullptr;
   int teams_ = 0;  // that get work
   int units_ = 0;
   int items_ = 0;
+  int slices_ = 0;
   int longest_ = 0;      // in key tiles
   int even_splits_ = 0;  // set where every unit is cut alike
   int64_t line_ = 0;     // the cost of all units

@@ -39,11 +39,13 @@ struct Problem {
   int group = 0;   // query heads per KV head
   Divisor by_group{1};
   float scale = 0;
+  GlobalScale q_scale;
   float softcap = 0;  // 0: none
   float inverse_softcap = 0;
   const float* sinks = nullptr;  // [heads]; null on any shard but the first
   Mask mask;
   Tree tree;
+  const Gathered* gathered = nullptr;  // set for the list of groups, whose tokens are counted along it
 
   // The page that holds a request's key. A wrong entry is clamped, so it stays inside the cache.
   [[nodiscard]] LATENS_HD int page_of(int request, int page_index) const {
@@ -67,6 +69,16 @@ struct Problem {
     const auto [token, head] = by_group.divide(row);
     return {unit.first_token + token, kv_head * group + head};
   }
+
+  // Where a row's query lies in q.
+  [[nodiscard]] LATENS_HD QueryRow source_row(const Item& item, int kv_head, int row) const {
+    QueryRow source = query_row(item, kv_head, row);
+    if (gathered != nullptr) source.token = smaller(gathered[source.token].token, tokens - 1);
+    return source;
+  }
+
+  // What turns the product of a query and a key into a score, but for the cache's scales.
+  [[nodiscard]] LATENS_HD float score_scale(int kv_head) const { return scale * q_scale.of(kv_head); }
 
   [[nodiscard]] LATENS_HD bool has_tree() const { return tree.sees != nullptr; }
 
@@ -119,17 +131,24 @@ struct Problem {
     return {out.at(row.token, row.head), row_lse, out.dtype};
   }
 
-  [[nodiscard]] LATENS_HD int64_t partial_index(const WorkList& work, int slot, int kv_head,
-                                                int unit_row) const {
-    return (int64_t{slot} * work.geometry.unit_rows() + unit_row) * cache.heads + kv_head;
-  }
-
-  [[nodiscard]] LATENS_HD Destination destination(const WorkList& work, const Item& item, int kv_head,
-                                                  int row) const {
-    if (item.slot == kNoSlot) return result(query_row(item, kv_head, row));
-    const int64_t index = partial_index(work, item.slot, kv_head, row - item.row_begin);
+  [[nodiscard]] LATENS_HD Destination partial(const WorkList& work, int partial_row, int kv_head) const {
+    const int64_t index = int64_t{partial_row} * cache.heads + kv_head;
     return {reinterpret_cast<std::byte*>(work.partial_out + index * cache.values().dim),
             work.partial_lse + index, DType::kFloat32};
+  }
+
+  // `row` is below row_end(item). A kernel that never runs groups says so, and is spared their code.
+  template <bool kGroups = true>
+  [[nodiscard]] LATENS_HD Destination destination(const WorkList& work, const Item& item, int kv_head,
+                                                  int row) const {
+    if (item.partial == kWhole) return result(query_row(item, kv_head, row));
+    int partial_row = item.partial + row - item.row_begin;
+    if (kGroups && gathered != nullptr) {
+      const auto [token, head] = by_group.divide(row);
+      const Gathered& to = gathered[item.first_token + token];
+      partial_row = to.partial + item.partial * to.stride + head;
+    }
+    return partial(work, partial_row, kv_head);
   }
 
  private:

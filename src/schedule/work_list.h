@@ -4,13 +4,16 @@
 // `unit_rows` of them with all the keys that they see. An item is a unit, or a split of its keys. A team
 // runs a share of the items in order; its members take one KV head and one row tile each, so they read the
 // same pages at the same time.
+//
+// Requests that begin alike leave those keys to a second list, in which each group of them is one request.
+// Its results join theirs as further splits.
 #pragma once
 
 #include "core/common.h"
 
 namespace latens {
 
-inline constexpr int kNoSlot = -1;
+inline constexpr int kWhole = -1;
 
 // A plan cannot know whether a call will bring a tree mask, so each unit of a request that is short enough
 // for one has all of the request's keys. Problem::visible tells which of them a call needs.
@@ -19,20 +22,29 @@ struct alignas(16) Item {
   uint32_t leads : 1;  // whether it is its unit's first split, and no padding
   int first_token;     // the request's first token in q
   int first_position;  // of that token; negative where there are more queries than keys
-  int slot;            // where a split's partial result goes, or kNoSlot
+  int partial;         // a split's first row of partial results, or kWhole; in a group, the split's number
   int row_begin;
   int row_end;
   int key_begin;  // a multiple of `tile_keys`
   int key_end;    // equals key_begin where the rows see nothing; they are still written
 };
 
-// What the merge needs to know of a slot: its unit's splits lie in `count` slots from `first_slot`.
+// A token of a group.
+struct Gathered {
+  int token;    // in q
+  int partial;  // its first row of partial results
+  int stride;   // from one split's rows to the next
+};
+
+// A split unit, as the merge sees it. Its work is shared among `slices`, each with a copy of this record.
 struct Part {
   int first_token;
   int row_begin;
   int row_end;
-  int first_slot;
-  int count;
+  int partial;  // the splits' rows follow each other from here
+  int splits;
+  int first_slice;
+  int slices;
 };
 
 // How a kernel wants its work cut.
@@ -54,14 +66,14 @@ struct Geometry {
 
 struct WorkList {
   Geometry geometry;
-  int max_slots = 0;
+  int max_slices = 0;
   int* shares = nullptr;  // [teams + 1]: team t runs items shares[t] to shares[t + 1]
   Item* items = nullptr;
-  int* num_slots = nullptr;
-  Part* parts = nullptr;         // [slots]
-  float* partial_out = nullptr;  // [slots, unit_rows, kv_heads, value dim], normalized
-  float* partial_lse = nullptr;  // [slots, unit_rows, kv_heads], in natural log
-  int* counters = nullptr;       // [2], a queued kernel's own; the planner zeroes them
+  int* num_slices = nullptr;
+  Part* parts = nullptr;         // [slices]
+  float* partial_out = nullptr;  // [rows, kv_heads, value dim], normalized
+  float* partial_lse = nullptr;  // [rows, kv_heads], in natural log
+  unsigned* counter = nullptr;   // a queued kernel's own; the planner zeroes it
 };
 
 }  // namespace latens

@@ -68,7 +68,7 @@ TEST_F(Attention, APlanDescribesItselfBeforeItHasResultsOrAScale) {
   EXPECT_EQ(Plan::why_not(shapes, batch), std::nullopt);
   Plan plan(shapes, batch);
   EXPECT_GE(plan.occupancy().blocks, 1);
-  ASSERT_EQ(plan.kernels().size(), 1);
+  ASSERT_EQ(plan.kernels().size(), 2);  // the second is for shared prefixes
   EXPECT_TRUE(plan.kernels().front().starts_with("cpu"));
 
   plan.initialize(workspace_of(plan.workspace_size()), batch);

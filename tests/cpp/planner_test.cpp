@@ -5,6 +5,7 @@
 
 #include <array>
 #include <climits>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -13,19 +14,23 @@
 namespace latens {
 namespace {
 
-// An array of exactly its capacity, followed by a guard that must stay as it is.
-template <class T>
-class Guarded {
+// Arrays of exactly their capacity, each followed by a guard that must stay as it is.
+class Memory {
  public:
-  explicit Guarded(int64_t count) : end_(count * sizeof(T)), bytes_(end_ + 64 * sizeof(T), 0xFF) {}
-  T* data() { return reinterpret_cast<T*>(bytes_.data()); }
+  template <class T>
+  T* take(int64_t count) {
+    return reinterpret_cast<T*>(arrays_.emplace_back(count * sizeof(T) + kGuard, 0xFF).data());
+  }
+
   [[nodiscard]] bool intact() const {
-    return std::all_of(bytes_.begin() + end_, bytes_.end(), [](uint8_t byte) { return byte == 0xFF; });
+    return std::ranges::all_of(arrays_, [](const auto& bytes) {
+      return std::count(bytes.end() - kGuard, bytes.end(), 0xFF) == kGuard;
+    });
   }
 
  private:
-  int64_t end_;
-  std::vector<uint8_t> bytes_;
+  static constexpr int kGuard = 2048;
+  std::vector<std::vector<uint8_t>> arrays_;
 };
 
 struct Case {
@@ -35,12 +40,18 @@ struct Case {
   std::vector<int> kv_starts{};
   std::vector<int> query_starts;
   std::vector<int> splits{};
+  std::vector<int> pages{};  // [requests, columns], where prefixes are to be shared
+  int page_size = 1;
+  Geometry group_geometry{};
 };
 
 struct Planned {
   std::vector<int> shares;
   std::vector<Item> items;
   std::vector<Part> parts;
+  std::vector<Item> group_items;
+  std::vector<Gathered> gathered;
+  int64_t partial_rows;
 };
 
 Planned plan(const Case& given) {
@@ -49,36 +60,50 @@ Planned plan(const Case& given) {
   step.kv_starts = given.kv_starts.empty() ? nullptr : given.kv_starts.data();
   step.query_starts = given.query_starts.data();
   step.request_splits = given.splits.empty() ? nullptr : given.splits.data();
-  const Capacity capacity = capacity_for(step, given.geometry);
-  const int teams = given.geometry.teams;
-  Guarded<Request> requests(step.requests + 1);
-  Guarded<Unit> units(capacity.units);
-  Guarded<int> item_teams(capacity.items);
-  Guarded<int> shares(teams + 1);
-  Guarded<Item> items(capacity.items);
-  Guarded<Part> parts(capacity.slots);
-  int slots = -1;
-  const PlannerScratch scratch{static_cast<int>(capacity.units), requests.data(), units.data(),
-                               item_teams.data()};
-  std::array counters{-1, -1};
-  const WorkList work{given.geometry, static_cast<int>(capacity.slots),
-                      shares.data(),  items.data(),
-                      &slots,         parts.data(),
-                      nullptr,        nullptr,
-                      counters.data()};
-  Planner<OneThread>(step, scratch, work).run();
+  Capacity capacity = capacity_for(step, given.geometry);
+  Capacity groups{};
+  Sharing sharing;
+  if (!given.pages.empty()) {
+    sharing = {.most_rows = std::min(given.geometry.unit_rows(), given.group_geometry.tile_rows / 2),
+               .pages = {given.pages.data(), std::ssize(given.pages) / step.requests},
+               .page_size = given.page_size,
+               .work = {given.group_geometry}};
+    groups = capacity_for(step, given.geometry, sharing);
+  }
+  Memory memory;
+  const auto list_of = [&](const Geometry& geometry, int64_t items, int64_t slices) {
+    return WorkList{.geometry = geometry,
+                    .shares = memory.take<int>(geometry.teams + 1),
+                    .items = memory.take<Item>(items),
+                    .num_slices = memory.take<int>(1),
+                    .parts = memory.take<Part>(slices),
+                    .counter = memory.take<unsigned>(1)};
+  };
+  const WorkList work = list_of(given.geometry, capacity.items, capacity.slices + groups.slices);
+  sharing.work = list_of(given.group_geometry, groups.items, 0);
+  sharing.sharers = memory.take<Sharer>(step.requests);
+  sharing.gathered = memory.take<Gathered>(step.tokens);
+  for (int** array : {&sharing.marks, &sharing.starts, &sharing.lengths, &sharing.splits})
+    *array = memory.take<int>(step.requests + 1);
+  const int64_t units = std::max(capacity.units, groups.units);
+  const PlannerScratch scratch{static_cast<int>(units), memory.take<Request>(step.requests + 1),
+                               memory.take<Unit>(units),
+                               memory.take<int>(std::max(capacity.items, groups.items))};
+  Planner<OneThread>(step, scratch, work).run(sharing);
 
-  const int count = shares.data()[teams];
-  EXPECT_TRUE(requests.intact() && units.intact() && item_teams.intact());
-  EXPECT_TRUE(shares.intact() && items.intact() && parts.intact());
-  EXPECT_EQ(counters, (std::array{0, 0}));
-  EXPECT_LE(count, capacity.items);
-  EXPECT_LE(slots, capacity.slots);
-  EXPECT_EQ(shares.data()[0], 0);
-  EXPECT_TRUE(std::is_sorted(shares.data(), shares.data() + teams + 1));
-  return {{shares.data(), shares.data() + teams + 1},
-          {items.data(), items.data() + count},
-          {parts.data(), parts.data() + slots}};
+  EXPECT_TRUE(memory.intact());
+  const auto items_of = [](const WorkList& list) {
+    EXPECT_EQ(*list.counter, 0);
+    EXPECT_EQ(list.shares[0], 0);
+    EXPECT_TRUE(std::is_sorted(list.shares, list.shares + list.geometry.teams + 1));
+    return std::vector(list.items, list.items + list.shares[list.geometry.teams]);
+  };
+  return {{work.shares, work.shares + work.geometry.teams + 1},
+          items_of(work),
+          {work.parts, work.parts + *work.num_slices},
+          sharing.most_rows > 0 ? items_of(sharing.work) : std::vector<Item>(),
+          {sharing.gathered, sharing.gathered + step.tokens},
+          capacity.partial_rows + groups.partial_rows};
 }
 
 class Random {
@@ -92,6 +117,23 @@ class Random {
  private:
   std::mt19937 engine_;
 };
+
+// Requests copy the start of an earlier one's pages, which nests, and now and then one page from further on.
+void add_pages(Case& made, Random& random) {
+  made.group_geometry = {random.among({32, 128}), 1, random.among({64, 128}), random.among({1, 16, 132}), 1};
+  made.group_geometry.queued = random.between(0, 1) == 0;
+  made.page_size = random.among({16, 100, 1024});
+  const int columns = ceil_div(made.step.max_keys, made.page_size) + 1;
+  made.pages.resize(static_cast<std::size_t>(made.step.requests) * columns);
+  std::iota(made.pages.begin(), made.pages.end(), 0);
+  for (int request = 1; request < made.step.requests; ++request) {
+    const int* source = &made.pages[random.between(0, request - 1) * columns];
+    int* own = &made.pages[request * columns];
+    std::copy_n(source, random.among({0, columns / 8, random.between(0, columns), columns}), own);
+    const int stray = random.between(0, columns - 1);
+    if (random.between(0, 3) == 0) own[stray] = source[stray];
+  }
+}
 
 Case random_case(Random& random, SplitMode mode) {
   Case made;
@@ -121,6 +163,8 @@ Case random_case(Random& random, SplitMode mode) {
     if (splits_differ) made.splits.push_back(random.between(1, step.splits));
   }
   step.tokens = std::max(1, made.query_starts.back() + random.among({0, 0, 5}));
+  if (mode == SplitMode::kBalanced && !step.mask.has_window() && random.between(0, 3) > 0)
+    add_pages(made, random);
   return made;
 }
 
@@ -172,24 +216,50 @@ TEST(Planner, EveryRowMeetsEachVisibleKeyOnceAndIsWrittenOnce) {
     problem.mask = given.step.mask;
     std::vector<std::pair<int, int>> reached(expected.size());
     std::vector<int> writes(expected.size());
-    int next_slot = 0;
+    // The row of q into which each partial row is merged, and then -1 once it is written.
+    std::vector<int> merged_into;
+    for (int slice = 0; slice < std::ssize(planned.parts); ++slice) {
+      const Part& part = planned.parts[slice];
+      ASSERT_TRUE(part.first_slice <= slice && slice < part.first_slice + part.slices);
+      ASSERT_EQ(part.partial, planned.parts[part.first_slice].partial);
+      if (slice != part.first_slice) continue;
+      ASSERT_EQ(part.partial, merged_into.size());
+      for (int split = 0; split < part.splits; ++split) {
+        for (int row = part.row_begin; row < part.row_end; ++row) {
+          merged_into.push_back(part.first_token * group + row);
+          writes.at(merged_into.back()) += split == 0 ? 1 : 0;
+        }
+      }
+    }
+    ASSERT_LE(merged_into.size(), planned.partial_rows);
+    for (const Item& item : planned.group_items) {
+      ASSERT_EQ(item.key_begin % given.group_geometry.tile_keys, 0);
+      for (int row = item.row_begin; row < item.row_end; ++row) {
+        const Gathered& token = planned.gathered.at(item.first_token + row / group);
+        const int index = token.token * group + row % group;
+        ASSERT_EQ(
+            std::exchange(merged_into.at(token.partial + item.partial * token.stride + row % group), -1),
+            index);
+        ASSERT_EQ(std::exchange(reached[index].second, item.key_end), item.key_begin);
+        if (row % group > 0) continue;
+        const auto request =
+            std::ranges::upper_bound(given.query_starts, token.token) - given.query_starts.begin() - 1;
+        const int64_t columns = std::ssize(given.pages) / given.step.requests;
+        for (int page = item.key_begin / given.page_size; page * given.page_size < item.key_end; ++page)
+          ASSERT_EQ(given.pages[request * columns + page], given.pages[item.request * columns + page]);
+      }
+    }
     for (const Item& item : planned.items) {
       ASSERT_EQ(item.key_begin % given.geometry.tile_keys, 0);
       ASSERT_EQ(item.first_token, given.query_starts[item.request]);
       ASSERT_LE(item.row_end - item.row_begin, given.geometry.unit_rows());
-      bool last = true;  // of its unit's splits, whose merge writes the rows
-      if (item.slot != kNoSlot) {
-        ASSERT_EQ(item.slot, next_slot++);
-        const Part& part = planned.parts.at(item.slot);
-        ASSERT_EQ(std::tie(part.first_token, part.row_begin, part.row_end),
-                  std::tie(item.first_token, item.row_begin, item.row_end));
-        ASSERT_EQ(item.slot == part.first_slot, item.leads == 1);
-        ASSERT_LT(item.key_begin, item.key_end);
-        last = item.slot == part.first_slot + part.count - 1;
-      }
       for (int row = item.row_begin; row < item.row_end; ++row) {
         const int index = item.first_token * group + row;
-        writes.at(index) += last ? 1 : 0;
+        if (item.partial == kWhole) {
+          ++writes.at(index);
+        } else {
+          ASSERT_EQ(std::exchange(merged_into.at(item.partial + row - item.row_begin), -1), index);
+        }
         const auto [begin, end] = problem.visible(item, row);
         // The rule from a key's side must agree, on both sides of both ends.
         for (const int key : {begin - 1, begin, end - 1, end}) {
@@ -204,7 +274,7 @@ TEST(Planner, EveryRowMeetsEachVisibleKeyOnceAndIsWrittenOnce) {
         next = end;
       }
     }
-    EXPECT_EQ(next_slot, planned.parts.size());
+    EXPECT_EQ(merged_into, std::vector(merged_into.size(), -1));
     EXPECT_EQ(reached, expected);
     EXPECT_EQ(writes, std::vector(writes.size(), 1));
   });
@@ -243,7 +313,7 @@ TEST(Planner, NoTeamGetsMuchMoreThanItsShare) {
         const Item& item = planned.items[index];
         const int tiles = ceil_div(item.key_end - item.key_begin, geometry.tile_keys);
         costs[team] += tiles + geometry.item_cost;
-        unsplit_cost += tiles + (item.slot == kNoSlot || item.leads ? geometry.item_cost : 0);
+        unsplit_cost += tiles + (item.partial == kWhole || item.leads ? geometry.item_cost : 0);
       }
     }
     EXPECT_LE(std::ranges::max(costs),
@@ -261,11 +331,35 @@ TEST(Planner, AQueueSplitsOnlyWhatIsLongerThanAShare) {
   EXPECT_EQ(tiles, (std::vector{10, 10, 10, 10, 0}));
 }
 
+TEST(Planner, EachGroupReadsItsLongestCommonPagesOnce) {
+  // All begin with one system prompt. Requests 0, 2 and 5 go on to one document, and 1 and 4 to another.
+  constexpr int kColumns = 40;
+  Case given{.geometry = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
+             .step = {.requests = 6, .tokens = 6, .max_keys = kColumns * 128, .group = 4},
+             .kv_lens = std::vector(6, kColumns * 128),
+             .query_starts = {0, 1, 2, 3, 4, 5, 6},
+             .page_size = 128,
+             .group_geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
+  for (const auto [own, document, pages] :
+       std::vector<std::array<int, 3>>{{1, 7, 35}, {2, 8, 9}, {3, 7, 35}, {4, 9, 0}, {5, 8, 9}, {6, 7, 33}}) {
+    for (int page = 0; page < kColumns; ++page)
+      given.pages.push_back(100 * (page < 3 ? 0 : page < pages ? document : own) + page);
+  }
+  const Planned planned = plan(given);
+  std::array<int, 6> shared{};
+  std::array<int, 6> own{};
+  for (const Item& item : planned.group_items)
+    shared.at(item.request) += (item.key_end - item.key_begin) / 128;
+  for (const Item& item : planned.items) own.at(item.request) += item.key_end - item.key_begin;
+  EXPECT_EQ(shared, (std::array{33, 9, 0, 0, 0, 0}));
+  EXPECT_EQ(own, (std::array{7 * 128, 31 * 128, 7 * 128, 40 * 128, 31 * 128, 7 * 128}));
+}
+
 TEST(Planner, AWindowSkipsTheTilesOutsideIt) {
   for_random_cases([](const Case& given, Random&) {
     for (const Item& item : plan(given).items) {
       ASSERT_LT(item.key_end - item.key_begin,
-                given.step.mask.window + kMaxTreeTokens + given.geometry.tile_keys);
+                given.step.mask.window + kMaxTreeTokens + 2 * given.geometry.tile_keys);
     }
   });
 }

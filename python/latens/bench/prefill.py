@@ -22,6 +22,7 @@ _GPU_ROWS = [
     "prefill-4x4096",
     "prefill-full-4x4096",
     "prefill-1x16384",
+    "prefill-fp8-1x16384",
     "prefill-h128-d192-1x8192",
     "chunk-bf16",
     "chunk-nvfp4",
@@ -37,16 +38,14 @@ def rows(device: torch.device) -> list[str]:
 def parse(name: str) -> Workload | None:
     """Reads `KIND[-full][-FORMAT][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE][-BATCHxLENGTH]`.
 
-    A `prefill` row has pages only if it says `-p`. `-d192` is expanded MLA: every head has its own
-    keys, and values of 128.
+    A `prefill` row has pages only if it says `-p` or is quantized, and in `fp8` its queries have 8 bits too.
+    `-d192` is expanded MLA: every head has its own keys, and values of 128.
     """
     match = _NAME.fullmatch(name)
     if match is None or (match["kind"] == "prefill" and not match["batch"]):
         return None
     kind, format, page_size = match["kind"], match["format"] or "bf16", int(match["p"] or 16)
-    paged = kind != "prefill" or match["p"] is not None
-    if not paged and format not in {"bf16", "fp16", "fp32"}:
-        raise ValueError(f"a quantized prefill row needs pages, as in prefill-fp8-p16-1x4096; got {name!r}")
+    paged = kind != "prefill" or match["p"] is not None or format not in {"bf16", "fp16", "fp32"}
     batch, length = (int(match["batch"]), int(match["length"])) if match["batch"] else _BATCHES[kind]
     queries = int(match["q"] or {"prefill": length, "shared-prefix": 1}.get(kind, _CHUNK_QUERIES))
     requests = [(queries, length + _OWN_TOKENS * (kind == "shared-prefix"))] * batch
@@ -69,6 +68,7 @@ def parse(name: str) -> Workload | None:
         causal=not match["full"],
         paged=paged,
         shared_pages=length // page_size if kind == "shared-prefix" else 0,
+        fp8_queries=(kind, format) == ("prefill", "fp8"),
     )
 
 

@@ -13,6 +13,7 @@ from latens.bench.suite import Row
 from latens.bench.workload import Inputs, Workload
 
 _TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
+_FP8_TOLERANCE = 4e-2  # and that of 8-bit weights 2.6e-2
 
 
 class Prepared:
@@ -23,7 +24,7 @@ class Prepared:
             raise ValueError(f"expected the name of a row of this suite; got {name!r}")
         self.name = name
         self.inputs = x = Inputs(workload, device)
-        self.out = x.q.new_empty((*x.q.shape[:2], workload.value_dim))
+        self.out = x.q.new_empty((*x.q.shape[:2], workload.value_dim), dtype=x.v.dtype)
         self.kernels: list[str] = []  # only a plan names them
         self.scratch_bytes: int | None = None
         self.calls = self._planned(backend) if workload.paged else self._unpaged(backend)
@@ -55,7 +56,7 @@ class Prepared:
         """Runs one call, and gives its relative error or raises WrongResultError."""
         self.out.fill_(torch.nan)
         self.calls[-1]()
-        return self.inputs.check(self.out, _TOLERANCE)
+        return self.inputs.check(self.out, _FP8_TOLERANCE if self.inputs.workload.fp8_queries else _TOLERANCE)
 
     def measure(self, *, peers: bool) -> Row:
         x, w = self.inputs, self.inputs.workload
@@ -64,7 +65,9 @@ class Prepared:
         moved = x.cache_bytes + x.q.nbytes + self.out.nbytes
         row = Row(us, moved / us / 1e3, w.flops / us / 1e6, error, self.kernels)
         row.scratch_bytes = self.scratch_bytes
-        row.recorded_peers = recorded.times(self.name.replace(w.format, "bf16"))
+        row.recorded_peers = recorded.times(
+            self.name.replace(w.format, "bf16").replace("prefill-bf16", "prefill")
+        )
         if peers:
-            row.peers, row.refusals = time_peers(replace(w, format="bf16"), x.device)
+            row.peers, row.refusals = time_peers(replace(w, format="bf16", fp8_queries=False), x.device)
         return row

@@ -39,6 +39,7 @@ class Workload:
     causal: bool = True
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
+    fp8_queries: bool = False
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
@@ -116,7 +117,9 @@ class Inputs:
         used = torch.arange(self._slot_table.shape[1], device=device) < self.kv_lens[:, None]
         self.slots = self._slot_table[used & own.repeat_interleave(w.page_size, 1)]
 
-        self.q = gaussian(sum(w.query_lens), w.heads, w.key_dim)
+        self.q = gaussian(sum(w.query_lens), w.heads, w.key_dim).to(
+            torch.float8_e4m3fn if w.fp8_queries else dtype
+        )
         self.k = gaussian(len(self.slots), w.kv_heads, w.key_dim)
         self.v = self.k[..., : w.value_dim] if w.mla else gaussian(*self.k.shape[:2], w.value_dim)
         self.caches = [self._filled_cache()] if w.paged else []

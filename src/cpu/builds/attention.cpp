@@ -51,20 +51,20 @@ inline void merge_token(const Merge& merge, int64_t token) {
   }
 }
 
-// A unit's slots share out its KV heads and rows, so that a long request is merged on every thread.
-inline void merge_splits(const Problem& problem, const WorkList& work, int slot) {
-  const Part& unit = work.parts[slot];
-  const int dim = problem.cache.values().dim;
+// A unit's slices share out its KV heads and rows, so that a long request is merged on every thread.
+inline void merge_splits(const Problem& problem, const WorkList& work, int slice) {
+  const Part& unit = work.parts[slice];
   const int rows = problem.row_end(unit) - unit.row_begin;
-  for (int index = slot - unit.first_slot; index < rows * problem.cache.heads; index += unit.count) {
+  for (int index = slice - unit.first_slice; index < rows * problem.cache.heads; index += unit.slices) {
     const int head = index / rows;
     const int row = index % rows;
     const auto part = [&](int i) {
-      const int64_t at = problem.partial_index(work, unit.first_slot + i, head, row);
-      return PartRow{reinterpret_cast<const std::byte*>(work.partial_out + at * dim), DType::kFloat32,
-                     work.partial_lse[at]};
+      const Destination from =
+          problem.partial(work, unit.partial + i * (unit.row_end - unit.row_begin) + row, head);
+      return PartRow{from.out, from.dtype, *from.lse};
     };
-    merge_row(unit.count, part, problem.result(problem.query_row(unit, head, unit.row_begin + row)), dim);
+    merge_row(unit.splits, part, problem.result(problem.query_row(unit, head, unit.row_begin + row)),
+              problem.cache.values().dim);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "cuda/portable/attention.cuh"
 #include "cuda/portable/portable.h"
 #include "cuda/runtime.h"
+#include "formats/widening.h"
 
 namespace latens::portable {
 namespace {
@@ -36,11 +37,11 @@ template <int kIndex>
 __global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.blocks_per_sm)
     attention_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work) {
   extern __shared__ __align__(16) std::byte memory[];
-  ptx::wait_for_prior_kernel();
-  ptx::let_next_kernel_start();
+  tile::start_kernel(problem);
   tile::Tasks tasks(problem, work,
                     tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
   for (tile::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
+  tile::end_kernel();
 }
 
 template <int kIndex>
@@ -52,7 +53,7 @@ struct Launcher {
     const int dim = std::max(cache.key_dim(), cache.values().dim);
     const bool has_format = cache.format() == Format::kFP8Block ? cache.mla : cache.format() != Format::kFP32;
     const bool has_dims = cache.a.dim % kFragment == 0 && cache.b.dim % kFragment == 0 && dim <= kMaxDim;
-    return has_format && has_dims && problem.q.dtype == kShape.type &&
+    return has_format && has_dims && widened(problem.q.dtype) == kShape.type &&
            kShape.max_dim == (dim <= kSmallDim ? kSmallDim : kMaxDim) &&
            SharedState<kShape>::bytes(cache) <= kSharedLimit;
   }

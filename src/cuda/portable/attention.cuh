@@ -130,7 +130,8 @@ class Attention {
   __device__ void load_queries() {
 #pragma unroll 1
     for (int row = thread() / kRowLanes; row < kRows; row += 32 * kWarps / kRowLanes) {
-      const auto [token, head] = problem_.query_row(task_.item, task_.kv_head, task_.row_begin + row);
+      const auto [token, head] =
+          problem_.source_row(task_.item, task_.kv_head, smaller(task_.row_begin + row, task_.row_end - 1));
       const bool present = task_.row_begin + row < task_.row_end;
       std::byte* to = queries_ + row * query_stride();
       copy_row(to, problem_.q.at(token, head), cache_.a.dim, present);
@@ -185,7 +186,7 @@ class Attention {
         const bool is_rope = begin >= cache_.a.dim;
         const bool is_block = !is_rope && has_block_scales();
         const Plane& plane = is_rope ? cache_.b : cache_.a;
-        const float factor = problem_.scale * kLog2E * plane.global.of(task_.kv_head);
+        const float factor = problem_.score_scale(task_.kv_head) * kLog2E * plane.global.of(task_.kv_head);
         const bool mixed = kType == DType::kFloat16 && plane.format == Format::kBF16;
         end = begin + (is_block ? fp8_block::kMlaBlock : plane.dim);
         Sums sums{};

@@ -1,5 +1,5 @@
 // Merges split units. A unit may have two splits or hundreds, so its work is shared among as many blocks as
-// it has slots: each takes a slice of the result, and reads about as many bytes as any other.
+// it has slices: each takes some of the result, and reads about as many bytes as any other.
 #include <algorithm>
 
 #include "core/divisor.h"
@@ -17,7 +17,6 @@ constexpr int kInFlight = 12;  // loads of a cell, four channels, that a thread 
 struct Shape {
   Divisor row_cells;
   Divisor heads;
-  int slot_rows;
 };
 
 // Some cells of one row's sum of parts, each weighed by e^(its lse - reference).
@@ -78,42 +77,43 @@ __device__ void sum_ways(Sum<1>& sum, int width) {
 // sum's order.
 template <int kCells>
 __device__ void merge_slice(const Problem& problem, const WorkList& work, const Shape& shape,
-                            const Part& part, int way_bits) {
+                            const Part& part, int slice_index, int way_bits) {
   constexpr int kParts = kInFlight / kCells;
   const int width = kThreads >> way_bits;
   const int way = (static_cast<int>(threadIdx.x) << way_bits) / kThreads;
   const int row_cells = shape.row_cells.value;
   const int cells = (problem.row_end(part) - part.row_begin) * problem.cache.heads * row_cells;
-  const int slice = static_cast<int>((blockIdx.x - part.first_slot) * gridDim.y + blockIdx.y);
-  const int slices = part.count * static_cast<int>(gridDim.y);
+  const int slice = static_cast<int>((slice_index - part.first_slice) * gridDim.y + blockIdx.y);
+  const int slices = part.slices * static_cast<int>(gridDim.y);
+  const int split_rows = (part.row_end - part.row_begin) * problem.cache.heads;
   for (int first = slice * width * kCells; first < cells; first += slices * width * kCells) {
     const int mine = first + (static_cast<int>(threadIdx.x) & (width - 1)) * kCells;
-    const auto [slot_row, place] = shape.row_cells.divide(std::min(mine, cells - kCells));
+    const auto [split_row, place] = shape.row_cells.divide(std::min(mine, cells - kCells));
     const int spacing = row_cells / kCells;
-    const int64_t first_row = int64_t{part.first_slot} * shape.slot_rows + slot_row;
+    const int64_t first_row = int64_t{part.partial} * problem.cache.heads + split_row;
     const float* lses = work.partial_lse + first_row;
     const auto* outs =
         reinterpret_cast<const float4*>(work.partial_out) + first_row * row_cells + place / kCells;
     Sum<kCells> sum;
-    for (int first_part = way; first_part < part.count; first_part += kParts << way_bits) {
+    for (int first_part = way; first_part < part.splits; first_part += kParts << way_bits) {
       alignas(16) float out[kParts][kCells][4] = {};
       float lse[kParts];
 #pragma unroll
       for (int j = 0; j < kParts; ++j) {
         const int index = first_part + (j << way_bits);
-        const auto row = static_cast<uint32_t>(index * shape.slot_rows);
-        lse[j] = index < part.count ? __ldcg(lses + row) : -kInfinity;
+        const auto row = static_cast<uint32_t>(index * split_rows);
+        lse[j] = index < part.splits ? __ldcg(lses + row) : -kInfinity;
 #pragma unroll
         for (int i = 0; i < kCells; ++i) {
           const float4* cell = outs + i * spacing + uint64_t{row} * static_cast<uint32_t>(row_cells);
-          if (index < part.count) *reinterpret_cast<float4*>(out[j][i]) = __ldcg(cell);
+          if (index < part.splits) *reinterpret_cast<float4*>(out[j][i]) = __ldcg(cell);
         }
       }
       sum.add(lse, [&](int j, int i) { return i < 0 ? 1 : out[j][i / 4][i % 4]; });
     }
     if constexpr (kCells == 1) sum_ways(sum, width);
     if (way > 0 || mine >= cells) continue;
-    const auto [unit_row, kv_head] = shape.heads.divide(slot_row);
+    const auto [unit_row, kv_head] = shape.heads.divide(split_row);
     const Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
     const float factor = sum.total == 0 ? 0 : __fdividef(1, sum.total);
     tile::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
@@ -127,26 +127,38 @@ __global__ void __launch_bounds__(kThreads, 3)
                         const __grid_constant__ Shape shape) {
   ptx::let_next_kernel_start();
   // The attention kernel lets this one start only once the plan is whole.
-  const Part part = work.parts[blockIdx.x];
-  const bool used = static_cast<int>(blockIdx.x) < *work.num_slots;
-  if (!used && blockIdx.x > 0) return;
+  int slice = static_cast<int>(blockIdx.x);
+  Part part = work.parts[slice];
+  const int slices = *work.num_slices;
+  if (slice >= slices && slice > 0) return;
   ptx::wait_for_prior_kernel();  // by one block at least, or later kernels could overtake the attention
-  if (!used) return;
-  if (part.count <= kInFlight / 4) return merge_slice<4>(problem, work, shape, part, 0);
-  if (part.count <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, 0);
-  constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
-  merge_slice<1>(problem, work, shape, part, std::min(kMaxWayBits, 32 - __clz((part.count - 1) / kInFlight)));
+  while (slice < slices) {
+    constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
+    if (part.splits <= kInFlight / 4) {
+      merge_slice<4>(problem, work, shape, part, slice, 0);
+    } else if (part.splits <= kInFlight / 2) {
+      merge_slice<2>(problem, work, shape, part, slice, 0);
+    } else {
+      merge_slice<1>(problem, work, shape, part, slice,
+                     std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)));
+    }
+    slice += static_cast<int>(gridDim.x);
+    if (slice < slices) part = work.parts[slice];
+  }
 }
 
 }  // namespace
 
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
-  constexpr int kMaxBlocksPerSlot = 64;
+  constexpr int kMaxBlocksPerSlice = 64;
   constexpr int kBlockCells = 8 * kThreads;  // loads are on average two thirds used
-  const Shape shape{Divisor(problem.cache.values().dim / 4), Divisor(problem.cache.heads),
-                    work.geometry.unit_rows() * problem.cache.heads};
-  const int blocks_per_slot = ceil_div(shape.slot_rows * shape.row_cells.value, kBlockCells);
-  const dim3 blocks(work.max_slots, std::min(kMaxBlocksPerSlot, blocks_per_slot));
+  constexpr int kResidentBlocks = 384;
+  const Shape shape{Divisor(problem.cache.values().dim / 4), Divisor(problem.cache.heads)};
+  const int cells = work.geometry.unit_rows() * problem.cache.heads * shape.row_cells.value;
+  const int per_slice = std::min(kMaxBlocksPerSlice, ceil_div(cells, kBlockCells));
+  // Groups and forced splits can bring far more slices than most steps have, and idle blocks take time.
+  const int at_once = std::max(2 * work.geometry.teams, kResidentBlocks / per_slice);
+  const dim3 blocks(std::min(work.max_slices, at_once), per_slice);
   cuda::launch(merge_splits_kernel, {blocks, kThreads, 0, stream, true}, problem, work, shape);
 }
 

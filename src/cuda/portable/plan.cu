@@ -14,6 +14,8 @@ constexpr int kWarps = kThreads / 32;
 
 // See OneThread.
 struct Block {
+  static constexpr int kLanes = 32;
+
   __device__ static int rank() { return static_cast<int>(threadIdx.x); }
   __device__ static int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
@@ -44,16 +46,21 @@ struct Block {
     __shared__ int largest[kWarps];
     largest[rank() / 32] = __reduce_max_sync(~0U, value);
     sync();
-    return __reduce_max_sync(~0U, largest[rank() % kWarps]);
+    value = __reduce_max_sync(~0U, largest[rank() % kWarps]);
+    sync();
+    return value;
   }
+
+  __device__ static int min_of_lanes(int value) { return __reduce_min_sync(~0U, value); }
 };
 
 __global__ void __launch_bounds__(kThreads)
     plan_kernel(const __grid_constant__ Step step, const __grid_constant__ PlannerScratch scratch,
-                const __grid_constant__ WorkList work, const __grid_constant__ TableCopy copy) {
+                const __grid_constant__ WorkList work, const __grid_constant__ Sharing sharing,
+                const __grid_constant__ TableCopy copy) {
   ptx::let_next_kernel_start();
   ptx::wait_for_prior_kernel();
-  if (blockIdx.x == 0) return Planner<Block>(step, scratch, work).run();
+  if (blockIdx.x == 0) return Planner<Block>(step, scratch, work).run(sharing);
   const int64_t entries = int64_t{step.requests} * copy.columns;
   for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries;
        i += (gridDim.x - 1) * kThreads) {
@@ -82,12 +89,12 @@ __global__ void upload_kernel(const __grid_constant__ Values from, int* to) {
 
 }  // namespace
 
-void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const TableCopy& copy,
-          Stream stream) {
+void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const Sharing& sharing,
+          const TableCopy& copy, Stream stream) {
   constexpr int64_t kMaxCopyBlocks = 512;
   const int64_t entries = copy.to != nullptr ? int64_t{step.requests} * copy.columns : 0;
   const dim3 blocks(1 + std::min(kMaxCopyBlocks, ceil_div<int64_t>(entries, kThreads)));
-  cuda::launch(plan_kernel, {blocks, kThreads, 0, stream, true}, step, scratch, work, copy);
+  cuda::launch(plan_kernel, {blocks, kThreads, 0, stream, true}, step, scratch, work, sharing, copy);
 }
 
 void measure_depths(const Problem& problem, const WorkList& work, const Request* requests, Stream stream) {

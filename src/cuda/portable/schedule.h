@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "formats/widening.h"
 #include "schedule/planner.h"
 #include "schedule/problem.h"
 
@@ -16,16 +17,18 @@ struct TableCopy {
   int64_t to_stride = 0;
 };
 
-void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const TableCopy& copy,
-          Stream stream);
+void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const Sharing& sharing,
+          const TableCopy& copy, Stream stream);
 
 // Sends host values as kernel arguments, which a graph can capture and which need no synchronization.
 void upload(std::span<const int> values, int* to, Stream stream);
 
+void widen(const Widening& widening, Stream stream);
+
 // Fills problem.tree.depths.
 void measure_depths(const Problem& problem, const WorkList& work, const Request* requests, Stream stream);
 
-// Merges each split unit's slots into the result, in a fixed order. Needed only if work.max_slots > 0.
+// Merges each split unit's partial results, in a fixed order. Needed only if work.max_slices > 0.
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream);
 
 }  // namespace latens::portable

@@ -1,5 +1,6 @@
-// append and read. A thread takes one run of 16 values.
+// append, read and the widening of queries. A thread takes one run of 16 values.
 #include "cuda/portable/portable.h"
+#include "cuda/portable/schedule.h"
 #include "cuda/portable/sweep.cuh"
 
 namespace latens::portable {
@@ -68,5 +69,7 @@ void append(const Transfer& transfer, Method method, Stream stream) {
 void read(const Transfer& transfer, Stream stream) {
   sweep(transfer.tokens * runs_per_token(transfer.cache), Read{transfer}, stream);
 }
+
+void widen(const Widening& widening, Stream stream) { sweep(widening.jobs(), widening, stream); }
 
 }  // namespace latens::portable

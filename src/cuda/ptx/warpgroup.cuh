@@ -9,6 +9,13 @@ inline constexpr int kWarpgroup = 128;
 
 __device__ __forceinline__ int warp_index() { return uniform(static_cast<int>(threadIdx.x) / 32); }
 
+// True in one lane of a converged warp, and needs no register.
+__device__ __forceinline__ bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -61,16 +68,26 @@ __device__ __forceinline__ uint32_t e4m3_to_fp16(uint32_t word, int half) {
   return half == 0 ? low : high;
 }
 
-// A wgmma operand in shared memory. The PTX ISA's "Matrix Descriptor Format" gives the fields.
+__device__ __forceinline__ uint32_t fp32_to_e4m3(const float (&values)[4]) {
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+
+// A wgmma operand in shared memory. The PTX ISA's "Matrix Descriptor Format" gives the fields. A
+// swizzle spans 64 or 128 bytes.
 // The offset is added beside the instruction: otherwise every sum is hoisted from the loop into a register.
 struct Matrix {
   uint32_t low;
   uint32_t high;
   uint32_t offset = 0;
 
-  __device__ Matrix(uint32_t address, int leading_bytes, int stride_bytes, bool swizzled)
+  __device__ Matrix(uint32_t address, int leading_bytes, int stride_bytes, bool swizzled, int span = 128)
       : low((address & 0x3FFFF) / 16 | leading_bytes / 16 << 16),
-        high(stride_bytes / 16 | int{swizzled} << 30) {}
+        high(stride_bytes / 16 | (swizzled ? 128U / span : 0) << 30) {}
 
   __device__ Matrix operator+(int bytes) const {
     Matrix moved = *this;
@@ -109,9 +126,12 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // clang-format off
-#define LATENS_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define LATENS_D16(i) LATENS_D4(i), LATENS_D4((i) + 4), LATENS_D4((i) + 8), LATENS_D4((i) + 12)
-#define LATENS_D32(i) LATENS_D16(i), LATENS_D16((i) + 16)
+#define LATENS_D4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
+#define LATENS_D8(c, i) LATENS_D4(c, i), LATENS_D4(c, (i) + 4)
+#define LATENS_D16(c, i) LATENS_D8(c, i), LATENS_D8(c, (i) + 8)
+#define LATENS_D32(c, i) LATENS_D16(c, i), LATENS_D16(c, (i) + 16)
+#define LATENS_D64(c, i) LATENS_D32(c, i), LATENS_D32(c, (i) + 32)
+#define LATENS_D128(c, i) LATENS_D64(c, i), LATENS_D64(c, (i) + 64)
 #define LATENS_LIST32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -123,50 +143,54 @@ __device__ __forceinline__ void wgmma_wait() {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define LATENS_WGMMA(n, operands, ...)                                                            \
-  if constexpr (kType == DType::kBFloat16) {                                                      \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands : __VA_ARGS__); \
-  } else {                                                                                        \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands : __VA_ARGS__);   \
+#define LATENS_TYPED(n, operands, transposes, ...)                                                       \
+  if constexpr (kType == DType::kBFloat16) {                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands transposes : __VA_ARGS__); \
+  } else if constexpr (kType == DType::kFloat16) {                                                       \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 " operands transposes : __VA_ARGS__);   \
+  } else {                                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 " operands ";" : __VA_ARGS__); \
+  }
+#define LATENS_WGMMA(n, count, operands, transposes, ...)                                  \
+  if constexpr (kFresh) {                                                                  \
+    LATENS_TYPED(n, operands ", 0, 1, 1", transposes, LATENS_D##count("=f", 0) : __VA_ARGS__) \
+  } else {                                                                                 \
+    LATENS_TYPED(n, operands ", 1, 1, 1", transposes, LATENS_D##count("+f", 0) : __VA_ARGS__) \
   }
 #define LATENS_B "l"(b.bits()), "n"(int{kUntransposed})
 #define LATENS_A_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), LATENS_B
 
-// d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, or * b[16, 2 * kCount], with `a` in registers.
-template <DType kType, bool kUntransposed = false, int kCount>
+// d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, or * b[16, 2 * kCount], with `a` in registers. With
+// kFresh it is `=`. E4M3 has 32 in place of 16, and only the first form.
+template <DType kType, bool kUntransposed = false, bool kFresh = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Matrix b) {
   if constexpr (kCount == 4) {
-    LATENS_WGMMA(8, "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8, 1, 1, 1, %9;", LATENS_D4(0) : LATENS_A_B)
+    LATENS_WGMMA(8, 4, "{%0, %1, %2, %3}, {%4, %5, %6, %7}, %8", ", %9;", LATENS_A_B)
   } else if constexpr (kCount == 8) {
-    LATENS_WGMMA(16, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12, 1, 1, 1, %13;",
-                 LATENS_D4(0), LATENS_D4(4) : LATENS_A_B)
+    LATENS_WGMMA(16, 8, "{%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9, %10, %11}, %12", ", %13;", LATENS_A_B)
   } else if constexpr (kCount == 16) {
-    LATENS_WGMMA(32, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-                 "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;", LATENS_D16(0) : LATENS_A_B)
+    LATENS_WGMMA(32, 16, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
+                 "{%16, %17, %18, %19}, %20", ", %21;", LATENS_A_B)
   } else if constexpr (kCount == 32) {
-    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37;", LATENS_D32(0) : LATENS_A_B)
+    LATENS_WGMMA(64, 32, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36", ", %37;", LATENS_A_B)
   } else if constexpr (kCount == 64) {
-    LATENS_WGMMA(128, "{" LATENS_LIST64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69;",
-                 LATENS_D32(0), LATENS_D32(32) : LATENS_A_B)
+    LATENS_WGMMA(128, 64, "{" LATENS_LIST64 "}, {%64, %65, %66, %67}, %68", ", %69;", LATENS_A_B)
   } else {
     static_assert(kCount == 128);
-    LATENS_WGMMA(256, "{" LATENS_LIST128 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, %133;",
-                 LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : LATENS_A_B)
+    LATENS_WGMMA(256, 128, "{" LATENS_LIST128 "}, {%128, %129, %130, %131}, %132", ", %133;", LATENS_A_B)
   }
 }
 
 // The same with `a` in shared memory.
-template <DType kType, bool kUntransposed = false, int kCount>
+template <DType kType, bool kUntransposed = false, bool kFresh = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], Matrix a, Matrix b) {
   if constexpr (kCount == 32) {
-    LATENS_WGMMA(64, "{" LATENS_LIST32 "}, %32, %33, 1, 1, 1, 0, %34;", LATENS_D32(0) : "l"(a.bits()), LATENS_B)
+    LATENS_WGMMA(64, 32, "{" LATENS_LIST32 "}, %32, %33", ", 0, %34;", "l"(a.bits()), LATENS_B)
   } else if constexpr (kCount == 64) {
-    LATENS_WGMMA(128, "{" LATENS_LIST64 "}, %64, %65, 1, 1, 1, 0, %66;",
-                 LATENS_D32(0), LATENS_D32(32) : "l"(a.bits()), LATENS_B)
+    LATENS_WGMMA(128, 64, "{" LATENS_LIST64 "}, %64, %65", ", 0, %66;", "l"(a.bits()), LATENS_B)
   } else {
     static_assert(kCount == 128);
-    LATENS_WGMMA(256, "{" LATENS_LIST128 "}, %128, %129, 1, 1, 1, 0, %130;",
-                 LATENS_D32(0), LATENS_D32(32), LATENS_D32(64), LATENS_D32(96) : "l"(a.bits()), LATENS_B)
+    LATENS_WGMMA(256, 128, "{" LATENS_LIST128 "}, %128, %129", ", 0, %130;", "l"(a.bits()), LATENS_B)
   }
 }
 // clang-format on

@@ -47,8 +47,9 @@ std::string kernel_name(const char* family, Format format, int dim, int rows) {
 std::span<const AttentionKernel> attention_kernels() {
   static const std::vector<AttentionKernel> kernels = [] {
     std::vector<AttentionKernel> all;
-    for (const auto part : {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels,
-                            per_head_quantized_kernels, tall_16_bit_kernels, tall_quantized_kernels}) {
+    for (const auto part :
+         {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels,
+          tall_16_bit_kernels, tall_8_bit_kernels, tall_quantized_kernels}) {
       std::ranges::copy(part(), std::back_inserter(all));
     }
     return all;

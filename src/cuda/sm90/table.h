@@ -24,5 +24,6 @@ std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();
 std::vector<AttentionKernel> tall_16_bit_kernels();
 std::vector<AttentionKernel> tall_quantized_kernels();
+std::vector<AttentionKernel> tall_8_bit_kernels();
 
 }  // namespace latens::sm90

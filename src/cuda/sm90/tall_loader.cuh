@@ -1,169 +1,129 @@
-// The tall kernel's shared memory, and the warpgroups that claim its tasks and fill it.
+// The tall kernel's warpgroups that claim its tasks and fill its shared memory.
 #pragma once
 
-#include "cuda/sm90/table.h"
-#include "cuda/tile/fetch.cuh"
-#include "cuda/tile/rows.cuh"
+#include "cuda/sm90/tall_stage.cuh"
 
 namespace latens::sm90 {
 
-inline constexpr int kTallRows = 128;
-
-// Two stages of keys or of values, as 16-bit rows, and the codes from which they are expanded.
-template <Format kFormat, int kDim, int kKeys>
-struct TallRing {
-  static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
-  static constexpr int kWarpKeys = kKeys / 4;  // that each loading warp brings
-  static constexpr int kScaleBytes = kFormat == Format::kNVFP4 ? kDim / 16 : 0;
-  using Layout = tile::Swizzled<2 * kDim, kKeys>;
-  using CodeLayout = tile::Swizzled<tile::code_bytes(kFormat, kDim), kWarpKeys>;
-
-  alignas(1024) std::byte tiles[2][Layout::kBytes];
-  std::byte codes[4][kQuantized ? CodeLayout::kBytes : 16];
-  uint8_t scales[4][larger(16, 32 * kScaleBytes)];
-};
-
-inline constexpr int kNoTask = -1;
-
-struct TallTask {
-  Item item;      // whose `row_end` is this call's
-  KeyRange keys;  // from the first tile that some row sees
-  int kv_head;    // or kNoTask
-};
-
-struct TallBarriers {
-  ptx::Barrier full[2];
-  ptx::Barrier empty[2];
-  ptx::Barrier codes_full[4];
-};
-
-template <Format kFormat_, int kDim_>
-struct Tall {
-  static constexpr Format kFormat = kFormat_;
-  static constexpr int kDim = kDim_;
-  static constexpr int kValueDim = value_dim_for(kDim);
-  // A 256-wide output leaves registers for only half the keys.
-  static constexpr int kKeys = kValueDim == 256 ? 64 : 128;
-  // One warpgroup cannot expand both keys and values in time, and a second takes the queries' registers.
-  // ptxas refuses a 256-wide wgmma in a block of four.
-  static constexpr int kLoaders = tile::is_16_bit(kFormat) || kValueDim == 256 ? 1 : 2;
-  static constexpr bool kHoldsQueries = kDim <= 128 && kLoaders == 1;
-  static constexpr int kThreads = (2 + kLoaders) * ptx::kWarpgroup;
-  static constexpr int kWorkerRegisters = tile::is_16_bit(kFormat) ? 232 : kLoaders == 1 ? 216 : 208;
-  static constexpr int kLoaderRegisters = kLoaders == 1 ? 504 - 2 * kWorkerRegisters : 48;
-  using QueryLayout = tile::Swizzled<2 * kDim, kTallRows>;
-  using Keys = TallRing<kFormat, kDim, kKeys>;
-  using Values = TallRing<kFormat, kValueDim, kKeys>;
-
-  struct Shared {
-    Keys keys;
-    Values values;
-    alignas(1024) std::byte queries[QueryLayout::kBytes];
-    TallBarriers barriers[2];  // by plane
-    ptx::Barrier queries_full;
-    ptx::Barrier queries_empty;
-    TallTask tasks[2];  // each comes with its queries
-    int ticket[2];
-  };
-};
-
 template <class Config>
 class TallLoader {
-  static constexpr Format kFormat = Config::kFormat;
-  static constexpr int kWarpKeys = Config::Keys::kWarpKeys;
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kWarpKeys = kKeys / 4;
+  static constexpr int kLead = Config::Values::kCodeStages * kKeys;  // by which codes are fetched ahead
   using Fetch = tile::Fetch<kWarpKeys>;
 
  public:
-  __device__ TallLoader(const Problem& problem, const tile::Source& source, typename Config::Shared& shared,
-                        int warp)
-      : problem_(problem), source_(source), shared_(shared), warp_(warp % 4), loader_(warp / 4) {}
+  __device__ TallLoader(const Problem& problem, const WorkList& work, const tile::Source& source,
+                        typename Config::Shared& shared, int warp)
+      : problem_(problem),
+        work_(work),
+        source_(source),
+        shared_(shared),
+        warp_(warp % 4),
+        loader_(warp / 4) {}
 
-  __device__ void run(const WorkList& work) {
-    bool more = start_task(work, static_cast<int>(blockIdx.x), 0);
+  __device__ void run() {
+    bool more = start_task(static_cast<int>(blockIdx.x), 0);
     for (uint32_t count = 0; more; ++count) {
-      const TallTask& task = shared_.tasks[count % 2];
-      const KeyRange& keys = task.keys;
-      // There is one claim for each ticket, so the counter wraps to zero for the next call.
-      unsigned claim = 0;
-      if (warp_ + loader_ + lane() == 0)
-        claim = atomicInc(reinterpret_cast<unsigned*>(work.counters), tickets(work) - 1);
-      // Codes are fetched a tile ahead of their expansion.
-      constexpr int kLead = Config::Keys::kQuantized ? kKeys : 0;
+      const TallTask& task = shared_.tasks[count % 4];
+      const KeyRange keys = uniform(task.keys);
       const int end = keys.begin < keys.end ? round_up(keys.end, +kKeys) + kLead : 0;
       // The next task starts loading once its place is free and both stages are full.
       const int turn = Config::kHoldsQueries ? smaller(end, keys.begin + 2 * kKeys + kLead) : end;
       for (int key = keys.begin;; key += kKeys) {
-        if (key == turn) {
-          if (warp_ + loader_ + lane() == 0) shared_.ticket[count % 2] = static_cast<int>(gridDim.x + claim);
-          ptx::warpgroup_sync(kBarrier, Config::kLoaders);
-          more = start_task(work, ptx::uniform(shared_.ticket[count % 2]), count + 1);
-        }
+        if (key == turn) more = start_task(claim(count), count + 1);
         if (key == end) break;
-        const Fetch fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
-        const bool fills = key >= keys.begin + kLead;
-        if (loader_ == 0) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, key < keys.end);
-        if (loader_ == Config::kLoaders - 1)
-          load<1>(shared_.values, problem_.cache.b, fetch, task.kv_head, fills, key < keys.end);
-        if (fills) ++tile_;
+        step(task, keys, key);
       }
     }
   }
 
  private:
   static constexpr int kBarrier = 1;
-  static constexpr int kKeys = Config::kKeys;
 
   __device__ static int lane() { return ptx::fresh_lane(); }
 
-  [[nodiscard]] __device__ int tickets(const WorkList& work) const {
-    return work.shares[work.geometry.teams] * problem_.cache.heads;
+  [[nodiscard]] __device__ int items() const { return work_.shares[work_.geometry.teams]; }
+
+  // There is one claim for each ticket, so the counter wraps to zero for the next call.
+  [[nodiscard]] __device__ int claim(uint32_t count) const {
+    const unsigned last = items() * problem_.cache.heads - 1;
+    if (warp_ + loader_ == 0 && ptx::elect_one()) shared_.ticket[count % 2] = atomicInc(work_.counter, last);
+    __syncwarp();
+    ptx::warpgroup_sync(kBarrier, Config::kLoaders);
+    return ptx::uniform(static_cast<int>(gridDim.x + shared_.ticket[count % 2]));
   }
 
   // Tickets run through one KV head at a time, so that its keys stay in L2 and decodes alternate with
-  // prefills, and through the items backwards, so that a causal request's longest come first. Returns whether
-  // there is a task.
-  __device__ bool start_task(const WorkList& work, int ticket, uint32_t count) {
-    const int items = work.shares[work.geometry.teams];
-    const bool exists = ptx::uniform(ticket < tickets(work));
-    TallTask task{};
+  // prefills, and through the items backwards, so that a causal request's longest come first.
+  __device__ void find_task(TallTask& task, int ticket) const {
+    const int count = items();
+    Item item = work_.items[count - 1 - ticket % count];
+    item.row_end = problem_.row_end(item);
+    task.item = item;
+    task.kv_head = ticket / count;
+    const int begin = problem_.visible(item, item.row_begin).begin;
+    const int end = problem_.visible(item, larger(item.row_begin, item.row_end - 1)).end;
+    const bool has_keys = item.row_begin < item.row_end && begin < end;
+    task.keys = has_keys ? KeyRange{begin / kKeys * kKeys, end} : KeyRange{};
+    task.gathers = source_.box_tokens == 0 || (problem_.first_used_key(item) | item.key_end) % kKeys != 0;
+    task.out_dtype = item.partial == kWhole ? problem_.out.dtype : DType::kFloat32;
+    const tile::Factors factors = tile::factors_for<Config::kFormat, false>(problem_, ticket / count);
+    task.negates = factors.score < 0;
+    task.score_factor = fmaxf(fabsf(factors.score), 0x1p-126F);
+    task.out_factor = factors.out;
+  }
+
+  // Returns whether there is a task.
+  __device__ bool start_task(int ticket, uint32_t count) {
+    const bool exists = ptx::uniform(ticket < items() * problem_.cache.heads);
+    TallTask& task = shared_.tasks[count % 4];  // every warp writes it, for its own use too
     if (exists) {
-      task.item = work.items[items - 1 - ticket % items];
-      task.item.row_end = problem_.row_end(task.item);
-      task.kv_head = ticket / items;
-      const int begin = problem_.visible(task.item, task.item.row_begin).begin;
-      const int end = problem_.visible(task.item, larger(task.item.row_begin, task.item.row_end - 1)).end;
-      if (task.item.row_begin < task.item.row_end && begin < end) task.keys = {begin / kKeys * kKeys, end};
+      find_task(task, ticket);
     } else {
       task.kv_head = kNoTask;
     }
-    shared_.queries_empty.wait(count % 2 ^ 1);
-    if (lane() == 0) shared_.tasks[count % 2] = task;  // by every warp, for its own use too
     __syncwarp();
-    if (exists && loader_ == 0) load_queries(shared_.tasks[count % 2]);
+    shared_.queries_empty.wait(count % 2 ^ 1);
+    if (exists && ptx::uniform(task.item.row_begin + warp_ / 2 * 64 < task.item.row_end)) {
+      if (loader_ == 0) load_queries(task);
+      if (loader_ == Config::kLoaders - 1) describe_rows(task, count % 2);
+    }
     shared_.queries_full.hold_for_copies();
     __syncwarp();
-    if (lane() == 0) shared_.queries_full.arrive();
+    if (ptx::elect_one()) shared_.queries_full.arrive();
+    __syncwarp();
     return exists;
+  }
+
+  __device__ void describe_rows(const TallTask& task, uint32_t place) {
+    const int index = 32 * warp_ + lane();
+    if constexpr (Config::kHasRoomForRows) shared_.rows[place][index] = TallRow(problem_, work_, task, index);
+    const int first = task.item.row_begin + index;
+    if (index % 16 == 0)
+      shared_.unmasked[place][index / 16] =
+          problem_.seen_by_all(task.item, first, smaller(first + 16, task.item.row_end));
   }
 
   // Spare rows repeat the last, so that they move no reference.
   __device__ void load_queries(const TallTask& task) {
     using Layout = typename Config::QueryLayout;
+    constexpr int kLanes = Layout::kSpan / 16;  // that share a row
     const Item& item = task.item;
-    if (ptx::uniform(item.row_begin + warp_ / 2 * 64 >= item.row_end)) return;
     const int me = lane();
     const QueryRow query =
-        problem_.query_row(item, task.kv_head, smaller(item.row_begin + 32 * warp_ + me, item.row_end - 1));
+        problem_.source_row(item, task.kv_head, smaller(item.row_begin + 32 * warp_ + me, item.row_end - 1));
     const auto mine = reinterpret_cast<uintptr_t>(problem_.q.at(query.token, query.head));
     const auto copy_rows = [&](auto copy) {
 #pragma unroll 1
-      for (int i = 0; i < 32; i += 4) {
-        const auto* from =
-            reinterpret_cast<const std::byte*>(__shfl_sync(~0U, mine, i + me / 8)) + me % 8 * 16;
-        const uint32_t to = Layout::at(32 * warp_ + i + me / 8, me % 8 * 16);
+      for (int first = 0; first < 32; first += 32 / kLanes) {
+        const int row = first + me / kLanes;
+        const auto* from = reinterpret_cast<const std::byte*>(__shfl_sync(~0U, mine, row)) + me % kLanes * 16;
+        const uint32_t to = Layout::at(32 * warp_ + row, me % kLanes * 16);
 #pragma unroll
-        for (int byte = 0; byte < Layout::kRowBytes; byte += 128)
+        for (int byte = 0; byte < Layout::kRowBytes; byte += Layout::kSpan)
           copy(shared_.queries + Layout::moved(to, 0, byte), from + byte);
+        __syncwarp();
       }
     };
     if (__all_sync(~0U, mine % 16 == 0)) {
@@ -171,91 +131,68 @@ class TallLoader {
         ptx::copy_async_or_zero<16>(ptx::shared_address(to), from, true);
       });
     } else {
-      copy_rows([](std::byte* to, const std::byte* from) { tile::copy_eight(to, from, true); });
+      copy_rows([](std::byte* to, const std::byte* from) { tile::copy_chunk(to, from, true); });
     }
+  }
+
+  __device__ void step(const TallTask& task, KeyRange keys, int key) {
+    const Fetch fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
+    const bool fills = kLead > 0 && key >= keys.begin + kLead;
+    const bool fetches = kLead == 0 || key < keys.end;
+    const auto load_keys = [&] {
+      if (loader_ == 0) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
+    };
+    if constexpr (!Config::kEightBits) load_keys();
+    if (loader_ == Config::kLoaders - 1)
+      load<1>(shared_.values, problem_.cache.b, fetch, task.kv_head, fills, fetches);
+    if constexpr (Config::kEightBits) load_keys();  // which are needed after the values just filled
+    __syncwarp();
+    if (fills) ++filled_;
+    if (fetches) ++fetched_;
   }
 
   template <int kPlane, class Ring>
   __device__ void load(Ring& ring, const Plane& plane, const Fetch& fetch, int kv_head, bool fills,
                        bool fetches) {
+    using Layout = typename Ring::FetchedLayout;
+    constexpr int kStages = Ring::kCodeStages;
     TallBarriers& barriers = shared_.barriers[kPlane];
-    ptx::Barrier& full = barriers.full[tile_ % 2];
-    if (fills) barriers.empty[tile_ % 2].wait(tile_ / 2 % 2 ^ 1);
-    if constexpr (Ring::kQuantized) {
-      ptx::Barrier& codes_full = barriers.codes_full[warp_];
+    if constexpr (kStages > 0) {
       if (fills) {
-        codes_full.wait(tile_ % 2);
-        expand<kPlane == 1>(ring);
+        barriers.empty[filled_ % 2].wait(filled_ / 2 % 2 ^ 1);
+        barriers.codes_full[filled_ % kStages][warp_].wait(filled_ / kStages % 2);
+        ring.fill(filled_, warp_);
         ptx::fence_for_async();
         __syncwarp();
-        if (lane() == 0) full.arrive();
+        if (ptx::elect_one()) barriers.full[filled_ % 2].arrive();
       }
       if (!fetches) return;
+      const unsigned stage = fetched_ % kStages;
+      ptx::Barrier& done = barriers.codes_full[stage][warp_];
       if constexpr (Ring::kScaleBytes > 0) {
-        fetch.template scales<Ring::kScaleBytes>(ptx::shared_address(ring.scales[warp_]), plane.scales,
+        fetch.template scales<Ring::kScaleBytes>(ptx::shared_address(ring.scales[stage][warp_]), plane.scales,
                                                  kv_head);
       }
-      fetch.template rows<typename Ring::CodeLayout>(ptx::shared_address(ring.codes[warp_]), plane.codes,
-                                                     kPlane, kv_head, codes_full);
-      fetch.template commit<typename Ring::CodeLayout>(codes_full, 1, Ring::kScaleBytes > 0);
-    } else {
-      const uint32_t to =
-          ptx::shared_address(ring.tiles[tile_ % 2]) + kWarpKeys * warp_ * Ring::Layout::kSpan;
-      fetch.template rows<typename Ring::Layout>(to, plane.codes, kPlane, kv_head, full);
-      fetch.template commit<typename Ring::Layout>(full, 1);
-    }
-  }
-
-  // A lane takes a key, or half of one, 32 channels at a time. Keys keep their octets, which the queries then
-  // match in place. Values are spread as in the wide kernel, so that a thread's outputs are runs of eight.
-  template <bool kSpread, class Ring>
-  __device__ void expand(Ring& ring) const {
-    using Layout = typename Ring::Layout;
-    constexpr int kPairs = tile::pairs_per_word(kFormat);
-    constexpr int kChannels = Layout::kRowBytes / 2 * kWarpKeys / 32;
-    const int me = lane();
-    const int key = me % kWarpKeys;
-    const int first = me / kWarpKeys * kChannels;
-    const uint32_t from = Ring::CodeLayout::at(key, tile::code_bytes(kFormat, first));
-    const uint32_t to = Layout::at(kWarpKeys * warp_ + key, 2 * first);
-    alignas(16) uint32_t words[kChannels / 32][4][4 / kPairs];
-    alignas(8) uint32_t scales[kChannels / 64] = {};
-    if constexpr (Ring::kScaleBytes > 0) {
-      memcpy(
-          scales,
-          __builtin_assume_aligned(ring.scales[warp_] + key * Ring::kScaleBytes + first / 16, sizeof(scales)),
-          sizeof(scales));
-    }
-    const auto read = [&](int group) {
-#pragma unroll
-      for (int i = 0; i < 4 / kPairs; ++i) {
-        const uint32_t at = Ring::CodeLayout::moved(from, 0, tile::code_bytes(kFormat, 32 * group) + 16 * i);
-        reinterpret_cast<uint4*>(words[group])[i] = *reinterpret_cast<const uint4*>(ring.codes[warp_] + at);
-      }
-    };
-    read(0);
-#pragma unroll
-    for (int group = 0; group < kChannels / 32; ++group) {
-      if (group + 1 < kChannels / 32) read(group + 1);
-      const auto pair = [&](int octet, int j) {
-        const __half2 scale = tile::both(tile::e4m3_pair(scales[group / 2], group % 2), octet / 2);
-        return tile::expand<kFormat>(words[group][octet][j / kPairs], j % kPairs, scale);
-      };
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        *reinterpret_cast<uint4*>(ring.tiles[tile_ % 2] + Layout::moved(to, 0, 64 * group + 16 * i)) =
-            kSpread ? uint4{pair(0, i), pair(1, i), pair(2, i), pair(3, i)}
-                    : uint4{pair(i, 0), pair(i, 1), pair(i, 2), pair(i, 3)};
-      }
+      fetch.template rows<Layout>(ptx::shared_address(ring.codes[stage][warp_]), plane.codes, kPlane, kv_head,
+                                  done);
+      fetch.template commit<Layout>(done, 1, Ring::kScaleBytes > 0);
+    } else if (fetches) {
+      barriers.empty[fetched_ % 2].wait(fetched_ / 2 % 2 ^ 1);
+      ptx::Barrier& done = barriers.full[fetched_ % 2];
+      const uint32_t to = ptx::shared_address(ring.tiles[fetched_ % 2]) + kWarpKeys * warp_ * Layout::kSpan;
+      fetch.template rows<Layout>(to, plane.codes, kPlane, kv_head, done);
+      fetch.template commit<Layout>(done, 1);
     }
   }
 
   const Problem& problem_;
+  const WorkList& work_;
   const tile::Source& source_;
   typename Config::Shared& shared_;
   int warp_;
   int loader_;
-  unsigned tile_ = 0;  // counted across tasks
+  unsigned fetched_ = 0;  // tiles, counted across tasks
+  unsigned filled_ = 0;
 };
 
 }  // namespace latens::sm90

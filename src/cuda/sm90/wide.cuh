@@ -81,14 +81,14 @@ class WideSummer {
     const int lane = ptx::fresh_lane();
     const int row = kWarpKeys * warp_ + lane / 4;
     const bool present = task.row_begin + row < task.row_end;
-    const QueryRow query = present ? problem_.query_row(task.item, 0, task.row_begin + row) : QueryRow{};
+    const QueryRow query = present ? problem_.source_row(task.item, 0, task.row_begin + row) : QueryRow{};
     KeyTile& tile = emptied_tile(index);
     const std::byte* from = problem_.q.at(query.token, query.head);
 #pragma unroll 1
     for (int first_byte = 0; first_byte < KeyLayout::kRowBytes; first_byte += 64) {
       const int byte = first_byte + lane % 4 * 16;
       if (byte >= 2 * kLatent) from = problem_.q_rope.at(query.token, query.head) - 2 * kLatent;
-      tile::copy_eight(tile.bytes + KeyLayout::at(row, byte), from + byte, present);
+      tile::copy_chunk(tile.bytes + KeyLayout::at(row, byte), from + byte, present);
     }
     shared_.loaded[index % kStages].hold_for_copies();
     __syncwarp();
@@ -230,8 +230,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
   ptx::fence_for_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();
-  ptx::wait_for_prior_kernel();
-  ptx::let_next_kernel_start();
+  tile::start_kernel(problem);
 
   const int team = static_cast<int>(blockIdx.y);
   tile::Tasks tasks(problem, work,
@@ -245,6 +244,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     WideScorer<kFormat> scorer(problem, shared, warp % 4, source.box_tokens == 0);
     for (tile::Task task; tasks.next(task);) scorer.run(work, tasks, task);
   }
+  tile::end_kernel();
   if (pair_rank >= 0) ptx::cluster_sync();  // the twin may still be arriving on this block's barriers
 }
 

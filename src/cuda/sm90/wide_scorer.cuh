@@ -72,8 +72,8 @@ class WideScorer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = task.row_begin + row_of(i);
-      float* lse = problem_.destination(work, task.item, 0, row).lse;
-      if (row < task.row_end && thread_.quad == 0 && lse != nullptr) *lse = rows[i].lse();
+      float* lse = row < task.row_end ? problem_.destination(work, task.item, 0, row).lse : nullptr;
+      if (thread_.quad == 0 && lse != nullptr) *lse = rows[i].lse();
     }
   }
 

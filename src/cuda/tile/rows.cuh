@@ -23,16 +23,15 @@ __device__ __forceinline__ void load_runs(uint32_t (&to)[kRuns][4], const std::b
   }
 }
 
-// Copies eight 16-bit values to shared memory, or zeros: by cp.async where they are aligned.
-__device__ __forceinline__ void copy_eight(std::byte* to, const std::byte* from, bool present) {
+// Copies 16 bytes to shared memory, or zeros: by cp.async where they are aligned.
+__device__ __forceinline__ void copy_chunk(std::byte* to, const std::byte* from, bool present) {
   if (!present) {
     *reinterpret_cast<uint4*>(to) = {};
   } else if (is_aligned(from, 16)) {
     ptx::copy_async_or_zero<16>(ptx::shared_address(to), from, true);
   } else {
 #pragma unroll 1
-    for (int i = 0; i < 8; ++i)
-      reinterpret_cast<uint16_t*>(to)[i] = reinterpret_cast<const uint16_t*>(from)[i];
+    for (int i = 0; i < 16; ++i) to[i] = from[i];
   }
 }
 

@@ -30,7 +30,7 @@ template <Format kFormat, bool kMla>
 __device__ __forceinline__ Factors factors_for(const Problem& problem, int kv_head) {
   const float key = problem.cache.a.global.of(kv_head) * expansion_factor(kFormat);
   const float value = kMla ? key : problem.cache.b.global.of(kv_head) * expansion_factor(kFormat);
-  const float score = problem.scale * kLog2E;
+  const float score = (kFormat == Format::kFP8 ? problem.score_scale(kv_head) : problem.scale) * kLog2E;
   return kScalesLatent<kFormat, kMla> ? Factors{key, score, value} : Factors{1, score * key, value};
 }
 
@@ -136,6 +136,19 @@ struct Larger {
   }
 };
 
+// Of a thread's part of its first or second row, in wgmma's accumulators.
+template <int kCount>
+__device__ __forceinline__ float largest_of_row(const float (&values)[kCount], int row) {
+  float even = values[2 * row];
+  float odd = values[2 * row + 1];
+#pragma unroll
+  for (int i = 4; i < kCount; i += 4) {
+    even = fmaxf(even, values[i + 2 * row]);
+    odd = fmaxf(odd, values[i + 2 * row + 1]);
+  }
+  return fmaxf(even, odd);
+}
+
 // For two rows that each lie across four lanes, as wgmma leaves them, and whose scores are products times
 // positive factors. Returns whether any of the warp's references moved, and then sets `shrinks`.
 template <class Row, int kCount>
@@ -154,10 +167,7 @@ __device__ __forceinline__ bool raise_rows(const float (&products)[kCount], cons
   };
   if (!outgrown(__int_as_float(max(bounds[0], bounds[2])), __int_as_float(max(bounds[1], bounds[3]))))
     return false;
-  float largest[2] = {-kInfinity, -kInfinity};
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2)
-    largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], fmaxf(products[i], products[i + 1]));
+  const float largest[] = {largest_of_row(products, 0), largest_of_row(products, 1)};
   if (!outgrown(largest[0], largest[1])) return false;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {

@@ -6,6 +6,16 @@
 
 namespace latens::tile {
 
+// The groups' kernel needs nothing from the one before it, and waits only so that the merge follows both.
+__device__ __forceinline__ void start_kernel(const Problem& problem) {
+  if (problem.gathered == nullptr) ptx::wait_for_prior_kernel();
+  ptx::let_next_kernel_start();
+}
+
+__device__ __forceinline__ void end_kernel() {
+  if (blockIdx.x + blockIdx.y == 0) ptx::wait_for_prior_kernel();
+}
+
 // One team member's part of an item.
 struct Task {
   Item item;

@@ -1,0 +1,99 @@
+"""Requests whose page tables begin alike. A GPU looks for them only where many bytes are at stake."""
+
+import pytest
+import torch
+
+from cases import FP16, INT_MAX, Case, assert_same_bits, gqa, memory_of, mla
+from test_graphs import captured
+
+SHAPES = [
+    gqa("bf16", 16, 4, 64),
+    gqa("fp16", 14, 2, 256, page=48),
+    gqa("fp8", 4, 4, 64, page=5),
+    gqa("nvfp4", 8, 4),
+    mla("bf16", 16, page=1),
+    mla("nvfp4", 8, dtype=FP16),
+    mla("fp8_block", 5),
+]
+some_shapes = pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[5]], ids=str)
+QUERY_LENS = [1, 1, 1, 2, 1, 0, 1, 1, 1, 1, 1]
+
+
+def sharing(backend, shape, query_lens=QUERY_LENS, shard=None):
+    """Two groups, whose members lie apart and share different amounts, and a request that shares nothing."""
+    on_gpu = backend.device == "cuda"
+    prefix = 2**26 // 3 // shape.cache(1, "cpu").bytes_per_token if on_gpu else 350
+    lengths = [
+        (prefix + 40 * (request % 3) + n) * (shard[1] if shard else 1) for request, n in enumerate(query_lens)
+    ]
+    case = Case(backend, shape, lengths, query_lens, shard=shard)
+    for request in range(2, len(lengths) - 1):
+        case.share(request, request % 2, (prefix - 10 * (request % 5)) // shape.page)
+    case.q *= 3
+    return case
+
+
+def assert_was_shared(case, result, **options):
+    """Keys that are summed in another order leave other bits."""
+    unshared = case.shape.cache(int(case.table.numel()), case.device)
+    pages = case.table.flatten().masked_fill(case.table.flatten() == INT_MAX, 0).long()
+    for name, tensor in memory_of(unshared).items():
+        tensor.view(torch.uint8).copy_(memory_of(case.cache)[name].view(torch.uint8)[pages])
+    case.cache, case.table = unshared, torch.arange(len(pages), device=case.device).int().view_as(case.table)
+    assert not torch.equal(case.run(**options)[1], result[1])
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_groups_in_any_order(backend, shape):
+    case = sharing(backend, shape)
+    assert any(name.endswith("on_shared_prefixes") for name in case.plan().kernels)
+    assert_was_shared(case, case.check())
+
+
+@some_shapes
+def test_with_every_option_but_a_window(backend, shape):
+    case = sharing(backend, shape, [2, 1, 2, 2, 1, 2, 2, 1, 2], shard=(0, 2, 3))
+    options = case.options("softcap", "sinks", "tree_mask")
+    assert_was_shared(case, case.check(**options), **options)
+
+
+@some_shapes
+def test_beside_prefill_and_with_more_rows_than_a_tile(backend, shape):
+    case = sharing(backend, shape, [1, 150, *[2] * 36, 70, 1])
+    assert_was_shared(case, case.check())
+
+
+@some_shapes
+def test_pages_shared_in_other_patterns(backend, shape):
+    case = sharing(backend, shape)
+    case.table[2, 0], case.table[4, 3] = case.table[1, 0], case.table[0, 2]
+    case.table[-1, 1:-3] = case.table[1, 1:-3]
+    case.check()
+    case.check(window=300)
+
+
+@some_shapes
+def test_invariant_bits_do_not_depend_on_sharing(backend, shape):
+    case = sharing(backend, shape)
+    together = case.run(invariant=True)
+    case.q, case.table, case.lens, case.starts = case.q[2:3], case.table[2:3], case.lens[2:3], None
+    assert_same_bits(case.run(invariant=True), [result[2:3] for result in together])
+
+
+@some_shapes
+def test_a_graph_finds_groups_as_they_come_and_go(gpu_backend, shape):
+    case = sharing(gpu_backend, shape)
+    plan, outputs, shared = case.plan(), case.outputs(), case.table.clone()
+
+    def step():
+        plan.update(*case.batch)
+        return plan(case.q, case.cache, scale=case.scale, **outputs)
+
+    graph, results = captured(step)
+    apart = shared.clone()
+    for request in range(len(apart)):
+        apart[request, :-3] = apart[request, :-3].roll(request)
+    for table in [shared, apart, shared]:
+        case.table.copy_(table)
+        graph.replay()
+        assert_same_bits(results, case.run())
