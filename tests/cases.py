@@ -134,7 +134,7 @@ class Case:
         # The first and last pages stay unused, because a clamped index lands on them.
         pages = torch.randperm(int(counts.sum()), generator=self.generator, device=device).int() + 1
         self.table = torch.full_like(used, INT_MAX, dtype=torch.int32).masked_scatter(used, pages)
-        self._find_slots()
+        self.find_slots()
         self.cache = fill(shape.cache(len(pages) + 2, device, *scales), unused)
 
         self.q = self.gaussian(sum(self.query_lens), shape.heads, shape.key_dim).to(shape.dtype)
@@ -144,7 +144,7 @@ class Case:
             self.v = self.gaussian(*self.k.shape[:2], shape.value_dim)
         self.write()
 
-    def _find_slots(self):
+    def find_slots(self):
         offsets = torch.arange(self.shape.page, device=self.device)
         slots = (self.table[..., None].long() * self.shape.page + offsets).flatten(1)
         self.slots = slots[torch.arange(slots.shape[1], device=self.device) < self.stored[:, None]]
@@ -153,7 +153,7 @@ class Case:
         """Makes a request begin with up to `pages` of another's full pages. Call it after any `write`."""
         pages = min(pages, int(self.stored[[request, source]].min()) // self.shape.page)
         self.table[request, :pages] = self.table[source, :pages]
-        self._find_slots()
+        self.find_slots()
 
     def evict(self, window):
         """Spoils the keys that have left the window, and the table entries of whole pages of them."""

@@ -19,7 +19,7 @@ KV_LENS, QUERY_LENS = [300, 70, 65, 9, 40, 700, 5], [1, 70, 65, 0, 4, 180, 66]
 class Model(Case):
     """A case with a model's own queries, as views of one tensor, and its weights, as views of another.
 
-    Rounding a dense `w_uk`'s products to BF16 moves `lse` by more than the kernels' bound. So in BF16
+    Rounding a dense `w_uk`'s products to 16 bits moves `lse` by more than the kernels' bound. So there
     each of its rows picks one column, with a sign, and the bound holds unchanged.
     """
 
@@ -30,7 +30,7 @@ class Model(Case):
         self.scale = self.q.shape[2] ** -0.5
         weights = (self.gaussian(shape.heads, self.nope + v_dim, latent) / latent**0.5).to(shape.dtype)
         self.w_uk, self.w_uv = weights[:, : self.nope], weights[:, self.nope :].mT
-        if shape.dtype == BF16:
+        if shape.dtype in {BF16, FP16}:
             columns = self.gaussian(shape.heads, latent).argsort()[:, : self.nope, None]
             self.w_uk.copy_(self.w_uk.sign() * (columns == torch.arange(latent, device=self.device)))
 

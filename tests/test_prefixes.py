@@ -21,8 +21,10 @@ QUERY_LENS = [1, 1, 1, 2, 1, 0, 1, 1, 1, 1, 1]
 
 def sharing(backend, shape, query_lens=QUERY_LENS, shard=None):
     """Two groups, whose members lie apart and share different amounts, and a request that shares nothing."""
-    on_gpu = backend.device == "cuda"
-    prefix = 2**26 // 3 // shape.cache(1, "cpu").bytes_per_token if on_gpu else 350
+    # With three readers fewer than there are decodes, 45 MB are saved.
+    decodes = sum(0 < n <= 2 for n in query_lens)
+    keys = int(45e6 / shape.cache(1, "cpu").bytes_per_token / (decodes - 3))
+    prefix = keys + 200 if backend.device == "cuda" else 350
     lengths = [
         (prefix + 40 * (request % 3) + n) * (shard[1] if shard else 1) for request, n in enumerate(query_lens)
     ]
@@ -30,16 +32,23 @@ def sharing(backend, shape, query_lens=QUERY_LENS, shard=None):
     for request in range(2, len(lengths) - 1):
         case.share(request, request % 2, (prefix - 10 * (request % 5)) // shape.page)
     case.q *= 3
+    case.table = torch.nn.functional.pad(case.table, (0, 3 * case.table.shape[1]), value=INT_MAX)
     return case
 
 
+def common(case):
+    """How many pages every request has."""
+    return min(case.kv_lens) // case.shape.page
+
+
 def assert_was_shared(case, result, **options):
-    """Keys that are summed in another order leave other bits."""
-    unshared = case.shape.cache(int(case.table.numel()), case.device)
-    pages = case.table.flatten().masked_fill(case.table.flatten() == INT_MAX, 0).long()
+    """With a copy of its pages for each request, keys are summed in another order and leave other bits."""
+    used = case.table != INT_MAX
+    pages = case.table[used].long()
+    unshared = case.shape.cache(len(pages), case.device)
     for name, tensor in memory_of(unshared).items():
         tensor.view(torch.uint8).copy_(memory_of(case.cache)[name].view(torch.uint8)[pages])
-    case.cache, case.table = unshared, torch.arange(len(pages), device=case.device).int().view_as(case.table)
+    case.cache, case.table[used] = unshared, torch.arange(len(pages), device=case.device).int()
     assert not torch.equal(case.run(**options)[1], result[1])
 
 
@@ -67,7 +76,8 @@ def test_beside_prefill_and_with_more_rows_than_a_tile(backend, shape):
 def test_pages_shared_in_other_patterns(backend, shape):
     case = sharing(backend, shape)
     case.table[2, 0], case.table[4, 3] = case.table[1, 0], case.table[0, 2]
-    case.table[-1, 1:-3] = case.table[1, 1:-3]
+    case.table[-1, 1 : common(case)] = case.table[1, 1 : common(case)]
+    case.find_slots()
     case.check()
     case.check(window=300)
 
@@ -92,7 +102,7 @@ def test_a_graph_finds_groups_as_they_come_and_go(gpu_backend, shape):
     graph, results = captured(step)
     apart = shared.clone()
     for request in range(len(apart)):
-        apart[request, :-3] = apart[request, :-3].roll(request)
+        apart[request, : common(case)] = shared[request, : common(case)].roll(request)
     for table in [shared, apart, shared]:
         case.table.copy_(table)
         graph.replay()

@@ -101,6 +101,7 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
                  capacity_.partial_rows);
   work_.max_slices = static_cast<int>(capacity_.slices);
   scratch_.max_units = static_cast<int>(std::max(capacity_.units, group_capacity_.units));
+  scratch_.max_items = static_cast<int>(std::max(capacity_.items, group_capacity_.items));
   workspace_size_ = lay_out(nullptr);
 }
 
@@ -159,7 +160,7 @@ std::size_t Schedule::lay_out(void* base) {
   lay_out_list(work_, capacity_.items);
   scratch_.requests = arena.take<Request>(largest_.requests + 1);
   scratch_.units = arena.take<Unit>(scratch_.max_units);
-  scratch_.item_teams = arena.take<int>(std::max(capacity_.items, group_capacity_.items));
+  scratch_.item_teams = arena.take<int>(scratch_.max_items);
   if (group_kernel_ != nullptr) {
     lay_out_list(sharing_.work, group_capacity_.items);
     sharing_.work.partial_out = work_.partial_out;

@@ -66,6 +66,7 @@ struct PlannerScratch {
   Request* requests = nullptr;  // [requests + 1]
   Unit* units = nullptr;        // [units]
   int* item_teams = nullptr;    // [items]
+  int max_items = 0;
 };
 
 template <class Threads>

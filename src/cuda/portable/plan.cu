@@ -54,13 +54,47 @@ struct Block {
   __device__ static int min_of_lanes(int value) { return __reduce_min_sync(~0U, value); }
 };
 
+// The planner is a chain of writes and reads, so its arrays move to shared memory as far as they fit.
+class FastMemory {
+ public:
+  static constexpr int kBytes = 47 * 1024;
+
+  template <class T>
+  __device__ void move(T*& array, int count) {
+    const int64_t size = round_up<int64_t>(count * int64_t{sizeof(T)}, 16);
+    if (used_ + size > kBytes) return;
+    array = reinterpret_cast<T*>(memory() + used_);
+    used_ += static_cast<int>(size);
+  }
+
+ private:
+  __device__ static std::byte* memory() {
+    __shared__ __align__(16) std::byte bytes[kBytes];
+    return bytes;
+  }
+
+  int used_ = 0;
+};
+
+__device__ void plan_step(const Step& step, PlannerScratch scratch, const WorkList& work, Sharing sharing) {
+  FastMemory fast;
+  if (!step.mask.has_window()) fast.move(scratch.requests, step.requests + 1);  // or a tree's depths need them
+  if (sharing.most_rows > 0) {
+    fast.move(sharing.marks, step.requests);
+    fast.move(sharing.sharers, step.requests);
+  }
+  fast.move(scratch.item_teams, scratch.max_items);
+  fast.move(scratch.units, scratch.max_units);
+  Planner<Block>(step, scratch, work).run(sharing);
+}
+
 __global__ void __launch_bounds__(kThreads)
     plan_kernel(const __grid_constant__ Step step, const __grid_constant__ PlannerScratch scratch,
                 const __grid_constant__ WorkList work, const __grid_constant__ Sharing sharing,
                 const __grid_constant__ TableCopy copy) {
   ptx::let_next_kernel_start();
   ptx::wait_for_prior_kernel();
-  if (blockIdx.x == 0) return Planner<Block>(step, scratch, work).run(sharing);
+  if (blockIdx.x == 0) return plan_step(step, scratch, work, sharing);
   const int64_t entries = int64_t{step.requests} * copy.columns;
   for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries;
        i += (gridDim.x - 1) * kThreads) {

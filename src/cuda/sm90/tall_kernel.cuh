@@ -11,6 +11,7 @@ template <class Config>
 __global__ void __launch_bounds__(Config::kThreads, 1)
     tall_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                    const __grid_constant__ tile::Source source) {
+  if (tile::leaves_at_once(problem, work)) return;
   auto& shared = tile::shared_memory<typename Config::Shared>();
   if (threadIdx.x < 2) {
     TallBarriers& barriers = shared.barriers[threadIdx.x];

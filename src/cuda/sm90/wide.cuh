@@ -214,6 +214,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     wide_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                    const __grid_constant__ tile::Source source, bool paired) {
   using Shared = WideShared<kFormat>;
+  if (tile::leaves_at_once(problem, work)) return;
   auto& shared = tile::shared_memory<Shared>();
   const int row_tile = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);

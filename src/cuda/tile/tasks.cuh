@@ -16,6 +16,15 @@ __device__ __forceinline__ void end_kernel() {
   if (blockIdx.x + blockIdx.y == 0) ptx::wait_for_prior_kernel();
 }
 
+// A step mostly has no groups, and their kernel then leaves before it has set anything up.
+__device__ __forceinline__ bool leaves_at_once(const Problem& problem, const WorkList& work) {
+  if (problem.gathered == nullptr) return false;
+  ptx::let_next_kernel_start();
+  if (ptx::uniform(work.shares[work.geometry.teams]) > 0) return false;
+  end_kernel();
+  return true;
+}
+
 // One team member's part of an item.
 struct Task {
   Item item;
