@@ -4,7 +4,7 @@
 
 #include "core/divisor.h"
 #include "cuda/portable/schedule.h"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/warp.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/rows.cuh"
 
@@ -52,7 +52,7 @@ struct Sum {
 __device__ void sum_ways(Sum<1>& sum, int width) {
   __shared__ __align__(16) std::byte memory[kThreads * sizeof(Sum<1>)];
   auto* by_thread = reinterpret_cast<Sum<1>*>(memory);
-  const int thread = ptx::fresh_thread();
+  const int thread = static_cast<int>(threadIdx.x);
   // Eight at a time, and then those sums.
   for (int ways = kThreads / width; ways > 1; ways = ceil_div(ways, 8)) {
     const int stride = width * ceil_div(ways, 8);
@@ -81,14 +81,14 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
                             const Part& part, int slice_index, int way_bits) {
   constexpr int kParts = kInFlight / kCells;
   const int width = kThreads >> way_bits;
-  const int way = (ptx::fresh_thread() << way_bits) / kThreads;
+  const int way = (static_cast<int>(threadIdx.x) << way_bits) / kThreads;
   const int row_cells = shape.row_cells.value;
   const int cells = (problem.row_end(part) - part.row_begin) * problem.cache.heads * row_cells;
   const int slice = static_cast<int>((slice_index - part.first_slice) * gridDim.y + blockIdx.y);
   const int slices = part.slices * static_cast<int>(gridDim.y);
   const int split_rows = (part.row_end - part.row_begin) * problem.cache.heads;
   for (int first = slice * width * kCells; first < cells; first += slices * width * kCells) {
-    const int mine = first + (ptx::fresh_thread() & (width - 1)) * kCells;
+    const int mine = first + (static_cast<int>(threadIdx.x) & (width - 1)) * kCells;
     const auto [split_row, place] = shape.row_cells.divide(std::min(mine, cells - kCells));
     const int spacing = row_cells / kCells;
     const int64_t first_row = int64_t{part.partial} * problem.cache.heads + split_row;
@@ -123,30 +123,36 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
   }
 }
 
+__device__ __forceinline__ void merge_any_slice(const Problem& problem, const WorkList& work,
+                                                const Shape& shape, const Part& part, int slice) {
+  if (part.splits <= kInFlight / 4) return merge_slice<4>(problem, work, shape, part, slice, 0);
+  if (part.splits <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, slice, 0);
+  constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
+  merge_slice<1>(problem, work, shape, part, slice,
+                 std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)));
+}
+
+// Seldom needed. Inlined, its loop would cost the first slice registers.
+__device__ __noinline__ void merge_later_slices(const Problem& problem, const WorkList& work,
+                                                const Shape& shape) {
+  for (unsigned slice = blockIdx.x + gridDim.x; slice < *work.num_slices; slice += gridDim.x)
+    merge_any_slice(problem, work, shape, work.parts[slice], static_cast<int>(slice));
+}
+
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     merge_splits_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                         const __grid_constant__ Shape shape) {
   ptx::let_next_kernel_start();
   // The attention kernel lets this one start only once the plan is whole.
-  int slice = static_cast<int>(blockIdx.x);
-  Part part = work.parts[slice];
-  bool used = slice < *work.num_slices;
+  const auto slice = static_cast<int>(blockIdx.x);
+  const Part first = work.parts[slice];
+  const bool used = slice < *work.num_slices;
+  const bool has_later = slice + static_cast<int>(gridDim.x) < *work.num_slices;
   if (!used && slice > 0) return;
   ptx::wait_for_prior_kernel();  // by one block at least, or later kernels could overtake the attention
-  while (used) {
-    constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
-    if (part.splits <= kInFlight / 4) {
-      merge_slice<4>(problem, work, shape, part, slice, 0);
-    } else if (part.splits <= kInFlight / 2) {
-      merge_slice<2>(problem, work, shape, part, slice, 0);
-    } else {
-      merge_slice<1>(problem, work, shape, part, slice,
-                     std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)));
-    }
-    slice += static_cast<int>(gridDim.x);
-    used = slice < __ldcg(work.num_slices);
-    if (used) part = work.parts[slice];
-  }
+  if (!used) return;
+  merge_any_slice(problem, work, shape, first, slice);
+  if (has_later) merge_later_slices(problem, work, shape);
 }
 
 }  // namespace
@@ -158,7 +164,8 @@ void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
   const int cells = work.geometry.unit_rows() * problem.cache.heads * shape.row_cells.value;
   const int per_slice = std::min(kMaxBlocksPerSlice, ceil_div(cells, kBlockCells));
   // Most steps have far fewer slices than there is room for, and a second wave of idle blocks takes time.
-  const int at_once = std::max(1, kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / per_slice);
+  const int at_once =
+      std::max(1, kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / per_slice);
   const dim3 blocks(std::min(work.max_slices, at_once), per_slice);
   cuda::launch(merge_splits_kernel, {blocks, kThreads, 0, stream, true}, problem, work, shape);
 }

@@ -78,7 +78,8 @@ class FastMemory {
 
 __device__ void plan_step(const Step& step, PlannerScratch scratch, const WorkList& work, Sharing sharing) {
   FastMemory fast;
-  if (!step.mask.has_window()) fast.move(scratch.requests, step.requests + 1);  // or a tree's depths need them
+  if (!step.mask.has_window())
+    fast.move(scratch.requests, step.requests + 1);  // or a tree's depths need them
   if (sharing.most_rows > 0) {
     fast.move(sharing.marks, step.requests);
     fast.move(sharing.sharers, step.requests);

@@ -12,7 +12,7 @@ template <class Config>
 class TallSweep {
   static constexpr int kKeys = Config::kKeys;
   using Warp = TallWarp<Config>;
-  using Row = tile::SoftmaxRow<Config::kFormat>;
+  using Row = tile::SoftmaxRow<Config::kFormat, true>;
   using Scores = typename Warp::Scores;
   using Out = typename Warp::Out;
   using Weights = uint32_t[kKeys / 16][4];
@@ -78,29 +78,41 @@ class TallSweep {
     warp_.adjust(scores, key, factors, [&] {
       if constexpr (kLater) await<0>(out);  // frees the weights' registers
     });
+    float shrinks[2];
+    bool raised = false;
     if constexpr (kLater) {
-      float shrinks[2];
-      const bool raised = tile::raise_rows(scores, factors, rows, shrinks);
+      raised = tile::raise_rows(scores, factors, rows, shrinks);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        rows[i].raise(tile::across_lanes<1, 4>(tile::largest_of_row(scores, i) * factors[i], tile::Larger{}));
+    }
+    const auto weigh = [&](int begin, int end) {
+#pragma unroll
+      for (int i = begin; i < end; ++i) {
+        scores[i] = rows[i / 2 % 2].weight(scores[i], factors[i / 2 % 2]);
+        rows[i / 2 % 2].total += scores[i];
+      }
+    };
+    // Longer keys leave time for half of the weights before the product ends.
+    constexpr int kEarly = Config::kDim > Config::kValueDim ? kKeys / 4 : 0;
+    weigh(0, kEarly);
+    if constexpr (kLater) {
+      if (kEarly > 0) {
+        ptx::pin(scores);
+        warp_.wait_for(1, warp_.tile - 1);  // long past, but its branch keeps ptxas from reordering
+      }
       await<0>(out);
       warp_.release(1, warp_.tile - 1);
       if (raised) {
 #pragma unroll
         for (int i = 0; i < Config::kValueDim / 2; ++i) out[i] *= shrinks[i / 2 % 2];
       }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        rows[i].raise(tile::across_lanes<1, 4>(tile::largest_of_row(scores, i) * factors[i], tile::Larger{}));
     }
+    weigh(kEarly, kKeys / 2);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; i += 2) {
-      Row& row = rows[i / 2 % 2];
-      const float first = row.weight(scores[i], factors[i / 2 % 2]);
-      const float second = row.weight(scores[i + 1], factors[i / 2 % 2]);
-      const uint32_t pair = weights[i / 8][i / 2 % 4] = tile::pack<Config::kType>(first, second);
-      row.add(first, tile::unpack<Config::kType>(pair).x, 1);
-      row.add(second, tile::unpack<Config::kType>(pair).y, 1);
-    }
+    for (int i = 0; i < kKeys / 2; i += 2)
+      weights[i / 8][i / 2 % 4] = tile::pack<Config::kType>(scores[i], scores[i + 1]);
     ptx::pin(weights);
   }
 

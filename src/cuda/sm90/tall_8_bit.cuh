@@ -119,9 +119,13 @@ class Tall8BitSweep {
     float factors[2];
     warp_.adjust(scores, key, factors, [] {});
     float largest[2];
+    const auto find_largest = [&](auto of_row) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      largest[i] = tile::across_lanes<1, 4>(tile::largest_of_row(scores, i) * factors[i], tile::Larger{});
+      for (int i = 0; i < 2; ++i)
+        largest[i] = tile::across_lanes<1, 4>(of_row(scores, i) * factors[i], tile::Larger{});
+    };
+    find_largest(tile::bound_of_row<kKeys / 2>);
+    if (__any_sync(~0U, fminf(largest[0], largest[1]) == 0)) find_largest(tile::largest_of_row<kKeys / 2>);
     if constexpr (kLater) end_chunks(state);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -23,15 +23,19 @@ class TallLoader {
         loader_(warp / 4) {}
 
   __device__ void run() {
-    bool more = start_task(static_cast<int>(blockIdx.x), 0);
+    bool more = find_task(static_cast<int>(blockIdx.x), 0);
+    start_task(0);
     for (uint32_t count = 0; more; ++count) {
       const TallTask& task = shared_.tasks[count % 4];
       const KeyRange keys = uniform(task.keys);
       const int end = keys.begin < keys.end ? round_up(keys.end, +kKeys) + kLead : 0;
-      // The next task starts loading once its place is free and both stages are full.
-      const int turn = Config::kHoldsQueries ? smaller(end, keys.begin + 2 * kKeys + kLead) : end;
+      // The next task is set up in two halves, each while a stage is still in use. The second needs the
+      // place of the queries.
+      const int first_half = smaller(end, keys.begin + kKeys + kLead);
+      const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
       for (int key = keys.begin;; key += kKeys) {
-        if (key == turn) more = start_task(claim(count), count + 1);
+        if (key == first_half) more = find_task(claim(count), count + 1);
+        if (key == second_half) start_task(count + 1);
         if (key == end) break;
         step(task, keys, key);
       }
@@ -56,8 +60,14 @@ class TallLoader {
 
   // Tickets run through one KV head at a time, so that its keys stay in L2 and decodes alternate with
   // prefills, and through the items backwards, so that a causal request's longest come first.
-  __device__ void find_task(TallTask& task, int ticket) const {
+  // Returns whether there is a task. Every warp writes it, for its own use too.
+  __device__ bool find_task(int ticket, uint32_t place) const {
+    TallTask& task = shared_.tasks[place % 4];
     const int count = items();
+    if (ptx::uniform(ticket >= count * problem_.cache.heads)) {
+      task.kv_head = kNoTask;
+      return false;
+    }
     Item item = work_.items[count - 1 - ticket % count];
     item.row_end = problem_.row_end(item);
     task.item = item;
@@ -72,20 +82,14 @@ class TallLoader {
     task.negates = factors.score < 0;
     task.score_factor = fmaxf(fabsf(factors.score), 0x1p-126F);
     task.out_factor = factors.out;
+    return true;
   }
 
-  // Returns whether there is a task.
-  __device__ bool start_task(int ticket, uint32_t count) {
-    const bool exists = ptx::uniform(ticket < items() * problem_.cache.heads);
-    TallTask& task = shared_.tasks[count % 4];  // every warp writes it, for its own use too
-    if (exists) {
-      find_task(task, ticket);
-    } else {
-      task.kv_head = kNoTask;
-    }
+  __device__ void start_task(uint32_t count) {
+    const TallTask& task = shared_.tasks[count % 4];
     __syncwarp();
     shared_.queries_empty.wait(count % 2 ^ 1);
-    if (exists && ptx::uniform(task.item.row_begin + warp_ / 2 * 64 < task.item.row_end)) {
+    if (ptx::uniform(task.kv_head != kNoTask && task.item.row_begin + warp_ / 2 * 64 < task.item.row_end)) {
       if (loader_ == 0) load_queries(task);
       if (loader_ == Config::kLoaders - 1) describe_rows(task, count % 2);
     }
@@ -93,7 +97,6 @@ class TallLoader {
     __syncwarp();
     if (ptx::elect_one()) shared_.queries_full.arrive();
     __syncwarp();
-    return exists;
   }
 
   __device__ void describe_rows(const TallTask& task, uint32_t place) {

@@ -42,11 +42,14 @@ __device__ __forceinline__ float capped(const Problem& problem, float score) {
 
 // One query row. A key's weight is 2^(score - reference). The reference moves only when a weight would
 // leave FP16's range, so the output is seldom rescaled (the idea is FlashAttention-4's).
-template <Format kFormat>
+//
+// With kUnrounded, the weights are summed before they are rounded, which takes under half the instructions.
+// The reference then follows the largest score exactly, so that a weight that stands alone loses nothing.
+template <Format kFormat, bool kUnrounded = false>
 struct SoftmaxRow {
   static constexpr float kTop = 7;     // log2 of the largest weight when the reference moves
   static constexpr float kLimit = 15;  // and of the largest that it may grow to
-  static constexpr bool kRoundsCoarsely = operand_type(kFormat) == DType::kBFloat16;
+  static constexpr bool kRoundsCoarsely = operand_type(kFormat) == DType::kBFloat16 && !kUnrounded;
 
   float reference = -0x1p126F;  // finite, so that a masked score gives 0 and not NaN
   float total = 0;              // of the weights as the tensor cores see them, so that they sum to one
@@ -54,10 +57,11 @@ struct SoftmaxRow {
 
   [[nodiscard]] __device__ bool outgrown_by(float score) const { return score - reference > kLimit; }
 
-  // Returns the power of two by which the sums so far must shrink.
+  // Returns the factor by which the sums so far must shrink.
   __device__ float raise(float largest_score) {
-    const float raised = fmaxf(reference, ceilf(largest_score) - kTop);
-    const float shrink = power_of_two(static_cast<int>(fmaxf(reference - raised, -127)));
+    const float raised = fmaxf(reference, (kUnrounded ? largest_score : ceilf(largest_score)) - kTop);
+    const float shrink = kUnrounded ? ptx::exp2(reference - raised)
+                                    : power_of_two(static_cast<int>(fmaxf(reference - raised, -127)));
     reference = raised;
     total *= shrink;
     exact_total *= shrink;
@@ -149,24 +153,28 @@ __device__ __forceinline__ float largest_of_row(const float (&values)[kCount], i
   return fmaxf(even, odd);
 }
 
+// The same or zero, whichever is larger, in half the instructions: positive floats are ordered as their bits
+// are, and the maximum of three integers is one.
+template <int kCount>
+__device__ __forceinline__ float bound_of_row(const float (&values)[kCount], int row) {
+  int bounds[2] = {};
+#pragma unroll
+  for (int i = 2 * row; i < kCount; i += 4)
+    bounds[i / 4 % 2] =
+        __vimax3_s32(bounds[i / 4 % 2], __float_as_int(values[i]), __float_as_int(values[i + 1]));
+  return __int_as_float(max(bounds[0], bounds[1]));
+}
+
 // For two rows that each lie across four lanes, as wgmma leaves them, and whose scores are products times
 // positive factors. Returns whether any of the warp's references moved, and then sets `shrinks`.
 template <class Row, int kCount>
 __device__ __forceinline__ bool raise_rows(const float (&products)[kCount], const float (&factors)[2],
                                            Row (&rows)[2], float (&shrinks)[2]) {
-  // Positive floats are ordered as their bits are, and the maximum of three integers is one instruction.
-  int bounds[4] = {};
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) {
-    bounds[i / 2 % 4] =
-        __vimax3_s32(bounds[i / 2 % 4], __float_as_int(products[i]), __float_as_int(products[i + 1]));
-  }
   const auto outgrown = [&](float first, float second) {
     return __any_sync(~0U,
                       rows[0].outgrown_by(first * factors[0]) || rows[1].outgrown_by(second * factors[1]));
   };
-  if (!outgrown(__int_as_float(max(bounds[0], bounds[2])), __int_as_float(max(bounds[1], bounds[3]))))
-    return false;
+  if (!outgrown(bound_of_row(products, 0), bound_of_row(products, 1))) return false;
   const float largest[] = {largest_of_row(products, 0), largest_of_row(products, 1)};
   if (!outgrown(largest[0], largest[1])) return false;
 #pragma unroll
