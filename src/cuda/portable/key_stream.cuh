@@ -44,21 +44,14 @@ class KeyStream {
     fetch(0);
   }
 
-  // Expands the slab that has come. Before that it asks for slab `next`, of this tile or of the one after it.
+  // Expands the slab that has come, and asks for slab `next` of this tile or of the one after it. NVFP4 takes
+  // long to expand and has registers to spare, so it asks first.
   __device__ void take(KeySlab& to, int next, bool leaves_tile) {
     const Codes codes = codes_;
+    if constexpr (kFormat != Format::kNVFP4) expand(codes, to);
     if (leaves_tile) advance();
     fetch(next);
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) expand(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
-      if constexpr (kFormat == Format::kFP8Block) {
-#pragma unroll
-        for (int j = 0; j < 2; ++j)
-          to.scales[n][j] = float_of(__shfl_sync(~0U, codes.scales[0], 8 * n + lane() % 4 * 2 + j));
-      }
-    }
+    if constexpr (kFormat == Format::kNVFP4) expand(codes, to);
   }
 
  private:
@@ -122,6 +115,19 @@ class KeyStream {
     page_ = table_[index];
     offset_ = offset;
     next_key_ += kStreamKeys;
+  }
+
+  __device__ static void expand(const Codes& codes, KeySlab& to) {
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+#pragma unroll
+      for (int i = 0; i < kChunks; ++i) expand(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
+      if constexpr (kFormat == Format::kFP8Block) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j)
+          to.scales[n][j] = float_of(__shfl_sync(~0U, codes.scales[0], 8 * n + lane() % 4 * 2 + j));
+      }
+    }
   }
 
   __device__ static void expand(const Chunk& codes, uint32_t scales, uint32_t (*octets)[4]) {
