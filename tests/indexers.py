@@ -59,7 +59,7 @@ class IndexCase(Case):
         return torch.tensor(counts + [0] * (len(self.q) - len(counts)), dtype=torch.int32, device=self.device)
 
     def _products(self, change=lambda x: x):
-        """[T, H, positions], with zeros past a request's keys, and a mask of those that a token cannot see."""
+        """[T, H, positions], with zeros past a request's keys, and a mask of the unseen ones."""
         width = self.table.shape[1] * self.shape.page
         products = torch.zeros((*self.q.shape[:2], width), dtype=torch.float64, device=self.device)
         keys = change(held(self.cache, self.slots)[0]).split(self.kv_lens)

@@ -1,4 +1,4 @@
-"""select_blocks and select_tokens: against their definition, in slices, in graphs, and beside transformers."""
+"""select_blocks and select_tokens: by their definition, in slices, in graphs, and beside transformers."""
 
 import math
 
@@ -124,7 +124,7 @@ def ascending(indices):
 
 
 def angles(*shape):
-    turns = torch.rand(shape[:-1] + (shape[-1] // 2,)).repeat(1, 1, 2) * 2 * math.pi
+    turns = torch.rand((*shape[:-1], shape[-1] // 2)).repeat(1, 1, 2) * 2 * math.pi
     return turns.cos(), turns.sin()
 
 

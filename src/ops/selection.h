@@ -44,7 +44,7 @@ class Indexing {
   void run(const Tensor& out, Workspace workspace, Stream stream) const;
 
  private:
-  void take_operands(const Tensor& q, const KVCache& cache);
+  void take_operands(const Tensor& q, const KVCache& keys);
   void take_choice(const std::optional<Choice>& choice);
   [[nodiscard]] const ScoringKernel& choose_kernel(const Target& target) const;
   // Returns the bytes used, of which the last are `topk`'s scratch.

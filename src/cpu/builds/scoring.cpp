@@ -5,6 +5,10 @@
 namespace latens::cpu::LATENS_ISA {
 namespace {
 
+// `higher`, for vectors too.
+// NOLINTNEXTLINE(misc-redundant-expression)
+constexpr auto kHigher = [](auto a, auto b) { return a > b || a != a ? a : b; };
+
 template <class Arithmetic>
 class Scorer {
   using Element = typename Arithmetic::Element;
@@ -105,9 +109,6 @@ class Scorer {
     for (int key = 0; key < count;) {
       const auto [block, offset] = scoring_.block.divide(first_key + key);
       const int end = key + smaller(scoring_.block.value - offset, count - key);
-      constexpr auto kHigher = [](auto a, auto b) {
-        return (a > b) | (a != a) ? a : b;
-      };  // NOLINT(misc-redundant-expression)
       Floats lanes = splat(offset > 0 ? scores[block] : -kInfinity);
       for (; key + kLanes <= end; key += kLanes)
         lanes = kHigher(lanes, load(products + key) * load(scales_ + key));
@@ -126,7 +127,7 @@ class Scorer {
   Element* queries_;
   TileRows<Arithmetic> keys_;
   alignas(64) float scales_[kTileKeys];
-  alignas(64) float products_[kBlockRows][kTileKeys];
+  alignas(64) float products_[kBlockRows][kTileKeys]{};
 };
 
 int64_t room(const Scoring& scoring) {

@@ -74,7 +74,7 @@ class KeyStream {
   __device__ void fetch(int slab) {
     const int dim = scoring_.cache.a.dim;
     if constexpr (kFormat == Format::kFP8Block)
-      codes_.scales[0] = *reinterpret_cast<const uint32_t*>(row_scales_);
+      codes_.scales[0] = __ldca(reinterpret_cast<const uint32_t*>(row_scales_));
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const int first = kSlab * slab + channel_of<kFormat>(0, lane() % 4);

@@ -44,6 +44,7 @@ struct Shared {
 };
 
 __device__ int lane() { return static_cast<int>(threadIdx.x % 32); }
+__device__ int warp_sum(int value) { return static_cast<int>(__reduce_add_sync(~0U, value)); }
 
 // Narrows the bar to the bin of its last entry, and returns whether it must be narrowed further. Every warp
 // works this out for itself, which saves a barrier.
@@ -91,12 +92,12 @@ __device__ int list_winners(const uint32_t (&ranks)[kEach], Bar bar, int first_p
     above += rank > bar.high ? 1 : 0;
     tied += bar.ties(rank) ? 1 : 0;
   }
-  const int2 mine{__reduce_add_sync(~0U, above), __reduce_add_sync(~0U, tied)};
+  const int2 mine{warp_sum(above), warp_sum(tied)};
   if (lane() == 0) shared.counts[warp] = mine;
   __syncthreads();
-  const int2 counts = lane() < blockDim.x / 32 ? shared.counts[lane()] : int2{};
-  above = __reduce_add_sync(~0U, lane() < warp ? counts.x : 0);
-  tied = __reduce_add_sync(~0U, lane() < warp ? counts.y : 0);
+  const int2 counts = lane() < static_cast<int>(blockDim.x / 32) ? shared.counts[lane()] : int2{};
+  above = warp_sum(lane() < warp ? counts.x : 0);
+  tied = warp_sum(lane() < warp ? counts.y : 0);
   if (mine.x > 0 || (mine.y > 0 && tied < bar.need)) {
     const uint32_t lower_lanes = (1U << lane()) - 1;
 #pragma unroll
@@ -113,7 +114,7 @@ __device__ int list_winners(const uint32_t (&ranks)[kEach], Bar bar, int first_p
     }
   }
   __syncthreads();
-  return __reduce_add_sync(~0U, counts.x) + smaller(__reduce_add_sync(~0U, counts.y), bar.need);
+  return warp_sum(counts.x) + smaller(warp_sum(counts.y), bar.need);
 }
 
 template <int kEach>
