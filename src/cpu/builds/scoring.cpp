@@ -126,7 +126,7 @@ class Scorer {
   Element* staging_;
   Element* queries_;
   TileRows<Arithmetic> keys_;
-  alignas(64) float scales_[kTileKeys];
+  alignas(64) float scales_[kTileKeys]{};
   alignas(64) float products_[kBlockRows][kTileKeys]{};
 };
 
