@@ -30,7 +30,7 @@ struct QuantizeOptions {
 };
 
 // Fills `out` from x [N, K], which is BF16, FP16 or float32. It waits for the stream, to refuse a NaN or an
-// infinity, unless a graph is being captured.
+// infinity. While a graph is captured it does neither, and NVFP4's global scale must be given.
 LATENS_API void quantize(const Tensor& x, const QuantizedTensor& out, const QuantizeOptions& options = {},
                          Stream stream = nullptr);
 

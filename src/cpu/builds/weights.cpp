@@ -1,0 +1,170 @@
+// One build of quantize, dequantize and linear.
+#include "cpu/integer_products.h"
+#include "cpu/weights_build.h"
+
+namespace latens::cpu::LATENS_ISA {
+namespace {
+
+constexpr int kGroup = 4;  // features in a register block
+constexpr int kBlockTokens =
+    kLanes == 16 ? 6 : 3;           // with them, the sums take three quarters of the registers
+constexpr int kPanelColumns = 640;  // a tile's expanded features stay in the first cache
+constexpr int kFewTokens = 4;       // for more, expanding once beats expanding for each
+static_assert(kTileTokens % kBlockTokens == 0);
+
+using Sums = float[kTileTokens][kTileFeatures];
+
+int largest_bits(const MatrixView& x, int row) { return x.largest_bits(row, 0, 1); }
+
+void quantize_row(const MatrixView& from, const MatrixView& to, int row, Method method) {
+  if (to.encoding == Encoding::kFP8)
+    to.row_scales[row] = scale_for(float_of(largest_bits(from, row)), E4M3::kMax);
+  for (int first = 0; first < from.columns; first += block_of(to.encoding))
+    encode_block(from, to, row, first, method);
+}
+
+void dequantize_row(const MatrixView& from, const MatrixView& to, int row) {
+  for (int first = 0; first < from.columns; first += kRun) decode_run(from, to, row, first);
+}
+
+bool uses_integers(const Product& product) {
+  return kHasIntegerProducts && is_4_bit(product.w.encoding) && product.x.rows <= kFewTokens &&
+         product.w.columns % IntegerStep::kValues == 0;
+}
+
+void stage(const Product& product, int token, float* workspace) {
+  float* to = workspace + token * staged_length(product);
+  static_assert(sizeof(IntegerStep) <= IntegerStep::kValues * sizeof(float));
+  if (uses_integers(product)) return stage_integers(product.x, token, reinterpret_cast<IntegerStep*>(to));
+  for (int first = 0; first < product.x.columns; first += kRun)
+    store(to + first, product.x.run(token, first));
+}
+
+// One feature, a vector at a time.
+template <Encoding kEncoding>
+struct Feature {
+  const std::byte* codes;
+  const uint8_t* scales;
+
+  [[nodiscard]] LATENS_HD Floats at(int64_t column) const {
+    const std::byte* from = codes + column * bits_per_code(kEncoding) / 8;
+    if constexpr (kEncoding == Encoding::kNVFP4) {
+      return FloatArithmetic::nvfp4(from, [&](int /*block*/) { return scales[column / nvfp4::kBlock]; });
+    } else if constexpr (kEncoding == Encoding::kMXFP4) {
+      return FloatArithmetic::nvfp4(from, [](int /*block*/) { return mxfp4::kUnitScale; }) *
+             mxfp4::decode_scale(scales[column / mxfp4::kBlock]);
+    } else if constexpr (kEncoding == Encoding::kFP8) {
+      return FloatArithmetic::e4m3(from);
+    } else if constexpr (kEncoding == Encoding::kFP32) {
+      return load(from);
+    } else {
+      return kEncoding == Encoding::kBF16 ? FloatArithmetic::bf16(from) : FloatArithmetic::fp16(from);
+    }
+  }
+};
+
+// sums[token][i] += tokens[token] . features[i]. It fetches the bytes `ahead` of each feature's meanwhile.
+template <int kTokens, Encoding kEncoding>
+LATENS_HD void add_block(const Feature<kEncoding>* features, const float* tokens, int64_t stride, int columns,
+                         int64_t ahead, float* sums) {
+  Floats totals[kTokens][kGroup]{};
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    Floats values[kTokens];
+    for (int token = 0; token < kTokens; ++token) values[token] = load(tokens + token * stride + column);
+    if (ahead != 0)
+      __builtin_prefetch(features[0].codes + ahead + column * kGroup * bits_per_code(kEncoding) / 8);
+    for (int i = 0; i < kGroup; ++i) {
+      const Floats weights = features[i].at(column);
+      for (int token = 0; token < kTokens; ++token)
+        totals[token][i] = multiply_add(weights, values[token], totals[token][i]);
+    }
+  }
+  for (int token = 0; token < kTokens; ++token, sums += kTileFeatures)
+    store(sums, load<Quad>(sums) + sum_each(totals[token]));
+}
+
+// Expands a panel of the features at a time, for all the tokens to share.
+template <Encoding kEncoding>
+void add_by_panels(const MatrixView& w, const int* features, const float* tokens, int count, int64_t stride,
+                   Sums& sums) {
+  alignas(64) float panel[kTileFeatures][kPanelColumns];
+  Feature<Encoding::kFP32> expanded[kTileFeatures];
+  for (int first = 0; first < w.columns; first += kPanelColumns) {
+    const int columns = smaller(kPanelColumns, w.columns - first);
+    const int whole = columns / kRun * kRun;
+    for (int i = 0; i < kTileFeatures; ++i) {
+      const Feature<kEncoding> feature{w.codes_of(features[i]), w.scales_of(features[i])};
+      for (int column = 0; column < whole; column += kLanes)
+        store(panel[i] + column, feature.at(first + column));
+      if (whole < columns) store(panel[i] + whole, w.run(features[i], first + whole));
+      expanded[i] = {reinterpret_cast<const std::byte*>(panel[i]), nullptr};
+    }
+    for (int token = 0; token < count;) {
+      const bool full = token + kBlockTokens <= count;
+      for (int i = 0; i < kTileFeatures; i += kGroup) {
+        const float* from = tokens + token * stride + first;
+        if (full) {
+          add_block<kBlockTokens>(expanded + i, from, stride, columns, 0, sums[token] + i);
+        } else {
+          add_block<1>(expanded + i, from, stride, columns, 0, sums[token] + i);
+        }
+      }
+      token += full ? kBlockTokens : 1;
+    }
+  }
+}
+
+template <Encoding kEncoding>
+void add_tile(const Product& product, const int* features, const float* tokens, int count, Sums& sums) {
+  const MatrixView& w = product.w;
+  const int64_t stride = staged_length(product);
+  if constexpr (kHasIntegerProducts && is_4_bit(kEncoding)) {
+    if (uses_integers(product)) {
+      for (int token = 0; token < count; ++token) {
+        const auto* steps = reinterpret_cast<const IntegerStep*>(tokens + token * stride);
+        for (int i = 0; i < kTileFeatures; i += kGroup)
+          integer_products<kEncoding>(w, features + i, steps, sums[token] + i);
+      }
+      return;
+    }
+  }
+  if (product.x.rows > 1 || w.columns % kRun != 0)
+    return add_by_panels<kEncoding>(w, features, tokens, count, stride, sums);
+  for (int first = 0; first < kTileFeatures; first += kGroup) {
+    Feature<kEncoding> group[kGroup];
+    for (int i = 0; i < kGroup; ++i)
+      group[i] = {w.codes_of(features[first + i]), w.scales_of(features[first + i])};
+    add_block<1>(group, tokens, stride, w.columns, kGroup * w.stride, sums[0] + first);
+  }
+}
+
+void multiply(const Product& product, const float* workspace, int first_token, int tile) {
+  using enum Encoding;
+  constexpr int kHalf = kTileFeatures / 2;
+  static constexpr decltype(&add_tile<kFP32>) kAdders[] = {
+      add_tile<kNVFP4>, add_tile<kMXFP4>, add_tile<kFP8>, add_tile<kBF16>, add_tile<kFP16>, add_tile<kFP32>};
+  int features[kTileFeatures];
+  for (int i = 0; i < kTileFeatures; ++i) features[i] = product.feature(tile, kHalf, i);
+  const int count = smaller(kTileTokens, product.x.rows - first_token);
+  Sums sums;
+  __builtin_memset(sums, 0, count * sizeof(sums[0]));
+  kAdders[static_cast<int>(product.w.encoding)](
+      product, features, workspace + first_token * staged_length(product), count, sums);
+  const int first = product.column(tile, kHalf, 0);
+  const int columns = smaller(product.gated() ? kHalf : kTileFeatures, product.out.columns - first);
+  for (int token = 0; token < count; ++token) {
+    for (int i = 0; i < columns; ++i)
+      product.finish(first_token + token, first + i, sums[token][i], sums[token][i | kHalf]);
+  }
+}
+
+}  // namespace
+}  // namespace latens::cpu::LATENS_ISA
+
+template <>
+const latens::cpu::WeightsBuild&
+latens::cpu::table_of<latens::cpu::WeightsBuild, latens::cpu::LATENS_ISA::kIsa>() {
+  using namespace LATENS_ISA;
+  static constexpr WeightsBuild kBuild{largest_bits, quantize_row, dequantize_row, stage, multiply};
+  return kBuild;
+}

@@ -1,0 +1,43 @@
+// One MXFP4 block: 32 E2M1 codes and an E8M0 scale, which is a power of two.
+#pragma once
+
+#include "formats/nvfp4.h"
+
+namespace latens::mxfp4 {
+
+inline constexpr int kBlock = 2 * kRun;
+// NVFP4's codec serves each half of a block, given this scale byte.
+inline constexpr uint8_t kUnitScale = E4M3::encode(1.0F);
+
+LATENS_HD constexpr float decode_scale(uint8_t scale) {
+  if (scale == 0xFF) return float_of(0x7FC00000U);
+  return scale == 0 ? 0x1p-127F : float_of(uint32_t{scale} << 23);
+}
+
+LATENS_HD uint8_t choose_scale(const Run& first, const Run& second, Method method) {
+  constexpr int kLargest = 252;  // above it, a code can pass float32's range
+  // The OCP's rule: the largest magnitude lands from 4 up to 8.
+  const float largest = at_least(largest_magnitude(first), largest_magnitude(second));
+  const int nearest = larger(static_cast<int>(bits_of(largest) >> 23) - 2, 0);
+  if (method == Method::kNearest || nearest >= kLargest) return static_cast<uint8_t>(nearest);
+
+  const float unit = decode_scale(static_cast<uint8_t>(nearest));
+  Run halves[2] = {first / unit, second / unit};
+  for (Run& half : halves) {
+    LATENS_LANES
+    for (float& value : half.at) value = magnitude_of(value);
+  }
+  int best = nearest;
+  float least = kInfinity;
+  for (int step = nearest > 0 ? -1 : 0; step <= 1; ++step) {
+    const float scale = power_of_two(step);
+    const float error = nvfp4::squared_error(halves[0], scale) + nvfp4::squared_error(halves[1], scale);
+    if (error < least || (error == least && step == 0)) {
+      best = nearest + step;
+      least = error;
+    }
+  }
+  return static_cast<uint8_t>(best);
+}
+
+}  // namespace latens::mxfp4
