@@ -84,6 +84,13 @@ def test_more_tiles_than_the_gpu_holds_give_the_same_bits_twice(gpu_backend, pai
         assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_large_fp8_product_with_ragged_edges(gpu_backend, activation):
+    x, w = operands(("fp8", "fp8"), 530, 3084, 656, gpu_backend.device)
+    bias = uneven(1, 3084, gpu_backend.device)[0]
+    check(gpu_backend, among_nan(x, 16, 32), among_nan(w, 16, 32), bias, activation, torch.bfloat16)
+
+
 @pytest.mark.parametrize("pair", [("bf16", "nvfp4"), ("fp8", "fp8")], ids="-".join)
 @pytest.mark.parametrize("tokens", [1, 40, 200])
 def test_a_graph_of_dependent_calls(gpu_backend, pair, tokens):
@@ -151,15 +158,16 @@ def filled(rows, columns, byte, device):
     return torch.full((rows, columns), byte, dtype=torch.uint8, device=device)
 
 
-@pytest.mark.parametrize("tokens", [1, 200])
-def test_a_deep_fp8_sum_loses_nothing(backend, tokens):
+@pytest.mark.parametrize("large", [False, True])
+def test_a_deep_fp8_sum_loses_nothing(backend, large):
+    tokens, features = (1, 16) if not large else (100, 16) if backend.name == "cpu" else (1024, 2560)
     x, w = (
         latens.QuantizedTensor(
             filled(rows, 32768, 0x38, backend.device), torch.ones(rows, device=backend.device), None, "fp8"
         )
-        for rows in (tokens, 16)
+        for rows in (tokens, features)
     )
-    out = torch.empty(tokens, 16, device=backend.device)
+    out = torch.empty(tokens, features, device=backend.device)
     assert (latens.linear(x, w, out=out, backend=backend.name) == 32768).all()
 
 

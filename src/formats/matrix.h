@@ -46,8 +46,13 @@ struct MatrixView {
   int columns = 0;
   Encoding encoding = Encoding::kFP32;
 
-  [[nodiscard]] LATENS_HD std::byte* codes_of(int row) const { return codes + row * stride; }
-  [[nodiscard]] LATENS_HD uint8_t* scales_of(int row) const { return block_scales + row * scale_stride; }
+  [[nodiscard]] LATENS_HD int64_t row_bytes() const { return int64_t{columns} * bits_per_code(encoding) / 8; }
+  [[nodiscard]] LATENS_HD std::byte* codes_of(int row) const {
+    return codes + static_cast<uint32_t>(row) * stride;
+  }
+  [[nodiscard]] LATENS_HD uint8_t* scales_of(int row) const {
+    return block_scales + static_cast<uint32_t>(row) * scale_stride;
+  }
 
   [[nodiscard]] LATENS_HD float row_scale(int row) const {
     return row_scales != nullptr ? row_scales[per_row ? row : 0] : 1.0F;

@@ -1,5 +1,5 @@
 #include "cpu/weights.h"
-#include "cuda/portable/weights.h"
+#include "ops/gpu_linear.h"
 #include "ops/matrices.h"
 #include "ops/target.h"
 
@@ -22,14 +22,11 @@ MatrixView view_of(const Checks& checks, const MatrixNames& names, const Matrix&
 // span.
 bool overlap(const MatrixView& a, const MatrixView& b) {
   if (b.codes < a.codes) return overlap(b, a);
-  const auto width = [](const MatrixView& view) {
-    return int64_t{view.columns} * bits_per_code(view.encoding) / 8;
-  };
-  if (a.rows * width(a) == 0 || b.rows * width(b) == 0) return false;
+  if (a.rows * a.row_bytes() == 0 || b.rows * b.row_bytes() == 0) return false;
   const int64_t offset = b.codes - a.codes;
-  if (offset >= (a.rows - 1) * a.stride + width(a)) return false;
-  return a.stride != b.stride || a.stride == 0 || offset % a.stride < width(a) ||
-         offset % a.stride + width(b) > a.stride;
+  if (offset >= (a.rows - 1) * a.stride + a.row_bytes()) return false;
+  return a.stride != b.stride || a.stride == 0 || offset % a.stride < a.row_bytes() ||
+         offset % a.stride + b.row_bytes() > a.stride;
 }
 
 void check_gpu_types(const Checks& checks, const Product& product) {
@@ -84,11 +81,9 @@ void check_backend(const Checks& checks, const Target& target, Backend backend) 
       checks.device(), ", got ", backend);
 }
 
-std::size_t workspace_size([[maybe_unused]] const Checks& checks, const Product& product) {
-  if constexpr (kHasCuda) {
-    if (checks.device().type != Device::Type::kCpu) return portable::linear_workspace_size(product);
-  }
-  return cpu::linear_workspace_size(product);
+std::size_t workspace_size(const Checks& checks, const Product& product) {
+  return checks.device().type == Device::Type::kCpu ? cpu::linear_workspace_size(product)
+                                                    : gpu_workspace_size(product);
 }
 
 }  // namespace
@@ -111,11 +106,9 @@ void linear(const Linear& operands, Workspace workspace, Stream stream) {
       bytes == 0 || (workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % 16 == 0),
       "workspace must point to memory aligned to 16 bytes, got address ", workspace.data);
   if (product.out.rows == 0 || product.out.columns == 0) return;
-  if (target.on_cpu()) {
-    cpu::linear(product, workspace.data);
-  } else if constexpr (kHasCuda) {
-    portable::linear(product, workspace.data, stream);
-  }
+  if (target.on_cpu()) return cpu::linear(product, workspace.data);
+  run_on_gpu(product, operands.backend == Backend::kAuto ? target.best_backend() : operands.backend,
+             workspace.data, stream);
 }
 
 }  // namespace latens

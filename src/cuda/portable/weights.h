@@ -2,7 +2,7 @@
 // Arguments are already checked, and the tensors' device is current.
 #pragma once
 
-#include "schedule/product.h"
+#include "schedule/tiled_product.h"
 
 namespace latens::portable {
 
@@ -12,7 +12,21 @@ float largest_magnitude(const MatrixView& x, Stream stream);
 void quantize(const MatrixView& from, const MatrixView& to, Method method, Stream stream);
 void dequantize(const MatrixView& from, const MatrixView& to, Stream stream);
 
-std::size_t linear_workspace_size(const Product& product);
-void linear(const Product& product, void* workspace, Stream stream);
+inline constexpr int kSkinnyTokens = 8;
+
+// x is of the operand type. Its rows and w's are whole, aligned chunks, and each chunk's scales are aligned.
+void multiply_skinny(const Product& product, Stream stream);
+
+struct ByteRows {
+  std::byte* data = nullptr;
+  int64_t stride = 0;
+  int64_t bytes = 0;
+};
+
+// The rows of `to` are aligned, and have room for whole chunks.
+void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream);
+void stage_tokens(const TiledProduct& job, Stream stream);
+TiledKernel tiled_kernel(const Product& product);
+void sum_splits(const TiledProduct& job, Stream stream);
 
 }  // namespace latens::portable

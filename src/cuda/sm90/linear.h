@@ -1,0 +1,14 @@
+// Hopper's kernels for `linear`. This header needs no CUDA.
+#pragma once
+
+#include "schedule/tiled_product.h"
+
+namespace latens::sm90 {
+
+TiledKernel tiled_kernel(const Product& product);
+
+// Whether both operands are FP8, laid out for bulk copies, and large enough.
+bool suits_fp8_cores(const Product& product);
+void multiply_fp8(const Product& product, Stream stream);
+
+}  // namespace latens::sm90
