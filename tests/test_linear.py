@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import latens
+from latens.bench import gemm, timing
+from latens.bench.suite import WrongResultError
 from matrices import BLOCKS, QUANTIZED, among_nan, expected_product, in_format, uneven, values_of
 
 # (x, w)
@@ -256,3 +258,15 @@ def test_a_gpu_refuses_what_it_would_have_to_round(gpu):
         latens.linear(x, x.half())
     with pytest.raises(ValueError, match=r"w must be on cuda:0, as x is, got cpu"):
         latens.linear(x, X)
+
+
+@pytest.mark.parametrize("name", ["nvfp4-3x40x64", "fp8-16x48x64", "mxfp4-nvfp4-130x40x96"])
+def test_a_bench_row_checks_its_result(device, name, monkeypatch):
+    monkeypatch.setattr(timing, "copies_for", lambda _: 2)
+    monkeypatch.setattr(timing, "_CPU_WINDOW_S", 0)
+    row = gemm.measure(name, torch.device(device), peers=True)
+    assert 0 < row.error < 3e-3
+    assert min(row.us, *row.peers.values()) > 0
+    monkeypatch.setattr(latens, "linear", lambda *_, out, **__: out.zero_())
+    with pytest.raises(WrongResultError, match="got an error of 1"):
+        gemm.measure(name, torch.device(device), peers=False)
