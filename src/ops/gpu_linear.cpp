@@ -108,8 +108,8 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
     job.token_tiles = ceil_div(product.x.rows, kernel.tokens);
     job.feature_tiles = product.tiles(kernel.features / 2);
     job.splits = layout.best_splits(kernel.resident_blocks);
-    job.early_blocks = std::min(job.token_tiles * job.feature_tiles * job.splits, kernel.resident_blocks);
-    job.early_steps = kEarlyBytes / (job.early_blocks * kernel.features * kStepBytes);
+    const int resident = std::min(job.token_tiles * job.feature_tiles * job.splits, kernel.resident_blocks);
+    job.early_steps = kEarlyBytes / (resident * kernel.features * kStepBytes);
 
     const MatrixView& w = product.w;
     if (layout.codes.data != w.codes) portable::copy_rows(codes_of(w), layout.codes, w.rows, stream);

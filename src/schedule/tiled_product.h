@@ -38,9 +38,8 @@ struct TiledProduct {
   int feature_tiles = 0;
   int steps = 0;  // of one pass
   int splits = 1;
-  float factor = 1;      // what the sums lack besides the rows' scales
-  int early_blocks = 0;  // how many can start before the prior kernel ends
-  int early_steps = 0;   // and how much each of those asks for
+  float factor = 1;     // what the sums lack besides the rows' scales
+  int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
 
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
   [[nodiscard]] LATENS_HD int groups() const { return product.tiles(2); }

@@ -143,7 +143,7 @@ __device__ __forceinline__ void finish(const Product& product, const typename Co
 
 template <class Config, class Weights>
 __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
-    skinny_product(const __grid_constant__ Product product, int early_blocks, int early_steps) {
+    skinny_product(const __grid_constant__ Product product, int early_steps) {
   __shared__ float row_scales[Config::kFeatures];
   const MatrixView& w = product.w;
   // A warp prefetches for one lane at a time, so these are spread over all of them.
@@ -151,8 +151,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   const bool leads = threadIdx.x % kApart == 0;
   const int index = static_cast<int>(threadIdx.x / kApart);
   const int feature = Config::feature(product, index);
-  if (leads && static_cast<int>(blockIdx.x) < early_blocks)
-    tile::prefetch_feature<Weights::kEncoding>(w, feature, 0, early_steps);
+  if (leads) tile::prefetch_feature<Weights::kEncoding>(w, feature, 0, early_steps);
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
 
@@ -176,12 +175,12 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
 template <class Config>
 void launch(const Product& product, Stream stream) {
   const int tiles = product.tiles(Config::kFeatures / 2);
-  const int early_blocks =
+  const int resident =
       std::min(tiles, Config::kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
-  const int early_steps = kEarlyBytes / (early_blocks * Config::kFeatures * kStepBytes);
+  const int early_steps = kEarlyBytes / (resident * Config::kFeatures * kStepBytes);
   tile::with_expansion(product, [&]<class Weights>(Weights) {
     cuda::launch(skinny_product<Config, Weights>, {dim3(tiles), kThreads, 0, stream, /*overlap=*/true},
-                 product, early_blocks, early_steps);
+                 product, early_steps);
   });
 }
 

@@ -10,9 +10,16 @@ namespace {
 
 constexpr int kThreads = 256;
 
-dim3 blocks_for(int64_t jobs) {
+template <class Kernel, class... Arguments>
+void launch(Kernel kernel, int64_t jobs, Stream stream, const Arguments&... arguments) {
+  // An SM shares out L1 anew only when it is idle, which would keep a product's blocks from starting beside
+  // these.
+  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "cudaFuncSetAttribute");
   const int most = 4 * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
-  return {static_cast<unsigned>(std::min<int64_t>(most, ceil_div<int64_t>(jobs, kThreads)))};
+  const dim3 grid(static_cast<unsigned>(std::min<int64_t>(most, ceil_div<int64_t>(jobs, kThreads))));
+  cuda::launch(kernel, {grid, kThreads, 0, stream, /*overlap=*/true}, arguments...);
 }
 
 struct CopyRows {
@@ -106,13 +113,13 @@ void stage_tokens(const TiledProduct& job, Stream stream) {
   const int64_t jobs = int64_t{job.token_tiles} * job.tile_tokens * runs;
   if (jobs == 0) return;
   const bool half = operand_type(job.product) == DType::kFloat16;
-  cuda::launch(half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>,
-               {blocks_for(jobs), kThreads, 0, stream, /*overlap=*/true}, job, runs, jobs);
+  launch(half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>, jobs, stream, job, runs,
+         jobs);
 }
 
 void sum_splits(const TiledProduct& job, Stream stream) {
   const int jobs = job.product.x.rows * job.groups();
-  cuda::launch(sum_kernel, {blocks_for(jobs), kThreads, 0, stream, /*overlap=*/true}, job, jobs);
+  launch(sum_kernel, jobs, stream, job, jobs);
 }
 
 }  // namespace latens::portable

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/tile/pairs.cuh"
 #include "schedule/product.h"
@@ -22,7 +23,8 @@ class Epilogue {
     const MatrixView& residual = product.residual;
     const auto addresses =
         reinterpret_cast<uintptr_t>(out.codes) | reinterpret_cast<uintptr_t>(residual.codes);
-    packs_ = out.encoding != Encoding::kFP32 && (addresses | out.stride | residual.stride) % 8 == 0 &&
+    const int alignment = out.encoding == Encoding::kFP32 ? 16 : 8;
+    packs_ = ((addresses | out.stride | residual.stride) & (alignment - 1)) == 0 &&
              column_ + width() <= out.columns;
   }
 
@@ -45,7 +47,9 @@ class Epilogue {
     }
     if (packs_ && product_.out.encoding == Encoding::kBF16)
       return write_packed<DType::kBFloat16>(tokens, sums);
-    if (packs_) return write_packed<DType::kFloat16>(tokens, sums);
+    if (packs_ && product_.out.encoding == Encoding::kFP16)
+      return write_packed<DType::kFloat16>(tokens, sums);
+    if (packs_) return write_packed<DType::kFloat32>(tokens, sums);
 #pragma unroll 1
     for (int column = column_; column < min(column_ + width(), product_.out.columns); ++column) {
 #pragma unroll
@@ -59,27 +63,42 @@ class Epilogue {
  private:
   [[nodiscard]] __device__ int width() const { return product_.gated() ? 2 : 4; }
 
-  [[nodiscard]] __device__ uint32_t* pairs_in(const MatrixView& matrix, int token) const {
-    return reinterpret_cast<uint32_t*>(matrix.codes_of(token)) + column_ / 2;
-  }
-
   template <DType kType, int kCount>
   __device__ void write_packed(const int (&tokens)[kCount], float4 (&sums)[kCount]) const {
+    constexpr bool kWide = kType == DType::kFloat32;
+    using Pair = std::conditional_t<kWide, float2, uint32_t>;
+    const auto pairs_in = [&](const MatrixView& matrix, int token) {
+      return reinterpret_cast<Pair*>(matrix.codes_of(token)) + column_ / 2;
+    };
+    const auto decode = [](Pair pair) {
+      if constexpr (kWide) {
+        return pair;
+      } else {
+        return unpack<kType>(pair);
+      }
+    };
+    const auto encode = [](float low, float high) {
+      if constexpr (kWide) {
+        return float2{low, high};
+      } else {
+        return pack<kType>(low, high);
+      }
+    };
     if (product_.residual.rows != 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const uint32_t* from = pairs_in(product_.residual, min(tokens[i], product_.x.rows - 1));
-        const float2 low = unpack<kType>(from[0]);
-        const float2 high = unpack<kType>(from[width() / 2 - 1]);
+        const Pair* from = pairs_in(product_.residual, min(tokens[i], product_.x.rows - 1));
+        const float2 low = decode(from[0]);
+        const float2 high = decode(from[width() / 2 - 1]);
         sums[i] = {sums[i].x + low.x, sums[i].y + low.y, sums[i].z + high.x, sums[i].w + high.y};
       }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      uint32_t* to = pairs_in(product_.out, tokens[i]);
-      const uint2 pairs{pack<kType>(sums[i].x, sums[i].y), pack<kType>(sums[i].z, sums[i].w)};
-      if (tokens[i] < product_.x.rows && product_.gated()) *to = pairs.x;
-      if (tokens[i] < product_.x.rows && !product_.gated()) *reinterpret_cast<uint2*>(to) = pairs;
+      Pair* to = pairs_in(product_.out, tokens[i]);
+      const Pack<Pair, 2> pairs{{encode(sums[i].x, sums[i].y), encode(sums[i].z, sums[i].w)}};
+      if (tokens[i] < product_.x.rows && product_.gated()) *to = pairs.at[0];
+      if (tokens[i] < product_.x.rows && !product_.gated()) *reinterpret_cast<Pack<Pair, 2>*>(to) = pairs;
     }
   }
 
@@ -87,7 +106,7 @@ class Epilogue {
   int column_;
   float scales_[4];
   float biases_[4];
-  bool packs_;  // whether one store of 16-bit values can write the group
+  bool packs_;  // whether one store can write the group
 };
 
 // In two accumulators whose columns are tokens, a thread's four rows are a group. These are its `i`th token

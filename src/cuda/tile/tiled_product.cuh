@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocksPerSm)
   GroupFetch<Ring> weights(job, group, first_in_pass);
 
   Core::initialize(ring.signals);
-  if (place.token_tile == 0 && blockIdx.y * gridDim.x + blockIdx.x < job.early_blocks) {
+  if (place.token_tile == 0) {
     prefetch_feature<Weights::kEncoding>(product.w, product.feature(group, 2, quad), first_in_pass,
                                          min(steps, job.early_steps));
   }
