@@ -61,8 +61,10 @@ LATENS_HD __m256 step_scales(const uint8_t* scales, int index) {
     const __m128i moved = _mm_srai_epi16(_mm_shuffle_epi8(_mm_loadu_si32(scales + 4 * index), high_bytes), 1);
     return _mm256_cvtph_ps(moved & _mm_set1_epi16(~0x4000));
   } else {
-    static constexpr auto kScales =
-        tabulate<float, 256>([](uint8_t code) { return mxfp4::decode_scale(code) / 256; });
+    static constexpr auto kScales = tabulate<float, 256>([](uint8_t code) {
+      const float scale = mxfp4::decode_scale(code);
+      return is_nan(scale) ? scale : scale / 256;
+    });
     return _mm256_blend_ps(_mm256_set1_ps(kScales.at[scales[2 * index]]),
                            _mm256_set1_ps(kScales.at[scales[2 * index + 1]]), 0xF0);
   }

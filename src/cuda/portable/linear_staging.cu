@@ -58,7 +58,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float* two = &values.at[8 * half + 2 * i];
-          pairs[i] = tile::pack<kType>(two[0], two[1]);
+          // Nothing needs rounding: a second pass takes whatever the first leaves.
+          pairs[i] = kType == DType::kBFloat16 ? __byte_perm(bits_of(two[0]), bits_of(two[1]), 0x7632)
+                                               : tile::pack<DType::kFloat16>(two[0], two[1]);
           const float2 taken = tile::unpack<kType>(pairs[i]);
           two[0] -= taken.x;
           two[1] -= taken.y;
