@@ -19,14 +19,16 @@ LAYERS = {
     "src/core/": ["include/"],
     "src/formats/": ["src/core/"],
     "src/schedule/": ["src/formats/"],
-    "src/cpu/": ["src/schedule/"],
+    "src/rowwise/": ["src/formats/"],
+    "src/cpu/": ["src/schedule/", "src/rowwise/"],
     "src/cuda/": ["src/core/"],
     "src/cuda/ptx/": ["src/core/"],
     "src/cuda/tile/": ["src/schedule/", "src/cuda/", "src/cuda/ptx/"],
-    "src/cuda/portable/": ["src/cuda/tile/"],
+    "src/cuda/portable/": ["src/cuda/tile/", "src/rowwise/"],
     "src/cuda/sm90/": ["src/cuda/tile/"],
     "src/ops/": ["src/cpu/", "src/cuda/portable/", "src/cuda/sm90/"],
-    "python/": ["src/ops/"],
+    "src/model/": ["src/ops/"],
+    "python/": ["src/model/"],
 }
 
 

@@ -1,0 +1,39 @@
+#include "cpu/rowwise.h"
+
+namespace latens::cpu::LATENS_ISA {
+namespace {
+
+// It is this build's own type, so no function that takes it is shared with another build.
+struct Alone {
+  static int rank() { return 0; }
+  static int size() { return 1; }
+  static void sync() {}
+  static void await() {}
+
+  template <class T, class Combine>
+  static T reduce(T value, Combine /*combine*/) {
+    return value;
+  }
+};
+
+template <class Kernel>
+void run_jobs(const Kernel& kernel) {
+  constexpr int kParallelJobs = 128;  // with fewer, waking threads costs more than it saves
+  const int jobs = kernel.jobs();
+#pragma omp parallel for schedule(static) if (jobs >= kParallelJobs)
+  for (int job = 0; job < jobs; ++job) kernel(Alone{}, job);
+}
+
+void run_rowwise(const rowwise::Kernel& kernel) {
+  std::visit([](const auto& chosen) { run_jobs(chosen); }, kernel);
+}
+
+}  // namespace
+}  // namespace latens::cpu::LATENS_ISA
+
+template <>
+const latens::cpu::RowwiseBuild&
+latens::cpu::table_of<latens::cpu::RowwiseBuild, latens::cpu::LATENS_ISA::kIsa>() {
+  static constexpr RowwiseBuild kBuild{LATENS_ISA::run_rowwise};
+  return kBuild;
+}

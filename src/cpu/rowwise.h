@@ -1,0 +1,13 @@
+// What each build of the decoder's small kernels offers.
+#pragma once
+
+#include "cpu/isa.h"
+#include "rowwise/kernel.h"
+
+namespace latens::cpu {
+
+struct RowwiseBuild {
+  void (*run)(const rowwise::Kernel&);
+};
+
+}  // namespace latens::cpu

@@ -1,0 +1,249 @@
+#include "model/decoder.h"
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "core/arena.h"
+#include "ops/cache.h"
+#include "ops/limits.h"
+
+namespace latens::model {
+namespace {
+
+const float* floats_of(const Tensor& tensor) { return static_cast<const float*>(tensor.data); }
+
+}  // namespace
+
+Decoder::Decoder(Network network, int chunk)
+    : network_(std::move(network)),
+      checks_("decoder", "the embedding", network_.embedding.device),
+      dtype_(network_.embedding.dtype),
+      chunk_(chunk) {
+  check_shapes();
+  // Plans and products are sized before there is a workspace. They read no tensor, but check its address.
+  constexpr std::uintptr_t kNowhere = std::uintptr_t{1} << 62;
+  void* logits = reinterpret_cast<void*>(kNowhere + lay_out(reinterpret_cast<void*>(kNowhere)));
+  for_products_.bytes =
+      linear_workspace_size(head_of(packed(logits, DType::kFloat32, {chunk_, vocabulary_})));
+  for (const Layer& layer : network_.layers) {
+    for (const Linear& product : products_of(layer, chunk_)) {
+      for_products_.bytes = std::max(for_products_.bytes, linear_workspace_size(product));
+    }
+    if (for_one_.contains(layer.window)) continue;
+    const PlanOptions options{.window = layer.window};
+    for_one_.emplace(layer.window, Plan(attention_of(layer, 1), batch(), options));
+    for_many_.emplace(layer.window, Plan(attention_of(layer, chunk_), batch(), options));
+  }
+}
+
+// `linear` and the plans check the rest.
+void Decoder::check_shapes() {
+  checks_.input("embedding", network_.embedding, kFloatTypes, {"vocabulary", "width"});
+  checks_.range("the vocabulary", network_.embedding.shape[0], 1, 1 << 24);  // the sampler counts in float32
+  checks_.range("the width", network_.embedding.shape[1], 1, limits::kDim);
+  checks_.range("chunk", chunk_, 1, 1 << 12);
+  checks_.range("query_heads", network_.query_heads, 1, limits::kKvHeads);
+  checks_.range("mlp_width", network_.mlp_width, 1, limits::kCount);
+  checks_.option("method", network_.method);
+  checks_.require(!network_.layers.empty(), "there must be a layer, got none");
+  vocabulary_ = static_cast<int>(network_.embedding.shape[0]);
+  width_ = static_cast<int>(network_.embedding.shape[1]);
+  for (const Layer& layer : network_.layers) caches_.push_back(view_of(checks_, layer.cache));
+  const CacheView& first = caches_.front();
+  head_dim_ = first.a.dim;
+  all_heads_ = network_.query_heads + 2 * first.heads;
+  pages_ = first.num_pages;
+  checks_.range("the caches' slots", int64_t{pages_} * first.page_size, 1, limits::kCount);
+  capacity_ = pages_ * first.page_size;
+  checks_.require(head_dim_ % 2 == 0, "head_dim must be even, got ", head_dim_);
+  for (const CacheView& cache : caches_) {
+    checks_.require(cache.a.dim == head_dim_ && cache.b.dim == head_dim_ && cache.heads == first.heads &&
+                        cache.num_pages == pages_ && cache.page_size == first.page_size,
+                    "all keys and values must have the shape of the first layer's keys");
+  }
+  checks_.input("frequencies", network_.frequencies, kFloat32Only, {head_dim_ / 2});
+  checks_.input("final_gain", network_.final_gain, kFloat32Only, {width_});
+  for (const Layer& layer : network_.layers) {
+    checks_.input("attention_gain", layer.attention_gain, kFloat32Only, {width_});
+    checks_.input("mlp_gain", layer.mlp_gain, kFloat32Only, {width_});
+    if (layer.query_gain) checks_.input("query_gain", layer.query_gain, kFloat32Only, {head_dim_});
+    if (layer.key_gain) checks_.input("key_gain", layer.key_gain, kFloat32Only, {head_dim_});
+  }
+}
+
+std::size_t Decoder::lay_out(void* base) {
+  Arena arena(base);
+  const auto rows = [&](int64_t width) { return arena.take<std::byte>(chunk_ * width * size_of(dtype_)); };
+  cursor_ = arena.take<rowwise::Cursor>(1);
+  sampling_ = arena.take<rowwise::Sampling>(1);
+  turns_ = arena.take<rowwise::Turn>(int64_t{chunk_} * head_dim_ / 2);
+  ids_ = arena.take<int>(capacity_ + 1);
+  page_table_ = arena.take<int>(pages_);
+  stream_ = arena.take<float>(int64_t{chunk_} * width_);
+  logits_ = arena.take<float>(vocabulary_);
+  normalized_ = rows(width_);
+  qkv_ = rows(int64_t{all_heads_} * head_dim_);
+  attended_ = rows(int64_t{network_.query_heads} * head_dim_);
+  gated_ = rows(network_.mlp_width);
+  for_products_.data = arena.take<std::byte>(static_cast<int64_t>(for_products_.bytes));
+  for (Plans* plans : {&for_one_, &for_many_}) {
+    for (auto& [window, planned] : *plans) {
+      const std::size_t bytes = planned.plan.workspace_size();
+      planned.workspace = {arena.take<std::byte>(static_cast<int64_t>(bytes)), bytes};
+    }
+  }
+  return arena.used();
+}
+
+std::vector<std::string> Decoder::kernels() const { return for_one_.begin()->second.plan.kernels(); }
+
+void Decoder::initialize(Workspace workspace, Stream stream) {
+  const std::size_t bytes = workspace_size();
+  checks_.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
+                  workspace.bytes);
+  lay_out(workspace.data);
+  const Target target(checks_, stream);
+  std::vector<int> pages(pages_);
+  std::iota(pages.begin(), pages.end(), 0);
+  target.upload(pages, page_table_);
+  target.upload(std::array<int, sizeof(rowwise::Cursor) / sizeof(int)>{}, &cursor_->done);
+  for (Plans* plans : {&for_one_, &for_many_}) {
+    for (auto& [window, planned] : *plans) planned.plan.initialize(planned.workspace, batch(), stream);
+  }
+  loop_.emplace(target);
+}
+
+Tensor Decoder::packed(void* data, DType dtype, std::initializer_list<int64_t> shape) const {
+  return {data, dtype, device(), shape};
+}
+
+Batch Decoder::batch() const {
+  return {packed(page_table_, DType::kInt32, {1, pages_}), packed(&cursor_->length, DType::kInt32, {1}),
+          packed(cursor_->query_starts, DType::kInt32, {2})};
+}
+
+Operands Decoder::attention_of(const Layer& layer, int tokens) const {
+  const int64_t heads = network_.query_heads;
+  return {.q = {qkv_, dtype_, device(), {tokens, heads, head_dim_}, {all_heads_ * head_dim_, head_dim_, 1}},
+          .cache = layer.cache,
+          .scale = 1 / std::sqrt(static_cast<float>(head_dim_)),
+          .out = packed(attended_, dtype_, {tokens, heads, head_dim_})};
+}
+
+// In the order in which they run.
+std::array<Linear, 4> Decoder::products_of(const Layer& layer, int tokens) const {
+  const Tensor stream = packed(stream_, DType::kFloat32, {tokens, width_});
+  const Tensor normalized = packed(normalized_, dtype_, {tokens, width_});
+  const Tensor qkv = packed(qkv_, dtype_, {tokens, all_heads_ * head_dim_});
+  const Tensor attended = packed(attended_, dtype_, {tokens, network_.query_heads * head_dim_});
+  const Tensor gated = packed(gated_, dtype_, {tokens, network_.mlp_width});
+  return {Linear{normalized, layer.qkv.weight, qkv, layer.qkv.bias},
+          Linear{attended, layer.output.weight, stream, layer.output.bias, Activation::kNone, stream},
+          Linear{normalized, layer.gate_up.weight, gated, layer.gate_up.bias, Activation::kSwiGLU},
+          Linear{gated, layer.down.weight, stream, layer.down.bias, Activation::kNone, stream}};
+}
+
+Linear Decoder::head_of(const Tensor& logits) const {
+  return {packed(normalized_, dtype_, {logits.shape[0], width_}), network_.head, logits};
+}
+
+// From the stream's rows that begin at `first`, to the first rows of `normalized_`.
+void Decoder::normalize(const Target& target, const Tensor& gain, int first, int tokens) const {
+  const Rows in = rows_of(packed(stream_ + int64_t{first} * width_, DType::kFloat32, {tokens, width_}));
+  const Rows out = rows_of(packed(normalized_, dtype_, {tokens, width_}));
+  run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon});
+}
+
+void Decoder::run_layers(const Target& target, int tokens) {
+  Stream stream = target.stream();
+  run(target, rowwise::Embed{cursor_, ids_, tokens, rows_of(network_.embedding), vocabulary_,
+                             rows_of(packed(stream_, DType::kFloat32, {tokens, width_})), width_,
+                             floats_of(network_.frequencies), head_dim_ / 2, network_.amplitude, turns_});
+  Plans& plans = tokens == 1 ? for_one_ : for_many_;
+  for (auto& [window, planned] : plans) planned.plan.update(batch(), stream);
+  const Rows heads = rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_}));
+  for (std::size_t index = 0; index < caches_.size(); ++index) {
+    const Layer& layer = network_.layers[index];
+    const auto [qkv, output, gate_up, down] = products_of(layer, tokens);
+    normalize(target, layer.attention_gain, 0, tokens);
+    linear(qkv, for_products_, stream);
+    run(target, rowwise::Rotate{cursor_, heads, tokens, network_.query_heads, floats_of(layer.query_gain),
+                                floats_of(layer.key_gain), network_.epsilon, turns_, caches_[index],
+                                network_.method});
+    plans.at(layer.window).plan.run(attention_of(layer, tokens), stream);
+    linear(output, for_products_, stream);
+    normalize(target, layer.mlp_gain, 0, tokens);
+    linear(gate_up, for_products_, stream);
+    linear(down, for_products_, stream);
+  }
+}
+
+void Decoder::sample_after(const Target& target, int row) {
+  normalize(target, network_.final_gain, row, 1);
+  linear(head_of(packed(logits_, DType::kFloat32, {1, vocabulary_})), for_products_, target.stream());
+  run(target, rowwise::Sample{cursor_, ids_, logits_, vocabulary_, sampling_, loop().replies()});
+}
+
+Loop& Decoder::loop() {
+  if (!loop_)
+    checks_.fail(Error::Kind::kValue, "there must be a workspace, but initialize has not been called");
+  return *loop_;
+}
+
+void Decoder::feed(std::span<const int> ids, const Tensor& logits, Stream stream) {
+  checks_.require(loop_ && end_ == 0, "feed must come after initialize and before start");
+  checks_.range("the number of tokens", std::ssize(ids), 0, capacity_ - fed_);
+  for (const int& id : ids) checks_.range({"ids", &id - ids.data()}, id, 0, vocabulary_ - 1);
+  if (logits) checks_.output("logits", logits, kFloat32Only, {ids.size(), vocabulary_});
+  const Target target(checks_, stream);
+  target.upload(ids, ids_ + fed_);
+  const int count = static_cast<int>(ids.size());
+  for (int first = 0; first < count; first += chunk_) {
+    const int tokens = std::min(chunk_, count - first);
+    target.upload(std::array{fed_}, &cursor_->done);
+    run_layers(target, tokens);
+    fed_ += tokens;
+    last_row_ = tokens - 1;
+    if (!logits) continue;
+    Tensor part = logits;
+    part.data = rows_of(logits).at(first, 0);
+    part.shape[0] = tokens;
+    normalize(target, network_.final_gain, 0, tokens);
+    linear(head_of(part), for_products_, stream);
+  }
+}
+
+void Decoder::start(const rowwise::Sampling& sampling, int count, Stream stream) {
+  checks_.require(fed_ > 0 && end_ == 0, "start must come once, after feed");
+  checks_.range("count", count, 1, capacity_ + 1 - fed_);  // the last token is never fed
+  const Target target(checks_, stream);
+  target.upload(std::bit_cast<std::array<int, sizeof(sampling) / sizeof(int)>>(sampling),
+                reinterpret_cast<int*>(sampling_));
+  sample_after(target, last_row_);
+  loop().expect(fed_, stream);
+  given_ = fed_;
+  queued_ = fed_ + 1;
+  end_ = fed_ + count;
+}
+
+int Decoder::next(Stream stream) {
+  checks_.require(given_ < end_, "next must follow start, at most count times");
+  const Target target(checks_, stream);
+  const auto step = [&](Stream on) {
+    const Target recorded(checks_, on);
+    run_layers(recorded, 1);
+    sample_after(recorded, 0);
+  };
+  // A GPU works on the token after this one while the host deals with this one.
+  for (; queued_ < end_ && queued_ <= given_ + loop().lead(); ++queued_) {
+    loop().repeat(step, stream);
+    loop().expect(queued_, stream);
+  }
+  const int token = loop().reply(given_++);
+  checks_.require(token != rowwise::kNoToken, "the logits must be finite, got NaN or infinity at position ",
+                  given_ - 1, dtype_ == DType::kFloat16 ? "; bf16 has a wider range than fp16" : "");
+  return token;
+}
+
+}  // namespace latens::model

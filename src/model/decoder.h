@@ -1,0 +1,127 @@
+// A Llama-style decoder for one sequence. It owns no device memory: the caller lends weights, caches and a
+// workspace.
+#pragma once
+
+#include <latens/weights.h>
+
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "ops/rowwise.h"
+
+namespace latens::model {
+
+// The bias may be left out.
+struct Projection {
+  Matrix weight;
+  Tensor bias{};
+};
+
+// Gains are float32.
+struct Layer {
+  Tensor attention_gain;
+  Projection qkv;
+  Tensor query_gain{};  // [head_dim], where heads have their own norm
+  Tensor key_gain{};
+  Projection output;
+  Tensor mlp_gain;
+  Projection gate_up;
+  Projection down;
+  KVCache cache;
+  std::optional<int> window{};
+};
+
+struct Network {
+  Tensor embedding;  // [vocabulary, width], of the type that activations have
+  std::vector<Layer> layers;
+  Tensor final_gain;
+  Matrix head;
+  Tensor frequencies;   // float32 [head_dim / 2]: RoPE's radians for each position
+  float amplitude = 1;  // of its cosines and sines
+  float epsilon = 0;
+  int query_heads = 0;
+  int mlp_width = 0;
+  Method method = Method::kSearch;  // of writing to the caches
+};
+
+class Decoder {
+ public:
+  // One step takes at most `chunk` tokens, and the sequence as many as the caches hold.
+  Decoder(Network network, int chunk);
+  Decoder(const Decoder&) = delete;
+  Decoder& operator=(const Decoder&) = delete;
+
+  [[nodiscard]] Device device() const { return checks_.device(); }
+  [[nodiscard]] std::size_t workspace_size() { return lay_out(nullptr); }
+  [[nodiscard]] std::vector<std::string> kernels() const;
+  // The workspace must outlive the decoder.
+  void initialize(Workspace workspace, Stream stream);
+
+  // Adds tokens to the sequence. `logits`, if given, is float32 [tokens, vocabulary].
+  void feed(std::span<const int> ids, const Tensor& logits, Stream stream);
+  // Ends the feeding. `next` will then give up to `count` tokens, each of which joins the sequence.
+  void start(const rowwise::Sampling& sampling, int count, Stream stream);
+  int next(Stream stream);
+
+ private:
+  // One for each window that layers have. Lengths are the device's, so a plan serves every step.
+  struct Planned {
+    Plan plan;
+    Workspace workspace{};
+  };
+  using Plans = std::map<std::optional<int>, Planned>;
+
+  void check_shapes();
+  std::size_t lay_out(void* base);
+  [[nodiscard]] Tensor packed(void* data, DType dtype, std::initializer_list<int64_t> shape) const;
+  [[nodiscard]] Batch batch() const;
+  [[nodiscard]] Operands attention_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] std::array<Linear, 4> products_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] Linear head_of(const Tensor& logits) const;
+
+  [[nodiscard]] Loop& loop();
+
+  void normalize(const Target& target, const Tensor& gain, int first, int tokens) const;
+  void run_layers(const Target& target, int tokens);
+  void sample_after(const Target& target, int row);
+
+  Network network_;
+  Checks checks_;
+  DType dtype_;
+  int chunk_;
+  int vocabulary_ = 0;
+  int width_ = 0;
+  int head_dim_ = 0;
+  int all_heads_ = 0;
+  int pages_ = 0;
+  int capacity_ = 0;
+  std::vector<CacheView> caches_;
+  Plans for_one_;
+  Plans for_many_;
+
+  // In the workspace. `stream_` is the residual stream, in float32.
+  rowwise::Cursor* cursor_ = nullptr;
+  rowwise::Sampling* sampling_ = nullptr;
+  rowwise::Turn* turns_ = nullptr;
+  int* ids_ = nullptr;
+  int* page_table_ = nullptr;
+  float* stream_ = nullptr;
+  float* logits_ = nullptr;
+  std::byte* normalized_ = nullptr;
+  std::byte* qkv_ = nullptr;
+  std::byte* attended_ = nullptr;
+  std::byte* gated_ = nullptr;
+  Workspace for_products_;
+
+  // Positions in the sequence.
+  int fed_ = 0;
+  int queued_ = 0;  // the first whose token the device has not been asked for
+  int given_ = 0;
+  int end_ = 0;
+  int last_row_ = 0;  // of `stream_`, after feeding
+  std::optional<Loop> loop_;
+};
+
+}  // namespace latens::model

@@ -1,0 +1,183 @@
+// The decoder's small kernels, written once for host and device. Each is a job for a team: a CUDA block or
+// one CPU thread. A team has rank(), size() and sync(), and:
+//   await()                  waits for the kernel before, and must precede any access to what kernels write
+//   reduce(value, combine)   gives every member the same combination of all values; T{} must be neutral
+#pragma once
+
+#include <cmath>
+
+#include "formats/plane.h"
+
+namespace latens::rowwise {
+
+// Where the sequence stands. It lives on the device, so that one graph serves every token.
+struct Cursor {
+  int done = 0;    // the tokens that the cache held before this step
+  int length = 0;  // and after it
+  int query_starts[2] = {};
+};
+
+// The cosine and sine of one RoPE angle.
+struct alignas(8) Turn {
+  float cos;
+  float sin;
+};
+
+LATENS_HD float value_at(const std::byte* row, DType dtype, int index) {
+  if (dtype == DType::kFloat32) return reinterpret_cast<const float*>(row)[index];
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[index];
+  return dtype == DType::kBFloat16 ? BF16::decode(bits) : FP16::decode(bits);
+}
+
+LATENS_HD void set_value(std::byte* row, DType dtype, int index, float value) {
+  if (dtype == DType::kFloat32) {
+    reinterpret_cast<float*>(row)[index] = value;
+  } else {
+    reinterpret_cast<uint16_t*>(row)[index] =
+        dtype == DType::kBFloat16 ? BF16::encode(value) : FP16::encode(value);
+  }
+}
+
+template <class Team>
+LATENS_HD float inverse_rms(Team team, float squares, int dim, float epsilon) {
+  const float total = team.reduce(squares, [](float a, float b) { return a + b; });
+  return 1.0F / sqrtf(total / static_cast<float>(dim) + epsilon);
+}
+
+// Begins a step. A job is a token: it looks up its embedding, and works out the angles that all layers share.
+struct Embed {
+  Cursor* cursor;
+  const int* ids;  // of the whole sequence
+  int tokens;
+  Rows table;
+  int vocabulary;
+  Rows stream;
+  int dim;
+  const float* frequencies;  // [pairs]
+  int pairs;
+  float amplitude;
+  Turn* turns;  // [tokens, pairs]
+
+  [[nodiscard]] int jobs() const { return tokens; }
+  [[nodiscard]] int width() const { return ceil_div(dim, kRun); }
+
+  template <class Team>
+  LATENS_HD void operator()(Team team, int token) const {
+    team.await();
+    const int position = cursor->done + token;
+    // A step may be queued behind a sample that failed.
+    const std::byte* row = table.at(smaller(larger(ids[position], 0), vocabulary - 1), 0);
+    for (int first = team.rank() * kRun; first < dim; first += team.size() * kRun) {
+      store_run(load_run(row, table.dtype, first, dim), stream.at(token, 0), DType::kFloat32, first, dim);
+    }
+    for (int pair = team.rank(); pair < pairs; pair += team.size()) {
+      const float angle = static_cast<float>(position) * frequencies[pair];
+      turns[token * pairs + pair] = {amplitude * cosf(angle), amplitude * sinf(angle)};
+    }
+    if (token == 0 && team.rank() == 0) {
+      cursor->length = position + tokens;
+      cursor->query_starts[0] = 0;
+      cursor->query_starts[1] = tokens;
+    }
+  }
+};
+
+// RMSNorm of float32 rows. A job is a token.
+struct Normalize {
+  Rows in;
+  Rows gain;
+  Rows out;
+  int tokens;
+  int dim;
+  float epsilon;
+
+  [[nodiscard]] int jobs() const { return tokens; }
+  [[nodiscard]] int width() const { return ceil_div(dim, kRun); }
+
+  template <class Team>
+  LATENS_HD void operator()(Team team, int token) const {
+    const int mine = team.rank() * kRun;
+    const int step = team.size() * kRun;
+    const auto load = [&](const Rows& rows, int row, int first) {
+      return first < dim ? load_run(rows.at(row, 0), DType::kFloat32, first, dim) : Run{};
+    };
+    Run gains = load(gain, 0, mine);  // from DRAM, while the kernel before drains
+    team.await();
+    Run squares{};
+    for (int first = mine; first < dim; first += step) {
+      const Run values = load(in, token, first);
+      LATENS_LANES
+      for (int i = 0; i < kRun; ++i) squares.at[i] += values.at[i] * values.at[i];
+    }
+    float sum = 0;
+    for (const float square : squares.at) sum += square;
+    const float factor = inverse_rms(team, sum, dim, epsilon);
+    for (int first = mine; first < dim; first += step) {
+      Run values = load(in, token, first);
+      LATENS_LANES
+      for (int i = 0; i < kRun; ++i) values.at[i] *= factor * gains.at[i];
+      store_run(values, out.at(token, 0), out.dtype, first, dim);
+      gains = load(gain, 0, first + step);
+    }
+  }
+};
+
+// All between the QKV product and attention: the heads' own norm, RoPE and the append. A job is one head of
+// one token. Position p is the cache's slot p.
+struct Rotate {
+  const Cursor* cursor;
+  Rows heads;  // [tokens, query heads + 2 * KV heads, dim], changed in place
+  int tokens;
+  int query_heads;
+  const float* query_gain;  // [dim], or null where heads have no norm
+  const float* key_gain;
+  float epsilon;
+  const Turn* turns;
+  CacheView cache;
+  Method method;
+
+  [[nodiscard]] LATENS_HD int all_heads() const { return query_heads + 2 * cache.heads; }
+  [[nodiscard]] int jobs() const { return tokens * all_heads(); }
+  [[nodiscard]] int width() const { return cache.a.dim / 2; }
+
+  template <class Team>
+  LATENS_HD void operator()(Team team, int job) const {
+    const int token = job / all_heads();
+    const int head = job % all_heads() - query_heads;  // negative for a query
+    std::byte* row = heads.at(token, job % all_heads());
+    team.await();
+    const int position = cursor->done + token;
+    const bool is_value = head >= cache.heads;
+    if (!is_value) turn(team, row, head < 0 ? query_gain : key_gain, turns + token * (cache.a.dim / 2));
+    if (head < 0) return;
+    team.sync();
+    const Place place{position / cache.page_size, position % cache.page_size, head % cache.heads};
+    for (int first = team.rank() * kRun; first < cache.a.dim; first += team.size() * kRun) {
+      encode_run(is_value ? cache.b : cache.a, place, first, {row, heads.dtype, method, false});
+    }
+  }
+
+  // Channel i pairs with i + dim / 2, as in Hugging Face's checkpoints.
+  template <class Team>
+  LATENS_HD void turn(Team team, std::byte* row, const float* gain, const Turn* angles) const {
+    const int pairs = cache.a.dim / 2;
+    const DType dtype = heads.dtype;
+    float factor = 1;
+    if (gain != nullptr) {
+      float squares = 0;
+      for (int i = team.rank(); i < 2 * pairs; i += team.size()) {
+        squares += value_at(row, dtype, i) * value_at(row, dtype, i);
+      }
+      factor = inverse_rms(team, squares, 2 * pairs, epsilon);
+    }
+    for (int i = team.rank(); i < pairs; i += team.size()) {
+      const float x = value_at(row, dtype, i) * (gain != nullptr ? factor * gain[i] : 1);
+      const float y = value_at(row, dtype, i + pairs) * (gain != nullptr ? factor * gain[i + pairs] : 1);
+      const Turn angle = angles[i];
+      set_value(row, dtype, i, x * angle.cos - y * angle.sin);
+      set_value(row, dtype, i + pairs, y * angle.cos + x * angle.sin);
+    }
+  }
+};
+
+}  // namespace latens::rowwise
