@@ -40,11 +40,10 @@ $(VENV)/tools.installed:
 	$(BIN)/python -m pip install --quiet cmake ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
 	touch $@
 
-EXTRAS_run := transformers
-EXTRAS_test := transformers,plots,tests
-EXTRAS_lint := transformers,plots,checks
+EXTRAS_test := [transformers,plots,tests]
+EXTRAS_lint := [transformers,plots,checks]
 
 $(VENV)/%.installed: $(VENV)/tools.installed $(SOURCES)
 	$(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD) \
-	    --config-settings=cmake.define.LATENS_TESTS=ON '.[$(EXTRAS_$*)]'
+	    --config-settings=cmake.define.LATENS_TESTS=ON '.$(EXTRAS_$*)'
 	touch $@

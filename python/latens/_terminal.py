@@ -1,12 +1,17 @@
 """What the command line and the demo share: plain output, one-line errors and the device option."""
 
+import os
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+_LOG_SECONDS = 5
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -19,10 +24,37 @@ def console(*, stderr: bool = False) -> Console:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Ends the program with one line where the cause is the user's input or machine."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         yield
-    except (ValueError, OSError, ModuleNotFoundError, torch.cuda.OutOfMemoryError) as error:
-        raise SystemExit("latens: " + " ".join(str(error).split())) from None
+    except (ValueError, OSError, ModuleNotFoundError, MemoryError, RuntimeError) as error:
+        message = " ".join(str(error).split())
+        # Neither torch's CPU allocator nor the CUDA runtime has a class for this.
+        starved = isinstance(error, MemoryError) or re.search("allocate memory|out of memory", message)
+        if isinstance(error, RuntimeError) and not starved:
+            raise
+        raise SystemExit(f"latens: {'too little memory: ' if starved else ''}{message}") from None
+
+
+@contextmanager
+def progress(unit: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function that counts work done. A terminal gets a bar, and a log a line now and then."""
+    log = console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bar = Progress(*columns, console=log, transient=True, disable=not log.is_terminal)
+    task = bar.add_task(unit, total=total)
+    logged = time.monotonic()
+
+    def advance(count: int) -> None:
+        nonlocal logged
+        bar.advance(task, count)
+        if not log.is_terminal and time.monotonic() - logged > _LOG_SECONDS:
+            logged = time.monotonic()
+            log.print(f"{bar.tasks[0].completed:.0f}/{total} {unit}")
+
+    with bar:
+        yield advance
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -2,25 +2,162 @@
 
 import importlib.util
 import json
+import resource
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.table import Table
 
-from latens import _info, bench
-from latens._terminal import choose_device, console, one_line_errors
+from latens import _convert, _info, _quality, bench
+from latens._checkpoint import Checkpoint, locate
+from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
+from latens._models import DEFAULT_MODEL
+from latens._terminal import choose_device, console, one_line_errors, progress
 from latens.bench import report
 
 __all__ = ["main"]
 
 _app = typer.Typer(
-    help="Attention over paged, compressed caches.",
+    help="LLM inference on compressed weights and caches.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+_Model = Annotated[str, typer.Option(metavar="DIR_OR_HUB_ID", help="A checkpoint: 16-bit or NVFP4.")]
+_Weights = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="bf16, fp16, fp8, nvfp4 or mxfp4. By default, as stored.")
+]
+_Cache = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help="bf16, fp16, fp8 or nvfp4. By default, 16 bits.")
+]
+_Device = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if any.")
+]
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@_app.command("generate")
+def _generate(
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    model: _Model = DEFAULT_MODEL,
+    weights: _Weights = None,
+    cache: _Cache = None,
+    device: _Device = None,
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most new tokens.")] = MAX_TOKENS,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = TEMPERATURE,
+    top_k: Annotated[int, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, typer.Option(metavar="P", help="Of those, keep this much probability.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="By default, a random one.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    as_json: _Json = False,
+) -> None:
+    """Answer or continue a prompt."""
+    check_sampling(max_tokens, temperature, top_k, top_p, seed or 0)
+    place = choose_device(device)
+    loaded = Model.load(model, weights, cache, place)
+    run = loaded.generate(prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, raw=raw)
+    if as_json:
+        result: dict[str, object] = {"text": "".join(run)}
+        result |= {name: getattr(run, name) for name in ("prompt_ids", "token_ids", "tokens_per_second")}
+        print(json.dumps(result))
+        return
+    for piece in run:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    if not run.token_ids:
+        return
+    network, tokens = loaded._network, len(run.prompt_ids) + len(run.token_ids)
+    if place.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(place)
+    else:
+        peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    full = " The context is full." * (tokens == network.config.context)
+    print(
+        f"{len(run.token_ids)} tokens at {run.tokens_per_second:.1f} tokens/s, after "
+        f"{run.seconds_to_first_token:.2f} s for a prompt of {len(run.prompt_ids)}.{full}\n"
+        f"Memory on {place}: {network.nbytes / 1e6:,.0f} MB of {network.formats.weights} weights, "
+        f"{tokens * network.cache_bytes_per_token / 1e6:,.1f} MB of {network.formats.cache} cache, "
+        f"{peak / 1e6:,.0f} MB at the peak.",
+        file=sys.stderr,
+    )
+
+
+@_app.command("quantize")
+def _quantize(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A 16-bit checkpoint's folder or hub id.")],
+    folder: Annotated[Path, typer.Argument(metavar="OUT_DIR", help="A new or empty folder.")],
+    format: Annotated[str, typer.Option(metavar="nvfp4", help="The weights' format.")] = "nvfp4",
+) -> None:
+    """Write an NVFP4 checkpoint, which transformers also loads."""
+    if format != "nvfp4":
+        raise ValueError(f"--format must be nvfp4; got {format!r}")
+    _convert.require_vacant(folder)
+    checkpoint = Checkpoint(locate(model))
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
+    try:
+        with progress("layers", len(checkpoint.config.windows)) as advance:
+            size = _convert.write_nvfp4(checkpoint, folder, advance)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    print(f"Wrote {size / 1e6:,.0f} MB of weights to {folder}")
+
+
+@_app.command("perplexity")
+def _perplexity(
+    file: Annotated[Path, typer.Argument(metavar="TEXT_FILE", help="UTF-8 text.")],
+    model: _Model = DEFAULT_MODEL,
+    weights: _Weights = None,
+    cache: _Cache = None,
+    device: _Device = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="DIR_OR_HUB_ID", help="The 16-bit model, where --model is an NVFP4 checkpoint."),
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from the 16-bit model."""
+    try:
+        text = file.read_text("utf-8-sig").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} must be UTF-8 text: {error}") from None
+    place = choose_device(device)
+    folder = locate(model)
+    loaded = Model.load(folder, weights, cache, place)
+    networks = [loaded._network]
+    windows = _quality.windows_of(loaded._text.plain(text), loaded._text.start, networks[0].config.context)
+    if not windows:
+        raise ValueError(f"{file} must have a token to predict; got {len(text)} characters")
+    original = Checkpoint(folder if reference is None else locate(reference))
+    plain = original.plain_format
+    if reference is not None:
+        if original.config.vocabulary != networks[0].config.vocabulary:
+            raise ValueError(f"--reference must have the model's vocabulary; got {reference!r}")
+        networks.insert(0, load_network(original, None, None, place))
+    elif original.format == plain and {networks[0].formats.weights, networks[0].formats.cache} != {plain}:
+        networks.insert(0, load_network(original, None, None, place))
+    compared = reference is not None or original.format == plain
+
+    tokens = sum(len(window) - 1 for window in windows)
+    with progress("tokens", tokens) as advance:
+        scores = _quality.compare(networks, windows, advance=advance)
+    if as_json:
+        result = {"tokens": tokens, "perplexity": scores[-1].perplexity}
+        others = {"reference_perplexity": scores[0].perplexity, "kl": scores[-1].kl}
+        print(json.dumps(result | (others if compared else dict.fromkeys(others))))
+        return
+    print(f"Perplexity {scores[-1].perplexity:.3f} over {tokens:,} tokens")
+    if not compared:
+        print("For KL divergence, name the 16-bit model with --reference")
+    elif len(networks) > 1:
+        print(f"The 16-bit model's is {scores[0].perplexity:.3f}")
+    if compared:
+        print(f"KL divergence from the 16-bit model: {scores[-1].kl:.5f} nats a token")
 
 
 @_app.command("info")
@@ -43,8 +180,8 @@ def _bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="A suite (decode, prefill), a glob over its rows ('mla-nvfp4-*'), or any row name, such as "
-            "mla-nvfp4-h24-q2-7x5000 or prefill-d64-2x3000. By default, every suite.",
+            help=f"A suite ({', '.join(bench.SUITES)}), a glob over its rows ('mla-nvfp4-*'), or any row "
+            "name, such as mla-nvfp4-h24-q2-7x5000 or prefill-d64-2x3000. By default, every suite.",
         ),
     ] = None,
     json_file: Annotated[
@@ -53,9 +190,7 @@ def _bench(
     plot_file: Annotated[
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw them as .svg, .png or .pdf.")
     ] = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if any.")
-    ] = None,
+    device: _Device = None,
     saved: Annotated[
         Path | None,
         typer.Option("--from-json", metavar="FILE", help="Show saved results; measure nothing."),

@@ -1,25 +1,34 @@
-"""`make run`: a real model on each cache format, then MLA decode beside PyTorch."""
+"""`make run`: a real model in each format, then MLA decode beside PyTorch."""
 
-import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 from rich import box
 from rich.table import Table
 
-from latens._models import find_model, load_model
+from latens._model import Model
+from latens._models import find_model
+from latens._quality import compare
 from latens._terminal import choose_device, console, device_name, one_line_errors
 from latens.bench import decode
 from latens.bench.report import microseconds
-from latens.integrations.transformers import LatensCache
 
 __all__: list[str] = []
 
 _PROMPT = "Explain in a few sentences why the sky is blue."
 _NEW_TOKENS = 64
-_FORMATS = ["bf16", "fp16", "fp8", "nvfp4"]
+# Of the weights and the cache.
+_FORMATS = [
+    ("bf16", "bf16"),
+    ("fp16", "fp16"),
+    ("bf16", "fp8"),
+    ("bf16", "nvfp4"),
+    ("fp8", "bf16"),
+    ("nvfp4", "bf16"),
+    ("nvfp4", "nvfp4"),
+]
 
 
 def _table(*headings: str) -> Table:
@@ -29,62 +38,32 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _encode(tokenizer: Any, prompt: str) -> torch.Tensor:
-    if tokenizer.chat_template is None:
-        encoded = tokenizer(prompt, return_tensors="pt")
-    else:
-        chat = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    ids: torch.Tensor = encoded["input_ids"]
-    return ids
-
-
-def _generate(model: Any, prompt: torch.Tensor, cache: LatensCache, tokens: int) -> torch.Tensor:
-    ids: torch.Tensor = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        past_key_values=cache,
-        max_new_tokens=tokens,
-        do_sample=False,
-    )
-    return ids
-
-
-def _continue_prompt(model: Any, tokenizer: Any, text: str) -> None:
+def _answer(folder: Path, prompt: str, device: torch.device) -> None:
     out = console()
-    prompt = _encode(tokenizer, text).to(model.device)
-    start = prompt.shape[1]
-    limit = getattr(model.config, "max_position_embeddings", start + _NEW_TOKENS) - _NEW_TOKENS
-    if not 0 < start <= limit:
-        raise ValueError(f"--prompt must have 1 to {limit} tokens for this model; got {start}")
-    table = _table("cache", "bytes/token", "tokens/s", "KL from bf16", "same top token")
-    kernels = []
-    for format in _FORMATS:
-        _generate(model, prompt, LatensCache(format), 2)  # loads the kernels
-        cache = LatensCache(format)
-        began = time.perf_counter()
-        ids = _generate(model, prompt, cache, _NEW_TOKENS)
-        new = ids[0, start:].tolist()
-        speed = len(new) / (time.perf_counter() - began)
-        out.print(f"\n{format}:", style="bold")
-        out.print(tokenizer.decode(new, skip_special_tokens=True).strip(), soft_wrap=True)
+    table = _table("weights", "cache", "weights' MB", "cache bytes/token", "tokens/s", "KL", "same top token")
+    table.columns[1].justify = "left"
+    original = Model.load(folder, "bf16", "bf16", device)
+    window: list[int] = []
+    for weights, cache in _FORMATS:
+        model = Model.load(folder, weights, cache, device) if window else original
+        list(model.generate(prompt, 2))  # loads the kernels
+        out.print(f"\n{weights} weights, {cache} cache:", style="bold")
+        run = model.generate(prompt, _NEW_TOKENS, temperature=0)
+        for piece in run:
+            print(piece, end="", flush=True)
+        print()
 
         # Every format predicts along BF16's text, or one changed word would make the rest incomparable.
-        if format == "bf16":
-            bf16_ids = ids
-        logits = model(bf16_ids[:, :-1], past_key_values=LatensCache(format)).logits
-        log_p = logits[0, start - 1 :].float().log_softmax(-1)
-        if format == "bf16":
-            bf16_log_p = log_p
-        divergence = (bf16_log_p.exp() * (bf16_log_p - log_p)).sum(-1).mean()
-        agreement = (log_p.argmax(-1) == bf16_log_p.argmax(-1)).float().mean()
-        table.add_row(
-            format, f"{cache.bytes_per_token:,}", f"{speed:.1f}", f"{divergence:.4f}", f"{agreement:.0%}"
-        )
-        kernels.append(f"  {format}: {', '.join(cache.kernels)}")
+        window = window or run.prompt_ids + run.token_ids
+        network = model._network
+        quality = compare([original._network, network], [window], given=len(run.prompt_ids))[1]
+        sizes = f"{network.nbytes / 1e6:,.0f}", f"{network.cache_bytes_per_token:,}"
+        scores = f"{run.tokens_per_second:.1f}", f"{quality.kl:.4f}", f"{quality.same_top:.0%}"
+        table.add_row(weights, cache, *sizes, *scores)
     out.print("", table, sep="\n")
-    out.print(f"KL is in nats a token, along BF16's {len(bf16_log_p)} tokens. Speed is the whole model's.")
-    out.print("\nplan.kernels", *kernels, sep="\n")
+    out.print(
+        f"KL is from the first row, in nats a token, along its {len(window) - len(run.prompt_ids)} tokens."
+    )
 
 
 def _time_mla(device: torch.device) -> None:
@@ -112,22 +91,20 @@ def _demo(
         Path | None,
         typer.Option("--model", metavar="DIR", help="A local model folder, in place of a download."),
     ] = None,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = _PROMPT,
+    prompt: Annotated[str, typer.Option(help="What the model is asked.")] = _PROMPT,
     device_option: Annotated[
         str | None, typer.Option("--device", metavar="D", help="cpu, cuda or cuda:N.")
     ] = None,
 ) -> None:
-    """Continue a prompt with Latens doing the attention, in each cache format."""
+    """Answer a prompt through Latens's decoder, in each format."""
     device = choose_device(device_option)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     name, folder = find_model(folder, "make run MODEL=path/to/folder")
-    model, tokenizer = load_model(folder, device, "latens")
     console().print(f"{name} on {device_name(device)}", style="bold")
     console().print(f"Prompt: {prompt}", soft_wrap=True)
-    with torch.no_grad():
-        _continue_prompt(model, tokenizer, prompt)
-        _time_mla(device)
+    _answer(folder, prompt, device)
+    _time_mla(device)
 
 
 if __name__ == "__main__":

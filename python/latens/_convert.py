@@ -1,0 +1,137 @@
+"""`latens quantize`: writes an NVFP4 checkpoint for compressed-tensors, a few tensors at a time."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from latens._checkpoint import EMBEDDING, HEAD, INDEX, TEXT_FILES, Checkpoint
+from latens._config import read_json
+from latens._network import Group, gains_of, groups_of, quantize_group
+
+_SHARD_BYTES = 500_000_000
+_SCHEME = {
+    "quant_method": "compressed-tensors",
+    "format": "nvfp4-pack-quantized",
+    "quantization_status": "compressed",
+    "ignore": [HEAD],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "format": "nvfp4-pack-quantized",
+            "input_activations": None,
+            "weights": {
+                "type": "float",
+                "num_bits": 4,
+                "strategy": "tensor_group",
+                "group_size": 16,
+                "symmetric": True,
+                "dynamic": False,
+                "scale_dtype": "torch.float8_e4m3fn",
+            },
+        }
+    },
+}
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"OUT_DIR must be new or empty, as nothing is overwritten; got {str(folder)!r}")
+
+
+def write_nvfp4(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> int:
+    """Calls `advance` after each layer, and returns the bytes of the weights."""
+    if checkpoint.format == "nvfp4":
+        raise ValueError(f"the model must be 16-bit, and {checkpoint.folder} is NVFP4 already")
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Only a whole folder gets the name. One that a kill leaves behind is hidden, and has no config.json.
+    with tempfile.TemporaryDirectory(
+        prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent
+    ) as hidden:
+        draft = Path(hidden, "draft")
+        draft.mkdir()
+        size = _write_shards(_tensors(checkpoint, advance), draft)
+        checkpoint.finish()
+        for name in TEXT_FILES:
+            if (checkpoint.folder / name).exists():
+                shutil.copyfile(checkpoint.folder / name, draft / name)
+        config = read_json(checkpoint.folder / "config.json") | {"quantization_config": _SCHEME}
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        draft.rename(folder)  # which fails if the folder has gained a file meanwhile
+    return size
+
+
+def _tensors(checkpoint: Checkpoint, advance: Callable[[int], object]) -> Named:
+    config = checkpoint.config
+
+    def copy(name: str, *shape: int) -> tuple[str, Tensor]:
+        return name, checkpoint.tensor(name, *shape)
+
+    yield copy(f"{EMBEDDING}.weight", config.vocabulary, config.width)
+    if checkpoint.has(HEAD) or not config.tied:
+        yield copy(f"{HEAD}.weight", config.vocabulary, config.width)
+    yield copy("model.norm.weight", config.width)
+    for layer in range(len(config.windows)):
+        yield from (copy(*gain) for gain in gains_of(config, layer).values())
+        for role, group in groups_of(config, layer).items():
+            yield from _quantized(checkpoint, group)
+            if role in config.biased:
+                yield from (copy(f"{module}.bias", rows) for module, rows in group.rows.items())
+        advance(1)
+
+
+def _quantized(checkpoint: Checkpoint, group: Group) -> Named:
+    """Engines fuse a group and keep one global scale, so its modules share one."""
+    values = torch.cat(
+        [checkpoint.tensor(f"{name}.weight", n, group.columns) for name, n in group.rows.items()]
+    )
+    fused = quantize_group(group, values, "nvfp4")
+    assert fused.global_scale is not None
+    sizes = list(group.rows.values())
+    for module, codes, scales in zip(
+        group.rows, fused.codes.split(sizes), fused.scales.split(sizes), strict=True
+    ):
+        yield f"{module}.weight_packed", codes.clone()
+        yield f"{module}.weight_scale", scales.clone()
+        yield f"{module}.weight_global_scale", 1 / fused.global_scale
+
+
+def _write_shards(tensors: Named, folder: Path) -> int:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        try:
+            save_file(held, folder / str(len(shards)), {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights: {error}") from None
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        held[name] = tensor
+        total += tensor.nbytes
+        if sum(tensor.nbytes for tensor in held.values()) >= _SHARD_BYTES:
+            flush()
+    if held:
+        flush()
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
+        # The library makes its files private, and the folder shows what the user's umask allows.
+        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
+        files |= dict.fromkeys(names, file)
+    if shards[1:]:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    return total

@@ -1,0 +1,227 @@
+"""A model's weights on a device, fused as the C++ decoder takes them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from latens import _core
+from latens._cache import KVCache
+from latens._checkpoint import EMBEDDING, HEAD, require_finite
+from latens._config import Config
+from latens._weights import QuantizedTensor, quantize
+
+Matrix = Tensor | QuantizedTensor
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# The bytes that a value takes, with its share of the block scales.
+_WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "nvfp4": 9 / 16, "mxfp4": 17 / 32}
+_CACHE_FORMATS = ["bf16", "fp16", "fp32", "fp8", "nvfp4"]
+_PAGE = 64
+CHUNK = 512  # the tokens of a prompt that one step takes
+
+
+class Source(Protocol):
+    """Where weights come from, by the names that checkpoints give them."""
+
+    config: Config
+
+    def has(self, module: str) -> bool: ...
+    def tensor(self, name: str, *shape: int) -> Tensor: ...
+    def matrix(self, module: str, rows: int, columns: int) -> Matrix: ...
+
+
+@dataclass(frozen=True)
+class Formats:
+    weights: str
+    cache: str
+    activations: str  # also of the embedding and the output head
+    as_stored: bool  # an NVFP4 checkpoint may leave some projections in 16 bits
+    method: str = "search"
+
+
+def choose_formats(
+    weights: str | None, cache: str | None, stored: str, plain: str, device: torch.device
+) -> Formats:
+    """`stored` is the format of a checkpoint's projections, and `plain` that of its other tensors."""
+    for name, given, known in (("weights", weights, list(_WEIGHT_BYTES)), ("cache", cache, _CACHE_FORMATS)):
+        allowed = [format for format in known if format != "fp32" or device.type == "cpu"]
+        if given is not None and given not in allowed:
+            raise ValueError(f"{name} must be one of {', '.join(allowed)} on {device}, got {given!r}")
+    named = {format for format in (weights, cache) if format in _DTYPES}
+    if len(named) > 1:
+        raise ValueError(f"weights and cache must be of one type unless quantized, got {weights} and {cache}")
+    plain = named.pop() if named else plain
+    weights = weights or (plain if stored in _DTYPES else stored)
+    return Formats(weights, cache or plain, plain, weights == stored)
+
+
+class Group(NamedTuple):
+    """A checkpoint's projections that share an input, and run as one."""
+
+    rows: dict[str, int]  # of each module
+    columns: int
+
+
+def groups_of(config: Config, layer: int) -> dict[str, Group]:
+    attention, mlp = f"model.layers.{layer}.self_attn", f"model.layers.{layer}.mlp"
+    queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
+    return {
+        "qkv": Group(qkv, config.width),
+        "output": Group({f"{attention}.o_proj": config.width}, queries),
+        "gate_up": Group(
+            dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], config.mlp_width), config.width
+        ),
+        "down": Group({f"{mlp}.down_proj": config.width}, config.mlp_width),
+    }
+
+
+def gains_of(config: Config, layer: int) -> dict[str, tuple[str, int]]:
+    """The name and size of each norm's weight."""
+    modules = {
+        "attention": ("input_layernorm", config.width),
+        "mlp": ("post_attention_layernorm", config.width),
+    }
+    if config.head_norms:
+        modules |= {
+            "query": ("self_attn.q_norm", config.head_dim),
+            "key": ("self_attn.k_norm", config.head_dim),
+        }
+    return {role: (f"model.layers.{layer}.{module}.weight", size) for role, (module, size) in modules.items()}
+
+
+def quantize_group(group: Group, values: Tensor, format: str, method: str = "search") -> QuantizedTensor:
+    try:
+        return quantize(values, format, method=method)
+    except ValueError as error:
+        raise ValueError(f"{next(iter(group.rows))} cannot be held in {format}: {error}") from None
+
+
+def _require_memory(what: str, needed: float, device: torch.device) -> None:
+    """A GPU refuses an allocation that is too large. Linux grants it, and later kills the process."""
+    match = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    if device.type == "cpu" and match and needed > (free := 1024 * int(match[1])):
+        raise MemoryError(f"{what} would take {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+
+
+def _tensors_of(matrix: Matrix | None) -> list[Tensor]:
+    parts = (
+        [matrix.codes, matrix.scales, matrix.global_scale]
+        if isinstance(matrix, QuantizedTensor)
+        else [matrix]
+    )
+    return [part for part in parts if part is not None]
+
+
+class _Projection(NamedTuple):
+    weight: Matrix
+    bias: Tensor | None
+
+
+class _Layer(NamedTuple):
+    attention_gain: Tensor
+    mlp_gain: Tensor
+    qkv: _Projection
+    output: _Projection
+    gate_up: _Projection
+    down: _Projection
+    window: int | None
+    query_gain: Tensor | None = None
+    key_gain: Tensor | None = None
+
+
+class Network:
+    """The extension reads its attributes, and those of its layers, by name."""
+
+    def __init__(self, source: Source, formats: Formats, device: torch.device) -> None:
+        self.config = config = source.config
+        self.formats, self.device = formats, device
+        table = config.vocabulary, config.width
+        has_head = source.has(HEAD) or not config.tied
+        in_layer = sum(sum(rows.values()) * columns for rows, columns in groups_of(config, 0).values())
+        needed = len(config.windows) * in_layer * _WEIGHT_BYTES[formats.weights]
+        needed += (1 + has_head) * table[0] * table[1] * _WEIGHT_BYTES[formats.activations]
+        _require_memory(f"the weights in {formats.weights}", needed, device)
+
+        self.embedding = self._plain(EMBEDDING, source.tensor(f"{EMBEDDING}.weight", *table))
+        self.head: Matrix = self.embedding
+        if has_head:
+            self.head = self._fuse(source, Group({HEAD: table[0]}, table[1]))
+        if config.tied and isinstance(self.head, Tensor) and torch.equal(self.head, self.embedding):
+            self.head = self.embedding
+        self.final_gain = self._vector(source, "model.norm.weight", config.width)
+        self.frequencies = config.frequencies.to(device)
+        self.layers = [self._layer(source, index) for index in range(len(config.windows))]
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # a sequence may run on any stream
+
+    def _layer(self, source: Source, index: int) -> _Layer:
+        gains = gains_of(self.config, index).items()
+        parts: dict[str, object] = {f"{role}_gain": self._vector(source, *gain) for role, gain in gains}
+        for role, group in groups_of(self.config, index).items():
+            bias = None
+            if role in self.config.biased:
+                bias = torch.cat([self._vector(source, f"{name}.bias", n) for name, n in group.rows.items()])
+            parts[role] = _Projection(self._fuse(source, group), bias)
+        return _Layer(**parts, window=self.config.windows[index])  # type: ignore[arg-type]
+
+    def _vector(self, source: Source, name: str, size: int) -> Tensor:
+        return source.tensor(name, size).to(self.device, torch.float32)
+
+    def _plain(self, module: str, values: Tensor) -> Tensor:
+        held = values.to(self.device, _DTYPES[self.formats.activations])
+        if held.dtype != values.dtype:
+            require_finite(held, f"{module}, once rounded to {self.formats.activations},")
+        return held
+
+    def _fuse(self, source: Source, group: Group) -> Matrix:
+        formats = self.formats
+        parts = [source.matrix(module, rows, group.columns) for module, rows in group.rows.items()]
+        coded = [part for part in parts if isinstance(part, QuantizedTensor)]
+        if len(coded) == len(parts) and formats.as_stored:
+            return self._concatenate(coded)
+        values = [(part if isinstance(part, Tensor) else part.dequantize()).to(self.device) for part in parts]
+        fused = torch.cat(values) if len(values) > 1 else values[0]
+        if formats.as_stored or formats.weights in _DTYPES or HEAD in group.rows:
+            return self._plain(next(iter(group.rows)), fused)
+        return quantize_group(group, fused, formats.weights, formats.method)
+
+    def _concatenate(self, parts: list[QuantizedTensor]) -> QuantizedTensor:
+        """NVFP4 parts keep their own global scales, as one for each row where they differ."""
+        codes = torch.cat([part.codes.to(self.device) for part in parts])
+        scales = torch.cat([part.scales.view(torch.uint8).to(self.device) for part in parts])
+        by_row = torch.cat([_tensors_of(part)[2].expand(len(part.codes)) for part in parts])
+        global_scale = by_row[:1].clone() if (by_row == by_row[0]).all() else by_row
+        return QuantizedTensor(codes, scales.view(torch.float8_e4m3fn), global_scale.to(self.device), "nvfp4")
+
+    def matrices(self) -> Iterator[Matrix]:
+        """Those that every token reads."""
+        for layer in self.layers:
+            yield from (part.weight for part in layer if isinstance(part, _Projection))
+        yield self.head
+
+    @property
+    def read_bytes(self) -> int:
+        return sum(tensor.nbytes for matrix in self.matrices() for tensor in _tensors_of(matrix))
+
+    @property
+    def nbytes(self) -> int:
+        return self.read_bytes + (0 if self.head is self.embedding else self.embedding.nbytes)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        values = 2 * len(self.layers) * self.config.kv_heads * self.config.head_dim
+        return int(values * _WEIGHT_BYTES[self.formats.cache])
+
+    def decoder(self, capacity: int) -> "_core.Decoder":
+        """For a new sequence of up to `capacity` tokens, with caches of its own."""
+        config, formats = self.config, self.formats
+        _require_memory(f"a cache of {capacity} tokens", capacity * self.cache_bytes_per_token, self.device)
+        shape = -(-capacity // _PAGE), _PAGE, config.kv_heads, config.head_dim
+        caches = tuple(KVCache(*shape, format=formats.cache, device=self.device) for _ in self.layers)
+        return _core.Decoder(self, caches, formats.method, min(CHUNK, capacity))
