@@ -189,7 +189,7 @@ def test_a_seed_fixes_the_tokens_and_sequences_do_not_meet(folder_of, device):
 def test_logits_that_overflow_are_an_error(tmp_path, device):
     checkpoints.write(tmp_path, dtype=torch.float16)
     checkpoints.change_tensors(tmp_path, {"model.norm.weight": torch.full((128,), 6e4, dtype=torch.float16)})
-    with pytest.raises(ValueError, match="logits must be finite.*bf16"):
+    with pytest.raises(ValueError, match=r"logits must be finite.*bf16"):
         tokens_of(latens.Model.load(tmp_path, device=device), 5)
     assert len(tokens_of(latens.Model.load(tmp_path, "bf16", device=device), 5)) == 5
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import checkpoints
 import latens
-from latens import bench, cli
-from latens.bench import decode, prefill, recorded, timing
+from latens import bench, cli, demo
+from latens._checkpoint import Checkpoint
+from latens._terminal import one_line_errors
+from latens._text import Text
+from latens.bench import decode, generate, prefill, recorded, timing
 
 ACCURACY = Path(__file__).parents[1] / "examples" / "accuracy.py"
 CPU = torch.device("cpu")
@@ -62,9 +68,12 @@ def test_names_describe_workloads():
 
 def test_suites_and_globs_select_rows():
     gpu = torch.device("cuda")
-    assert list(bench.select([], CPU)) == ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
+    attention = ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
+    assert list(bench.select(["decode", "prefill"], CPU)) == attention
+    assert list(bench.select([], CPU)) == list(bench.select(list(bench.SUITES), CPU))
+    assert list(bench.select(["generate"], gpu)) == ["llama7b-bf16", "llama7b-nvfp4"]
     assert len(bench.select(["decode", "gqa-*"], gpu)) == 22
-    assert list(bench.select(["*-fp8-*"], gpu)) == ["mla-fp8-h16-32x32768", "gqa-fp8-64x4096"]
+    assert list(bench.select(["???-fp8-*"], gpu)) == ["mla-fp8-h16-32x32768", "gqa-fp8-64x4096"]
     assert all(decode.parse(name) for name in decode.rows(gpu))
     assert list(bench.select(["prefill"], gpu)) == prefill.rows(gpu)
 
@@ -85,6 +94,29 @@ def test_prefill_rows_check_themselves_and_their_peers(name, device):
     assert 0 < row.error < 0.01
     assert not row.refusals
     assert bool(row.peers) == (device == "cpu" and "shared" not in name)
+
+
+@pytest.fixture
+def small_vocabulary(monkeypatch):
+    monkeypatch.setitem(generate._SHAPES, "smollm135m", (30, (576, 1536, 9, 3, 1000)))
+    monkeypatch.setitem(generate._TIMED, "cpu", 3)
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.usefixtures("small_vocabulary")
+def test_generate_rows_check_themselves(format, device):
+    row = generate.measure(f"smollm135m-{format}-l2-p9", torch.device(device), peers=format == "bf16")
+    assert 0 < row.error < 0.01
+    assert bool(row.peers) == (device == "cpu" and format == "bf16")
+
+
+@pytest.mark.usefixtures("small_vocabulary")
+def test_a_wrong_decoder_gets_no_time(command, monkeypatch):
+    right = generate._reference
+    monkeypatch.setattr(generate, "_reference", lambda *a: right(*a)[[0, *range(7)]])
+    status, table = command("bench", "smollm135m-bf16-l1-p2", "--device", "cpu")
+    assert status == 1
+    assert "FAILED smollm135m-bf16-l1-p2: a greedy token" in table
 
 
 def test_bench_writes_json_and_plots_it_later(command, device):
@@ -138,6 +170,151 @@ def test_bad_arguments_get_one_line_and_write_nothing(command, arguments, word):
     assert "\n" not in message
     assert not output
     assert not os.listdir()
+
+
+@pytest.fixture
+def model(tmp_path_factory):
+    return str(checkpoints.write(tmp_path_factory.mktemp("model"), max_position_embeddings=96))
+
+
+def test_generate_streams_what_its_json_holds(command, model, device):
+    arguments = "generate", "Hi", "--model", model, "--device", device, "--max-tokens", "9", "--seed", "3"
+    status, output = command(*arguments, "--json")
+    result = json.loads(output)
+    assert (status, list(result)) == (0, ["text", "prompt_ids", "token_ids", "tokens_per_second"])
+    assert len(result["token_ids"]) == 9
+    assert result["tokens_per_second"] > 0
+    assert command(*arguments) == (0, result["text"] + "\n")
+    assert result["text"] == "".join(latens.Model.load(model, device=device).generate("Hi", 9, seed=3))
+    assert len(json.loads(command(*arguments, "--json", "--raw")[1])["prompt_ids"]) == 3
+
+
+def test_generate_needs_no_transformers_and_ends_with_speed_and_memory(model):
+    program = "import sys; sys.modules['transformers'] = None; from latens import cli, demo; cli.main()"
+    result = python("-c", program, "generate", "Hi", "--model", model, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    assert all(words in result.stderr for words in ("tokens/s", "context is full", "MB at the peak"))
+
+
+def perplexity(command, model, data, *options):
+    Path("text").write_bytes(data)
+    status, output = command("perplexity", "text", "--model", model, "--json", *options)
+    assert status == 0
+    return json.loads(output)
+
+
+def test_perplexity_and_kl_are_transformers(command, model, device):
+    text = "One <s> is text.\n" * 7 + "."
+    ids = Text(Path(model)).plain(text)
+    assert len(ids) == 120
+    assert command("quantize", model, "nvfp4")[0] == 0
+    held = latens.Model.load("nvfp4", device=device)
+    windows = [[checkpoints.BOS, *part[:-1]] for part in (ids[:96], ids[96:])]
+    p = torch.cat([checkpoints.their_logits(model, window) for window in windows]).log_softmax(1)
+    q = torch.cat([checkpoints.logits(held, window) for window in windows]).log_softmax(1)
+    expected = {
+        "tokens": 120,
+        "perplexity": (-q[range(120), ids].mean()).exp().item(),
+        "reference_perplexity": (-p[range(120), ids].mean()).exp().item(),
+        "kl": (p.exp() * (p - q)).sum(1).mean().item(),
+    }
+    for name, *options in [(model, "--weights", "nvfp4"), ("nvfp4", "--reference", model)]:
+        got = perplexity(command, name, text.encode(), "--device", device, *options)
+        assert got == pytest.approx(expected, rel=0.02)
+    assert perplexity(command, "nvfp4", b"a")["kl"] is None
+    assert perplexity(command, model, b"a")["kl"] == 0
+
+
+def test_line_endings_and_a_byte_order_mark_change_nothing(command, model):
+    clean = "é one\n\ntwo\n".encode()
+    expected = perplexity(command, model, clean)
+    assert expected["tokens"] == 11
+    for data in (clean.replace(b"\n", b"\r\n"), b"\xef\xbb\xbf" + clean, clean[:-1]):
+        assert perplexity(command, model, data) == expected
+
+
+def truncate(folder):
+    os.truncate(folder / "model.safetensors", 100_000)
+
+
+def with_nan(folder):
+    checkpoints.change_tensors(
+        folder, {"model.layers.1.mlp.down_proj.weight": torch.full((128, 160), torch.nan)}
+    )
+
+
+def configured(**changes):
+    return lambda folder: checkpoints.change_json(folder / "config.json", **changes)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change", "words"),
+    [
+        ("generate a --model MODEL", configured(model_type="bert"), "architecture .*'bert'"),
+        ("generate a --model MODEL", truncate, "model.safetensors is truncated"),
+        ("generate a --model MODEL", with_nan, "down_proj.weight in .* NaN"),
+        ("generate a --model MODEL", lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json"),
+        (f"generate {'a' * 90} --model MODEL", None, "context of 96"),
+        (
+            "generate a --model MODEL --device cpu",
+            configured(hidden_size=2**24, vocab_size=2**24),
+            "too little memory",
+        ),
+        ("generate a --model MODEL --weights int4", None, "weights .*'int4'"),
+        ("generate a --model MODEL --weights bf16 --cache fp16", None, "bf16 and fp16"),
+        ("generate a --model MODEL --top-p 2", None, "top_p"),
+        ("generate a --model ./absent", None, "no folder './absent'"),
+        ("generate a --model .", None, "config.json"),
+        ("quantize MODEL out", with_nan, "down_proj.weight in .* NaN"),
+        ("quantize MODEL out", truncate, "truncated"),
+        ("quantize MODEL out --format int4", None, "'int4'"),
+        ("quantize MODEL MODEL", None, "new or empty"),
+        ("perplexity absent --model MODEL", None, "absent"),
+        ("perplexity /dev/null --model MODEL", None, "a token to predict"),
+        ("perplexity MODEL/model.safetensors --model MODEL", None, "UTF-8"),
+    ],
+)
+def test_a_model_s_faults_get_one_line_and_write_nothing(command, model, arguments, change, words):
+    if change:
+        change(Path(model))
+    message, output = command(*(word.replace("MODEL", model) for word in arguments.split()))
+    assert re.fullmatch(f"latens: .*{words}.*", message)
+    assert not output
+    assert not os.listdir()
+
+
+def test_an_allocator_s_refusal_gets_one_line(device):
+    with pytest.raises(SystemExit, match=r"^latens: too little memory: [^\n]*$"), one_line_errors():
+        torch.empty(2**50, device=device)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_quantize_leaves_nothing(command, model, monkeypatch, number):
+    def interrupt(_):
+        assert [path.name for path in Path().glob("*/*/*")] == [
+            "model.safetensors"
+        ]  # what a kill would leave
+        signal.raise_signal(number)
+
+    monkeypatch.setattr(Checkpoint, "finish", interrupt)
+    assert command("quantize", model, "out")[0] not in (0, None)
+    assert not os.listdir()
+
+
+def test_the_demo_compares_formats(model, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_NEW_TOKENS", 8)
+    demo._answer(Path(model), "Hi", CPU)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
+    divergence = {(row[0], row[1]): float(row[-2]) for row in rows}
+    assert list(divergence) == demo._FORMATS
+    assert 0 == divergence["bf16", "bf16"] < divergence["fp8", "bf16"] < divergence["nvfp4", "bf16"]
+
+
+def test_the_quality_script_prints_both_tables(model, tmp_path, capsys):
+    runpy.run_path(str(ACCURACY.with_name("quality.py")))["main"](Path(__file__), model, 100)
+    lines = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"\| `bf16` \| [\d.]+, 0.0000 \|.*", lines[2])
+    assert int(re.fullmatch(r"\| `nvfp4` \| `nvfp4` \| [\d.]+ \| (\d+)% \|", lines[-1])[1]) > 0
 
 
 def test_the_demo_without_a_network_says_how_to_name_a_folder(tmp_path):

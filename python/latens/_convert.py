@@ -97,9 +97,8 @@ def _quantized(checkpoint: Checkpoint, group: Group) -> Named:
     fused = quantize_group(group, values, "nvfp4")
     assert fused.global_scale is not None
     sizes = list(group.rows.values())
-    for module, codes, scales in zip(
-        group.rows, fused.codes.split(sizes), fused.scales.split(sizes), strict=True
-    ):
+    parts = torch.split(fused.codes, sizes), torch.split(fused.scales, sizes)
+    for module, codes, scales in zip(group.rows, *parts, strict=True):
         yield f"{module}.weight_packed", codes.clone()
         yield f"{module}.weight_scale", scales.clone()
         yield f"{module}.weight_global_scale", 1 / fused.global_scale
