@@ -223,6 +223,10 @@ def test_perplexity_and_kl_are_transformers(command, model, device):
         assert got == pytest.approx(expected, rel=0.02)
     assert perplexity(command, "nvfp4", b"a")["kl"] is None
     assert perplexity(command, model, b"a")["kl"] == 0
+    got = perplexity(command, model, text.encode(), "--cache", "nvfp4")
+    assert got["reference_perplexity"] == perplexity(command, model, text.encode())["perplexity"]
+    assert got["kl"] > 0
+    assert "must be 16-bit" in command("perplexity", "text", "--model", model, "--reference", "nvfp4")[0]
 
 
 def test_line_endings_and_a_byte_order_mark_change_nothing(command, model):

@@ -124,7 +124,7 @@ class Generation(Iterator[str]):
         self.token_ids: list[int] = []
         self._seconds: list[float] = []
         tokens = _tokens(model._network, ids, count, sampling, self.token_ids, self._seconds)
-        self._pieces = model._text.pieces(tokens, ids[-4:] if continues else [])
+        self._pieces = model._text.pieces(tokens, ids if continues else [])
 
     def __next__(self) -> str:
         return next(self._pieces)

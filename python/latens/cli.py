@@ -1,5 +1,7 @@
 """The `latens` command."""
 
+import copy
+import dataclasses
 import importlib.util
 import json
 import resource
@@ -16,6 +18,7 @@ from latens import _convert, _info, _quality, bench
 from latens._checkpoint import Checkpoint, locate
 from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
 from latens._models import DEFAULT_MODEL
+from latens._network import Network
 from latens._terminal import choose_device, console, one_line_errors, progress
 from latens.bench import report
 
@@ -129,35 +132,44 @@ def _perplexity(
     place = choose_device(device)
     folder = locate(model)
     loaded = Model.load(folder, weights, cache, place)
-    networks = [loaded._network]
-    windows = _quality.windows_of(loaded._text.plain(text), loaded._text.start, networks[0].config.context)
+    network = loaded._network
+    windows = _quality.windows_of(loaded._text.plain(text), loaded._text.start, network.config.context)
     if not windows:
         raise ValueError(f"{file} must have a token to predict; got {len(text)} characters")
-    original = Checkpoint(folder if reference is None else locate(reference))
-    plain = original.plain_format
-    if reference is not None:
-        if original.config.vocabulary != networks[0].config.vocabulary:
-            raise ValueError(f"--reference must have the model's vocabulary; got {reference!r}")
-        networks.insert(0, load_network(original, None, None, place))
-    elif original.format == plain and {networks[0].formats.weights, networks[0].formats.cache} != {plain}:
-        networks.insert(0, load_network(original, None, None, place))
-    compared = reference is not None or original.format == plain
+    checkpoint = Checkpoint(folder if reference is None else locate(reference))
+    original = _original(network, checkpoint, own=reference is None)
+    if original is None and reference is not None:
+        raise ValueError(f"--reference must be 16-bit, with the model's vocabulary; got {reference!r}")
 
+    networks = [network] if original is None or original is network else [original, network]
     tokens = sum(len(window) - 1 for window in windows)
     with progress("tokens", tokens) as advance:
         scores = _quality.compare(networks, windows, advance=advance)
+    perplexity, kl, theirs = scores[-1].perplexity, scores[-1].kl, scores[0].perplexity
     if as_json:
-        result = {"tokens": tokens, "perplexity": scores[-1].perplexity}
-        others = {"reference_perplexity": scores[0].perplexity, "kl": scores[-1].kl}
-        print(json.dumps(result | (others if compared else dict.fromkeys(others))))
+        compared = {"reference_perplexity": theirs, "kl": kl}
+        result = {"tokens": tokens, "perplexity": perplexity}
+        print(json.dumps(result | (compared if original else dict.fromkeys(compared))))
         return
-    print(f"Perplexity {scores[-1].perplexity:.3f} over {tokens:,} tokens")
-    if not compared:
+    print(f"Perplexity {perplexity:.3f} over {tokens:,} tokens")
+    if original:
+        print(f"KL divergence {kl:.5f} nats a token from the 16-bit model, whose perplexity is {theirs:.3f}")
+    else:
         print("For KL divergence, name the 16-bit model with --reference")
-    elif len(networks) > 1:
-        print(f"The 16-bit model's is {scores[0].perplexity:.3f}")
-    if compared:
-        print(f"KL divergence from the 16-bit model: {scores[-1].kl:.5f} nats a token")
+
+
+def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network | None:
+    """The 16-bit model, if the checkpoint holds it. Weights that `network` already has are shared."""
+    plain = checkpoint.plain_format
+    if checkpoint.format != plain or checkpoint.config.vocabulary != network.config.vocabulary:
+        return None
+    if not own or network.formats.weights != plain:
+        return load_network(checkpoint, None, None, network.device)
+    if network.formats.cache == plain:
+        return network
+    twin = copy.copy(network)
+    twin.formats = dataclasses.replace(network.formats, cache=plain)
+    return twin
 
 
 @_app.command("info")
