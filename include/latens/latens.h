@@ -4,4 +4,6 @@
 #include <latens/attention.h>
 #include <latens/cache.h>
 #include <latens/error.h>
+#include <latens/selection.h>
 #include <latens/tensor.h>
+#include <latens/weights.h>

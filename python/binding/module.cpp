@@ -5,10 +5,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/cpu.h"
+#include "decoder.h"
 #include "define.h"
 #include "ops/cache.h"
 #include "ops/info.h"
 #include "ops/schedule.h"
+#include "selection.h"
+#include "weights.h"
 
 namespace latens::python {
 namespace {
@@ -151,6 +154,9 @@ NB_MODULE(_core, module) {
   define(module, "attention", attend);
   define(module, "varlen_attention", attend_varlen);
   define(module, "merge", merge_parts);
+  define_weights(module);
+  define_decoder(module);
+  define_selection(module);
 
   nb::class_<OwningPlan>(module, "Plan")
       .def_prop_ro("kernels", [](const OwningPlan& self) { return self.plan.kernels(); })

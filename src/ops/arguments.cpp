@@ -10,14 +10,9 @@ namespace latens {
 namespace {
 
 void check_queries(const Checks& checks, const Operands& operands, const CacheView& cache) {
-  const Format format = cache.format();
-  const bool sixteen_bits = format == Format::kBF16 || format == Format::kFP16;
-  const std::array own_type{storage_types(format).front(), DType::kFloat32};
-  DTypes dtypes = sixteen_bits ? DTypes(own_type) : DTypes(kFloatTypes);
+  DTypes dtypes = query_types(checks, cache.format());
   constexpr std::array kOnFp8{DType::kE4M3, DType::kBFloat16, DType::kFloat16, DType::kFloat32};
-  if (format == Format::kFP8) dtypes = kOnFp8;
-  if (checks.device().type != Device::Type::kCpu) dtypes = dtypes.first(dtypes.size() - 1);
-
+  if (cache.format() == Format::kFP8) dtypes = DTypes(kOnFp8).first(dtypes.size() + 1);
   const Tensor& q = operands.q;
   checks.require(cache.mla || !operands.q_rope, "q_rope needs an MLACache, got a KVCache");
   checks.input("q", q, dtypes, {"T", "H", operands.q_rope ? cache.a.dim : cache.key_dim()});
@@ -92,6 +87,22 @@ int check_pages(const Checks& checks, const Target& target, const Batch& batch, 
 }
 
 }  // namespace
+
+DTypes query_types(const Checks& checks, Format format) {
+  static constexpr std::array kForBF16{DType::kBFloat16, DType::kFloat32};
+  DTypes dtypes = format == Format::kBF16 ? DTypes(kForBF16) : DTypes(kFloatTypes);
+  if (format == Format::kFP16) dtypes = dtypes.subspan(1);
+  return checks.device().type == Device::Type::kCpu ? dtypes : dtypes.first(dtypes.size() - 1);
+}
+
+void check_workspace(const Checks& checks, Workspace workspace, std::size_t bytes) {
+  constexpr std::size_t kAlignment = 16;
+  checks.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
+                 workspace.bytes);
+  checks.require(
+      workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % kAlignment == 0,
+      "workspace must point to memory aligned to ", kAlignment, " bytes, got address ", workspace.data);
+}
 
 Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged) {
   Problem problem;

@@ -7,6 +7,11 @@
 
 namespace latens {
 
+// The types that a query may have on a cache of this format.
+DTypes query_types(const Checks& checks, Format format);
+
+void check_workspace(const Checks& checks, Workspace workspace, std::size_t bytes);
+
 // Checks whatever is given. What belongs to the plan, such as the page table and the mask, is left unset.
 Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged = false);
 

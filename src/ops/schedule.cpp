@@ -10,15 +10,6 @@
 namespace latens {
 namespace {
 
-void check_workspace(const Checks& checks, Workspace workspace, std::size_t bytes) {
-  constexpr std::size_t kAlignment = 16;
-  checks.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
-                 workspace.bytes);
-  checks.require(
-      workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % kAlignment == 0,
-      "workspace must point to memory aligned to ", kAlignment, " bytes, got address ", workspace.data);
-}
-
 // Planning needs neither of these.
 void require_runnable(const Checks& checks, const Operands& operands) {
   checks.require(operands.scale.has_value(), "scale must be a number, got none");

@@ -5,7 +5,8 @@ if(NOT GTest_FOUND)
   return()
 endif()
 
-add_executable(latens_tests attention_test.cpp errors_test.cpp planner_test.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(latens_tests ${test_sources})
 target_link_libraries(latens_tests PRIVATE latens_static GTest::gtest_main)
 
 # Each caps the instruction set, so a processor without one runs the next below it.

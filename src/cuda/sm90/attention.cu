@@ -8,15 +8,6 @@
 namespace latens::sm90 {
 namespace {
 
-// Copies move `bytes` at a time, and a tensor map's strides are unsigned and have 40 bits.
-bool is_copyable(const CacheView& cache, const Paged& rows, int bytes) {
-  const auto fits = [&](int count, int64_t stride) {
-    return count == 1 || (stride % bytes == 0 && stride > 0 && stride < int64_t{1} << 40);
-  };
-  return reinterpret_cast<uintptr_t>(rows.data) % bytes == 0 && fits(cache.num_pages, rows.page_stride) &&
-         fits(cache.page_size, rows.token_stride) && fits(cache.heads, rows.head_stride);
-}
-
 const char* why_not_laid_out(const CacheView& cache) {
   if (cache.num_pages == 0) return "the cache has no pages";
   if (!is_copyable(cache, cache.a.codes, 16) || !is_copyable(cache, cache.b.codes, 16)) {
@@ -32,6 +23,14 @@ const char* why_not_laid_out(const CacheView& cache) {
 }
 
 }  // namespace
+
+bool is_copyable(const CacheView& cache, const Paged& rows, int bytes) {
+  const auto fits = [&](int count, int64_t stride) {
+    return count == 1 || (stride % bytes == 0 && stride > 0 && stride < int64_t{1} << 40);
+  };
+  return reinterpret_cast<uintptr_t>(rows.data) % bytes == 0 && fits(cache.num_pages, rows.page_stride) &&
+         fits(cache.page_size, rows.token_stride) && fits(cache.heads, rows.head_stride);
+}
 
 bool takes(const Problem& problem, Format format, int dim) {
   const CacheView& cache = problem.cache;

@@ -5,7 +5,7 @@
 #include <cudaTypedefs.h>
 
 #include "cuda/ptx/async.cuh"
-#include "cuda/ptx/wgmma_fp8.cuh"
+#include "cuda/ptx/warpgroup.cuh"
 #include "cuda/runtime.h"
 #include "cuda/sm90/linear.h"
 #include "cuda/tile/epilogue.cuh"
@@ -119,10 +119,10 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared, int war
         const ptx::Matrix tokens = swizzled(stage.tokens);
         ptx::pin(short_sums);
         ptx::wgmma_fence();
-        ptx::wgmma_e4m3<false>(short_sums, features, tokens);
+        ptx::wgmma<DType::kE4M3, false, true>(short_sums, features, tokens);
 #pragma unroll
         for (int byte = 32; byte < kDepth; byte += 32)
-          ptx::wgmma_e4m3<true>(short_sums, features + byte, tokens + byte);
+          ptx::wgmma<DType::kE4M3>(short_sums, features + byte, tokens + byte);
         ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
         ptx::pin(short_sums);

@@ -14,6 +14,7 @@ template <DType kType>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
   if constexpr (kType == DType::kBFloat16) {
     const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the conversion fills both
     return pair.x | uint32_t{pair.y} << 16;
   } else {
     const __half2 pair = __floats2half2_rn(low, high);
