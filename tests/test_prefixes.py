@@ -21,9 +21,9 @@ QUERY_LENS = [1, 1, 1, 2, 1, 0, 1, 1, 1, 1, 1]
 
 def sharing(backend, shape, query_lens=QUERY_LENS, shard=None):
     """Two groups, whose members lie apart and share different amounts, and a request that shares nothing."""
-    # With three readers fewer than there are decodes, 45 MB are saved.
+    # Enough is saved if a third of the decodes are spared their reading.
     decodes = sum(0 < n <= 2 for n in query_lens)
-    keys = int(45e6 / shape.cache(1, "cpu").bytes_per_token / (decodes - 3))
+    keys = int(45e6 / shape.cache(1, "cpu").bytes_per_token / (decodes / 3))
     prefix = keys + 200 if backend.device == "cuda" else 350
     lengths = [
         (prefix + 40 * (request % 3) + n) * (shard[1] if shard else 1) for request, n in enumerate(query_lens)

@@ -126,12 +126,12 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // clang-format off
-#define LATENS_D4(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
-#define LATENS_D8(c, i) LATENS_D4(c, i), LATENS_D4(c, (i) + 4)
-#define LATENS_D16(c, i) LATENS_D8(c, i), LATENS_D8(c, (i) + 8)
-#define LATENS_D32(c, i) LATENS_D16(c, i), LATENS_D16(c, (i) + 16)
-#define LATENS_D64(c, i) LATENS_D32(c, i), LATENS_D32(c, (i) + 32)
-#define LATENS_D128(c, i) LATENS_D64(c, i), LATENS_D64(c, (i) + 64)
+#define LATENS_D4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define LATENS_D8(i) LATENS_D4(i), LATENS_D4((i) + 4)
+#define LATENS_D16(i) LATENS_D8(i), LATENS_D8((i) + 8)
+#define LATENS_D32(i) LATENS_D16(i), LATENS_D16((i) + 16)
+#define LATENS_D64(i) LATENS_D32(i), LATENS_D32((i) + 32)
+#define LATENS_D128(i) LATENS_D64(i), LATENS_D64((i) + 64)
 #define LATENS_LIST32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -153,15 +153,16 @@ __device__ __forceinline__ void wgmma_wait() {
   }
 #define LATENS_WGMMA(n, count, operands, transposes, ...)                                  \
   if constexpr (kFresh) {                                                                  \
-    LATENS_TYPED(n, operands ", 0, 1, 1", transposes, LATENS_D##count("=f", 0) : __VA_ARGS__) \
+    LATENS_TYPED(n, operands ", 0, 1, 1", transposes, LATENS_D##count(0) : __VA_ARGS__) \
   } else {                                                                                 \
-    LATENS_TYPED(n, operands ", 1, 1, 1", transposes, LATENS_D##count("+f", 0) : __VA_ARGS__) \
+    LATENS_TYPED(n, operands ", 1, 1, 1", transposes, LATENS_D##count(0) : __VA_ARGS__) \
   }
 #define LATENS_B "l"(b.bits()), "n"(int{kUntransposed})
 #define LATENS_A_B "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), LATENS_B
 
 // d[64, 2 * kCount] += a[64, 16] * b[2 * kCount, 16]^T, or * b[16, 2 * kCount], with `a` in registers. With
-// kFresh it is `=`. E4M3 has 32 in place of 16, and only the first form.
+// kFresh it is `=`, though `d` stays an input so that ptxas keeps it in place.
+// E4M3 has 32 in place of 16, and only the first form.
 template <DType kType, bool kUntransposed = false, bool kFresh = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], Matrix b) {
   if constexpr (kCount == 4) {

@@ -38,7 +38,7 @@ struct WarpgroupCore {
     __syncwarp();  // a quad reads each other's scales
   }
 
-  // Each warp has by now waited for all its wgmmas but the present stage's first.
+  // Each warp has by now waited for all its wgmmas of that stage.
   __device__ static void release_previous() { __syncthreads(); }
 
   template <DType kType, class Tokens>

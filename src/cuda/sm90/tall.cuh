@@ -27,7 +27,7 @@ class TallSweep {
     Out out = {};
     Row rows[2];
     if (keys.begin < keys.end) {
-      Scores scores;
+      Scores scores = {};
       Weights weights;
       warp_.wait_for(0, tile);
       warp_.multiply_keys(scores, queries);

@@ -27,8 +27,8 @@ class Tall8BitSweep {
     // Of the tile that has yet to meet its values.
     uint32_t weights[kKeys / 32][4];
     float shrinks[2];
-    float sums[32];
-    float totals[4];
+    float sums[32] = {};
+    float totals[4] = {};
   };
 
  public:
@@ -41,7 +41,7 @@ class Tall8BitSweep {
     State state;
     if (keys.begin < keys.end) {
       unsigned& tile = warp_.tile;
-      Scores scores;
+      Scores scores = {};
       warp_.wait_for(0, tile);
       warp_.multiply_keys(scores, queries);
       await<0>(scores);

@@ -191,8 +191,9 @@ __global__ void __launch_bounds__(Core::kThreads, Core::kBlocksPerSm)
       }
       if (slice == 1) fetch_weights(step + kStages - 1, previous);
     }
+    // ptxas would let the next step write the registers that this one's last wgmma still reads.
+    Core::drain(sums);
   }
-  Core::drain(sums);
 
   __syncthreads();
   if (group < job.groups())
