@@ -154,7 +154,7 @@ def test_a_wrong_result_gets_no_time(command, monkeypatch):
     [
         (["[bold]decod"], "'[bold]decod'"),
         (["mla-bf16-q9-1x4"], "mla-bf16-q9-1x4"),
-        (["prefill-fp8-1x64"], "pages"),
+        (["chunk-bf16-q65-1x64"], "keys"),
         (["gqa-bf16-h7-1x64", "--device", "cpu"], "7"),
         (["--device", "tpu"], "tpu"),
         (["--device", "cuda:99"], "cuda:99"),
@@ -293,7 +293,11 @@ def test_an_allocator_s_refusal_gets_one_line(device):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_quantize_leaves_nothing(command, model, monkeypatch, number):
+def test_an_interrupted_quantize_leaves_nothing(command, model, monkeypatch, request, number):
+    # A background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt(_):
         assert [path.name for path in Path().glob("*/*/*")] == [
             "model.safetensors"

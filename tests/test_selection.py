@@ -1,7 +1,5 @@
 """select_blocks and select_tokens: by their definition, in slices, in graphs, and beside transformers."""
 
-import math
-
 import pytest
 import torch
 
@@ -96,18 +94,27 @@ def test_replay_after_lengths_and_pages_change(gpu_backend, name):
     assert torch.equal(result, expected)
 
 
-def indexer_inputs(module, monkeypatch, run):
-    """Returns an indexer's result, with the queries and keys that enter and leave its rotation."""
-    rotate, seen = module.apply_rotary_pos_emb, []
+ONE_LAYER = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "initializer_range": 0.2}
+ONE_LAYER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "bos_token_id": 0, "eos_token_id": 1}
+
+
+def run_indexer(module, monkeypatch, model, length):
+    """Returns its result, and the queries and keys that leave its rotation. The whole model runs, because
+    the indexer's own arguments change between releases."""
+    indexer, rotate, seen, results = model.layers[0].self_attn.indexer, module.apply_rotary_pos_emb, [], []
 
     def recording(q, k, *args, **options):
         # Rounded to BF16, so that both sides multiply the same numbers.
         seen.extend(part.bfloat16().float() for part in rotate(q, k, *args, **options))
         return seen[-2:]
 
-    monkeypatch.setattr(module, "apply_rotary_pos_emb", recording)
+    indexer.register_forward_pre_hook(
+        lambda *_: monkeypatch.setattr(module, "apply_rotary_pos_emb", recording)
+    )
+    indexer.register_forward_hook(lambda *call: results.append(call[2]))
     with torch.no_grad():
-        return run(), *seen
+        model(inputs_embeds=torch.randn(2, length, 64), use_cache=False)
+    return results[0][0] if isinstance(results[0], tuple) else results[0], *seen[:2]
 
 
 def paged(keys, device):
@@ -123,23 +130,18 @@ def ascending(indices):
     return ordered.masked_fill(ordered == 2**30, -1).int()
 
 
-def angles(*shape):
-    turns = torch.rand((*shape[:-1], shape[-1] // 2)).repeat(1, 1, 2) * 2 * math.pi
-    return turns.cos(), turns.sin()
-
-
 @pytest.mark.parametrize("local_blocks", [1, 2])
 def test_blocks_agree_with_minimax_m3(device, local_blocks, monkeypatch):
     module = pytest.importorskip("transformers.models.minimax_m3_vl.modeling_minimax_m3_vl")
     torch.manual_seed(0)
     sizes = {"index_n_heads": 4, "index_head_dim": 128, "index_block_size": 16, "index_topk_blocks": 5}
-    config = module.MiniMaxM3VLTextConfig(hidden_size=64, index_local_blocks=local_blocks, **sizes)
-    indexer, hidden = module.MiniMaxM3VLIndexer(config, 0), torch.randn(2, 300, 64)
-    theirs, q, k = indexer_inputs(
-        module,
-        monkeypatch,
-        lambda: indexer(hidden, angles(2, 300, 64), None, torch.arange(300).expand(2, -1)),
-    )
+    layers = {
+        "layer_types": ["minimax_m3_sparse"],
+        "mlp_layer_types": ["dense"],
+        "dense_intermediate_size": 64,
+    }
+    config = module.MiniMaxM3VLTextConfig(index_local_blocks=local_blocks, **ONE_LAYER, **layers, **sizes)
+    theirs, q, k = run_indexer(module, monkeypatch, module.MiniMaxM3VLTextModel(config), 300)
     q = q.transpose(1, 2).flatten(0, 1).to(device, torch.bfloat16)
     ours = latens.select_blocks(q, *paged(k[:, 0], device), k=5, block_size=16, keep_last=local_blocks)
     assert torch.equal(ours.cpu(), ascending(theirs.transpose(1, 2).flatten(0, 1)))
@@ -149,21 +151,17 @@ def test_tokens_agree_with_deepseek_v32(device, monkeypatch):
     module = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
     torch.manual_seed(0)
     sizes = {"index_n_heads": 32, "index_head_dim": 128, "qk_rope_head_dim": 64, "index_topk": 24}
-    indexer = module.DeepseekV32Indexer(module.DeepseekV32Config(hidden_size=64, q_lora_rank=48, **sizes), 0)
-    outputs = {}
-    for layer in (indexer.wq_b, indexer.k_norm):
+    config = module.DeepseekV32Config(q_lora_rank=48, intermediate_size=64, **ONE_LAYER, **sizes)
+    model, outputs = module.DeepseekV32Model(config), {}
+    indexer = model.layers[0].self_attn.indexer
+    for layer in (indexer.wq_b, indexer.k_norm, indexer.weights_proj):
         layer.register_forward_hook(lambda layer, _, out: outputs.setdefault(layer, out.bfloat16().float()))
-    hidden, causal = torch.randn(2, 200, 64), torch.ones(200, 200).tril().bool()
-    theirs, q, k = indexer_inputs(
-        module,
-        monkeypatch,
-        lambda: indexer(hidden, torch.randn(2, 200, 48), angles(2, 200, 64), causal, None),
-    )
+    theirs, q, k = run_indexer(module, monkeypatch, model, 200)
     q = torch.cat([q, outputs[indexer.wq_b].unflatten(-1, (32, 128))[..., 64:]], -1).flatten(0, 1)
     k = torch.cat([k[:, :, 0], outputs[indexer.k_norm][..., 64:]], -1)
-    weights = indexer.weights_proj(hidden).detach().flatten(0, 1) * (32 * 128) ** -0.5
+    weights = outputs[indexer.weights_proj].flatten(0, 1) * (32 * 128) ** -0.5
     ours = latens.select_tokens(q.to(device, torch.bfloat16), weights.to(device), *paged(k, device), k=24)
-    # Where fewer than k keys are visible, theirs names later ones, which its attention then masks.
+    # Where fewer than k keys are visible, theirs may name later ones, which its attention then masks.
     theirs = theirs.masked_fill(theirs > torch.arange(200)[:, None], -1)
     assert torch.equal(ours.cpu(), ascending(theirs.flatten(0, 1)))
 
