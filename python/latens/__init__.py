@@ -1,4 +1,4 @@
-"""Attention kernels for LLM inference over paged, compressed caches."""
+"""LLM inference kernels for compressed caches and weights."""
 
 import torch as _torch  # noqa: F401  (first, so that the extension shares torch's OpenMP runtime)
 
