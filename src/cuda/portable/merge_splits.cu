@@ -135,8 +135,9 @@ __device__ __forceinline__ void merge_any_slice(const Problem& problem, const Wo
 // Seldom needed. Inlined, its loop would cost the first slice registers.
 __device__ __noinline__ void merge_later_slices(const Problem& problem, const WorkList& work,
                                                 const Shape& shape) {
-  for (unsigned slice = blockIdx.x + gridDim.x; slice < *work.num_slices; slice += gridDim.x)
-    merge_any_slice(problem, work, shape, work.parts[slice], static_cast<int>(slice));
+  const auto step = static_cast<int>(gridDim.x);
+  for (int slice = static_cast<int>(blockIdx.x) + step; slice < *work.num_slices; slice += step)
+    merge_any_slice(problem, work, shape, work.parts[slice], slice);
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)

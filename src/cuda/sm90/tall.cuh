@@ -50,8 +50,8 @@ class TallSweep {
       warp_.wait_for(1, tile);
       multiply_values(out, weights, tile);
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
-        rows[i].reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+      for (Row& row : rows)
+        row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
       await<0>(out);
       warp_.release(1, tile++);
     } else {

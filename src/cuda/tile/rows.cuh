@@ -17,7 +17,7 @@ __device__ __forceinline__ void load_runs(uint32_t (&to)[kRuns][4], const std::b
   for (int i = 0; i < kRuns; ++i) {
     Word words[16 / sizeof(Word)];
 #pragma unroll
-    for (int j = 0; j < 16 / sizeof(Word); ++j)
+    for (int j = 0; j < 16 / int{sizeof(Word)}; ++j)
       words[j] = reinterpret_cast<const Word*>(from + 2 * i * kStride)[j];
     memcpy(to[i], words, sizeof(words));
   }
