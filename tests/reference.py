@@ -33,10 +33,17 @@ def visible(queries, kv_len, device, causal=True, window=None, tree_mask=None):
     return seen
 
 
+def selected(entries, block_size, kv_len):
+    """Whether a token is in a block of `entries` [..., k]: [..., kv_len]."""
+    chosen = entries.new_zeros((*entries.shape[:-1], kv_len // block_size + 2), dtype=torch.bool)
+    chosen.scatter_(-1, entries.long() + 1, True)
+    return chosen[..., torch.arange(kv_len, device=entries.device) // block_size + 1]
+
+
 def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_bits=False):
-    """q is [B, n, H, D], and k and v are [B, keys, kv_heads, dim]. With `rounding`, this is the
-    yardstick: float32, with keys, values, probabilities and output rounded to that dtype.
-    `eight_bits` leaves probabilities four significant bits."""
+    """q is [B, n, H, D], k and v are [B, keys, kv_heads, dim], and `seen` is [B, n, kv_heads or 1, keys].
+    With `rounding`, this is the yardstick: float32, with keys, values, probabilities and output rounded to
+    that dtype. `eight_bits` leaves probabilities four significant bits."""
 
     def narrow(x):
         return x.double() if rounding is None else x.to(rounding).float()
@@ -50,7 +57,7 @@ def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_
     scores = torch.einsum("bihgd,bjhd->bihgj", q, narrow(k)) * scale
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
-    scores = scores.masked_fill(~seen[:, :, None, None], -math.inf)
+    scores = scores.masked_fill(~seen[:, :, :, None], -math.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.reshape(kv_heads, -1, 1).expand(*scores.shape[:-1], 1)], -1)
     lse = scores.logsumexp(-1)
@@ -72,10 +79,13 @@ class Expected:
     """The right result for packed queries, on keys and values that are packed by request too.
     With `shard`, `k` and `v` are that shard's alone."""
 
-    OPTIONS = ("causal", "window", "softcap", "sinks", "tree_mask")
+    OPTIONS = ("causal", "window", "softcap", "sinks", "tree_mask", "blocks", "block_size", "tokens")
 
     def __init__(self, q, k, v, kv_lens, query_lens, scale, causal=True, shard=None, **options):
-        window, softcap, sinks, tree_mask = (options.pop(name, None) for name in self.OPTIONS[1:])
+        window, softcap, sinks, tree_mask, blocks, block_size, tokens = (
+            options.pop(name, None) for name in self.OPTIONS[1:]
+        )
+        entries, block_size = (blocks, block_size or 128) if tokens is None else (tokens[:, None], 1)
         eight_bits, rounding = options.pop("eight_bits", False), options.pop("rounding", q.dtype)
         self.lse_bound = 5e-3 if eight_bits else 1e-3
         assert not options
@@ -98,7 +108,10 @@ class Expected:
             rows = (firsts[:, :1] + torch.arange(queries)).to(q.device)
             columns = (firsts[:, 1:] + torch.arange(len(positions[kv_len]))).to(q.device)
             trees = None if tree_mask is None else tree_mask[rows]
-            seen = visible(queries, kv_len, q.device, causal, window, trees)[..., positions[kv_len]]
+            seen = visible(queries, kv_len, q.device, causal, window, trees)[:, :, None]
+            if entries is not None:
+                seen = seen & selected(entries[rows], block_size, kv_len)
+            seen = seen[..., positions[kv_len]]
             operands = q[rows], k[columns], v[columns], seen, scale, softcap, sinks
             self.out[rows], self.lse[rows] = attend(*operands)
             self.yardstick[rows] = attend(*operands, rounding=rounding, eight_bits=eight_bits)[0]

@@ -38,6 +38,10 @@ struct Operands {
   Tensor sinks{};                  // float32 [H]: one more logit for each head, whose value is zero
   Tensor tree_mask{};              // bool [T, n]: which of its request's new tokens a token sees
   std::optional<Scale> q_scale{};  // of an E4M3 q, which an FP8 cache takes
+  // A selection is one of these two. Entries count within the request, are distinct, and -1 is skipped.
+  Tensor blocks{};  // int32 [T, kv_heads, k]
+  int block_size = 128;
+  Tensor tokens{};  // int32 [T, k]
 };
 
 // The cache holds only the positions t with (t / interleave) % world == rank, packed in order.
@@ -78,6 +82,7 @@ class LATENS_API Plan {
                                             const PlanOptions& options = {});
 
   // Chooses kernels from types, shapes and strides, which become capacities. Reads no tensor.
+  // Any plan runs any selection, and one that is given here gets the workspace for its full speed.
   Plan(const Operands& operands, const Batch& batch, const PlanOptions& options = {});
   Plan(Plan&&) noexcept;
   Plan& operator=(Plan&&) noexcept;

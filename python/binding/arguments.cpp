@@ -113,7 +113,15 @@ Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& 
   operands.sinks = optional_tensor("sinks", call[2]);
   operands.tree_mask = optional_tensor("tree_mask", call[3]);
   if (!call[4].is_none()) operands.q_scale = scale("q_scale", call[4]);
+  select(operands, call[7], call[8], call[9]);
   return operands;
+}
+
+void Arguments::select(Operands& operands, nb::handle blocks, nb::handle block_size,
+                       nb::handle tokens) const {
+  operands.blocks = optional_tensor("blocks", blocks);
+  operands.block_size = integer("block_size", block_size);
+  operands.tokens = optional_tensor("tokens", tokens);
 }
 
 Shard Arguments::shard(nb::handle object) const {

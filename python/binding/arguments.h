@@ -29,8 +29,9 @@ class Arguments {
   [[nodiscard]] Cache cache(nb::handle object) const;
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
   [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
-  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse).
+  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens).
   [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
+  void select(Operands& operands, nb::handle blocks, nb::handle block_size, nb::handle tokens) const;
   // `plan` is (causal, window, shard, splits, invariant, backend).
   [[nodiscard]] PlanOptions options(int64_t requests, const nb::tuple& plan) const;
 

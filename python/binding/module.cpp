@@ -92,9 +92,10 @@ struct OwningPlan {
 };
 
 OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any max_query_len,
-                     const nb::tuple& settings) {
+                     const nb::tuple& settings, const nb::tuple& selection) {
   const Arguments arguments("plan");
-  const Operands operands{.q = arguments.tensor("q", q), .cache = arguments.cache(cache)};
+  Operands operands{.q = arguments.tensor("q", q), .cache = arguments.cache(cache)};
+  arguments.select(operands, selection[0], selection[1], selection[2]);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);

@@ -54,6 +54,9 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    blocks: Tensor | None = None,
+    block_size: int = 128,
+    tokens: Tensor | None = None,
     shard: tuple[int, int, int] | None = None,
     q_scale: float | Tensor | None = None,
     splits: int | Sequence[int] | None = None,
@@ -70,7 +73,7 @@ def attention(
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
     options = (causal, window, shard, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse)
+    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
     _core.attention(q, cache, page_table, kv_lens, query_starts, options, call)
     return out, lse
 
@@ -101,7 +104,7 @@ def varlen_attention(
     require_tensor("varlen_attention", "v", v)
     out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
     options = (causal, window, None, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, None, out, lse)
+    call = (scale, softcap, sinks, tree_mask, None, out, lse, None, 1, None)
     _core.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
@@ -130,6 +133,9 @@ class Plan:
         softcap: float | None = None,
         sinks: Tensor | None = None,
         tree_mask: Tensor | None = None,
+        blocks: Tensor | None = None,
+        block_size: int = 128,
+        tokens: Tensor | None = None,
         q_scale: float | Tensor | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
@@ -137,7 +143,8 @@ class Plan:
     ) -> tuple[Tensor, Tensor]:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
         out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
-        _core.run(self._core, q, cache, (scale, softcap, sinks, tree_mask, q_scale, out, lse))
+        call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
+        _core.run(self._core, q, cache, call)
         return out, lse
 
 
@@ -152,13 +159,21 @@ def plan(
     window: int | None = None,
     shard: tuple[int, int, int] | None = None,
     max_query_len: int | None = None,
+    blocks: Tensor | None = None,
+    block_size: int = 128,
+    tokens: Tensor | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
 ) -> Plan:
-    """Chooses kernels, allocates their scratch and plans the first step. These shapes become capacities."""
+    """Chooses kernels, allocates their scratch and plans the first step. These shapes become capacities.
+
+    Any plan's calls take any selection. One that is given here is not read, and gets the scratch that its
+    full speed needs.
+    """
+    selection = (blocks, block_size, tokens)
     options = (causal, window, shard, splits, invariant, backend)
-    return Plan(_core.plan(q, cache, page_table, kv_lens, query_starts, max_query_len, options))
+    return Plan(_core.plan(q, cache, page_table, kv_lens, query_starts, max_query_len, options, selection))
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -10,8 +10,8 @@ architectures: list[int]
 
 # (causal, window, shard, splits, invariant, backend)
 _PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
-# (scale, softcap, sinks, tree_mask, q_scale, out, lse)
-_CallOptions: TypeAlias = tuple[object, object, object, object, object, object, object]
+# (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
+_CallOptions: TypeAlias = tuple[object, ...]
 
 class Plan:
     @property
@@ -64,6 +64,7 @@ def plan(
     query_starts: object,
     max_query_len: object,
     plan: _PlanOptions,
+    selection: tuple[object, object, object],
     /,
 ) -> Plan: ...
 def update(plan: Plan, page_table: object, kv_lens: object, query_starts: object, /) -> None: ...

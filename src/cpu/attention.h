@@ -25,12 +25,15 @@ class Attention {
 
   // Returns false, with the item unfinished, if Arithmetic cannot hold the cache's values exactly.
   bool run() {
-    const int row_end = problem_.row_end(item_);
+    const Item whole = item_;
+    const int row_end = problem_.row_end(whole);
+    const bool heads_differ = problem_.pages.lengths != nullptr;  // in their keys
     for (first_row_ = item_.row_begin; first_row_ < row_end; first_row_ += rows_) {
       rows_ = std::min(row_end - first_row_, fitting_rows_);
       block_rows_ = round_up(rows_, kBlockRows);
       for (first_head_ = 0; first_head_ < cache_.heads; first_head_ += heads_) {
-        heads_ = std::min(cache_.heads - first_head_, fitting_rows_ / block_rows_);
+        heads_ = heads_differ ? 1 : std::min(cache_.heads - first_head_, fitting_rows_ / block_rows_);
+        item_ = problem_.of_head(whole, first_head_);
         start_pass();
         if (!sweep_keys()) return false;
         finish_pass();
@@ -225,7 +228,7 @@ class Attention {
   const Problem& problem_;
   const CacheView& cache_;
   const WorkList& work_;
-  const Item& item_;
+  Item item_;
   const int rope_start_;  // these three are padded
   const int key_dim_;
   const int value_dim_;

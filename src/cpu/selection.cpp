@@ -128,4 +128,12 @@ void topk(const Ranking& ranking) {
   });
 }
 
+void list_selected(const Problem& problem, const Selection& selection, const TokenBatch& batch) {
+#pragma omp parallel for schedule(static) if (selection.tokens > 1)
+  for (int token = 0; token < selection.tokens; ++token) {
+    for (int list = 0; list < selection.lists; ++list)
+      latens::list_selected<OneThread>(problem, selection, batch, token, list);
+  }
+}
+
 }  // namespace latens::cpu

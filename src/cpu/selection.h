@@ -3,6 +3,7 @@
 
 #include "schedule/ranking.h"
 #include "schedule/scoring.h"
+#include "schedule/selected.h"
 
 namespace latens::cpu {
 
@@ -20,5 +21,7 @@ struct ScoringBuild {
   int64_t (*room)(const Scoring&);  // the floats that a thread needs, for queries and decoded keys
   void (*score)(const Scoring&, const ScoringTask&, float* room);
 };
+
+void list_selected(const Problem& problem, const Selection& selection, const TokenBatch& batch);
 
 }  // namespace latens::cpu

@@ -20,14 +20,11 @@ struct Tile {
   void locate(const Problem& problem, int request, int begin, int end) {
     first_key = begin;
     count = std::max(0, end - begin);
-    const int page_size = problem.cache.page_size;
-    const int slot = problem.key_offset(request) + begin;
-    for (int key = 0, index = slot / page_size, offset = slot % page_size; key < count; ++index, offset = 0) {
-      const int page = problem.page_of(request, index);
-      for (; offset < page_size && key < count; ++offset, ++key) {
-        pages[key] = page;
-        offsets[key] = offset;
-      }
+    const int first = problem.key_offset(request) + begin;
+    for (int key = 0; key < count; ++key) {
+      const Place place = problem.place_of(request, first + key);
+      pages[key] = place.page;
+      offsets[key] = place.offset;
     }
   }
 

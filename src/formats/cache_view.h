@@ -7,6 +7,13 @@
 
 namespace latens {
 
+// One token and head.
+struct Place {
+  int page;
+  int offset;
+  int head;
+};
+
 // Strides are in bytes.
 struct Paged {
   std::byte* data = nullptr;

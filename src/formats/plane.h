@@ -7,13 +7,6 @@
 
 namespace latens {
 
-// One token and head.
-struct Place {
-  int page;
-  int offset;
-  int head;
-};
-
 LATENS_HD std::byte* codes_at(const Plane& plane, Place place) {
   return plane.codes.at(place.page, place.offset, place.head);
 }

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "ops/cache.h"
 #include "ops/limits.h"
+#include "schedule/ranking.h"
 
 namespace latens {
 namespace {
@@ -110,6 +112,7 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
       unpaged ? unpaged_view_of(checks, operands.cache) : view_of(checks, operands.cache);
   checks.require(cache.values().dim > 0, "cache must hold values, got one of keys alone");
   check_queries(checks, operands, cache);
+  problem.runs = Runs(cache, cache.page_size);
   const Tensor& q = operands.q;
   problem.tokens = static_cast<int>(q.shape[0]);
   problem.group = static_cast<int>(q.shape[1]) / cache.heads;
@@ -135,6 +138,30 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   if (operands.lse) checks.output("lse", operands.lse, kFloat32Only, {q.shape[0], q.shape[1]});
   problem.lse = rows_of(operands.lse);
   return problem;
+}
+
+std::optional<Selection> selection_of(const Checks& checks, const Operands& operands, const Problem& problem,
+                                      const Mask& mask) {
+  checks.range("block_size", operands.block_size, 1, kMaxSelectedKeys);
+  if (!operands.blocks && !operands.tokens) return std::nullopt;
+  checks.require(!operands.blocks || !operands.tokens, "blocks or tokens must be left out, got both");
+  const CacheView& cache = problem.cache;
+  const char* name = operands.blocks ? "blocks" : "tokens";
+  const Tensor& entries = operands.blocks ? operands.blocks : operands.tokens;
+  if (operands.blocks) {
+    checks.input(name, entries, kInt32Only, {problem.tokens, cache.heads, "k"});
+  } else {
+    checks.input(name, entries, kInt32Only, {problem.tokens, "k"});
+  }
+  const int block = operands.blocks ? operands.block_size : 1;
+  const int64_t k = entries.shape[entries.rank - 1];
+  const int most = std::min(kMaxK, kMaxSelectedKeys / block);
+  checks.require(k <= most, "k of ", name, " must be at most ", most, ", got ", k);
+  checks.require(!cache.unpaged, name, " needs a page table, got kv_starts");
+  checks.require(!problem.has_tree() || !mask.has_window(), name, " goes with tree_mask or window, got both");
+  const int64_t slots = int64_t{cache.num_pages} * cache.page_size;
+  checks.range("the number of the cache's slots", slots, 0, std::numeric_limits<int>::max());
+  return Selection{rows_of(entries), operands.blocks ? cache.heads : 1, static_cast<int>(k), block};
 }
 
 int check_shapes(const Checks& checks, const Batch& batch) {
@@ -199,6 +226,43 @@ Extent check_indices(const Checks& checks, const Target& target, const Batch& ba
     extent.pages = check_pages(checks, target, batch, step, cache, query_lens);
   }
   return extent;
+}
+
+void check_entries(const Checks& checks, const Target& target, const Operands& operands,
+                   const Selection& selection) {
+  const auto on_host = [&](const void* data, int rows, int columns, int64_t row_bytes = 0) {
+    return target.on_host(Tensor(const_cast<void*>(data), DType::kInt32, checks.device(), {rows, columns},
+                                 {std::max<int64_t>(row_bytes / size_of(DType::kInt32), columns), 1}));
+  };
+  const Step& step = selection.step;
+  const char* name = operands.blocks ? "blocks" : "tokens";
+  const HostIndices lengths = on_host(step.kv_lens, 1, step.requests);
+  const HostIndices starts =
+      on_host(step.query_starts, 1, step.query_starts != nullptr ? step.requests + 1 : 0);
+  const auto start = [&](int request) {
+    return step.query_starts != nullptr ? static_cast<int>(starts.at(request))
+                                        : request * step.tokens_per_request;
+  };
+  const int64_t stride = selection.entries.token_stride;
+  std::vector<int64_t> sorted(selection.k);
+  for (int list = 0; list < selection.lists; ++list) {
+    const HostIndices entries =
+        on_host(selection.list_of(0, list), stride > 0 ? start(step.requests) : 1, selection.k, stride);
+    for (int request = 0; request < step.requests; ++request) {
+      const int64_t count = ceil_div<int64_t>(lengths.at(request), selection.block);
+      for (int token = start(request); token < start(request + 1); ++token) {
+        for (int i = 0; i < selection.k; ++i) sorted[i] = entries.at(i, stride > 0 ? token : 0);
+        std::ranges::sort(sorted);
+        for (int i = 0; i < selection.k; ++i) {
+          checks.require(-1 <= sorted[i] && sorted[i] < count, Name(name, token),
+                         " must hold entries from -1 to ", count - 1, ", as request ", request, " has ",
+                         lengths.at(request), " keys, got ", sorted[i]);
+          checks.require(i == 0 || sorted[i] < 0 || sorted[i] != sorted[i - 1], Name(name, token),
+                         " must hold distinct entries, got ", sorted[i], " twice");
+        }
+      }
+    }
+  }
 }
 
 }  // namespace latens

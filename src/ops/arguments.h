@@ -3,7 +3,7 @@
 
 #include "core/checks.h"
 #include "ops/target.h"
-#include "schedule/problem.h"
+#include "schedule/selected.h"
 
 namespace latens {
 
@@ -14,6 +14,10 @@ void check_workspace(const Checks& checks, Workspace workspace, std::size_t byte
 
 // Checks whatever is given. What belongs to the plan, such as the page table and the mask, is left unset.
 Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged = false);
+
+// The call's `blocks` or `tokens`, without the step.
+std::optional<Selection> selection_of(const Checks& checks, const Operands& operands, const Problem& problem,
+                                      const Mask& mask);
 
 // Returns the number of requests.
 int check_shapes(const Checks& checks, const Batch& batch);
@@ -32,5 +36,9 @@ struct Extent {
 // Checks a step's lengths and the page-table entries that they reach, against `step`'s capacities.
 Extent check_indices(const Checks& checks, const Target& target, const Batch& batch, const Step& step,
                      const CacheView& cache, int max_query_len);
+
+// Checks that entries lie within their requests, and are distinct.
+void check_entries(const Checks& checks, const Target& target, const Operands& operands,
+                   const Selection& selection);
 
 }  // namespace latens

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/arena.h"
 #include "ops/cache.h"
 #include "ops/limits.h"
+#include "ops/scratch.h"
 
 namespace latens {
 namespace {
@@ -70,13 +70,34 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   if (options.splits.size() > 1) request_splits_ = options.splits;
   max_pages_ = columns_of(batch);
   max_query_len_ = std::min(options.max_query_len.value_or(planned_.tokens), planned_.tokens);
-  static_cast<void>(step_of(checks, batch));
+  step_ = step_of(checks, batch);
+  std::optional<Selection> selection = selection_of(checks, operands, planned_, largest_.mask);
 
-  // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
-  const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
-  const int rows = planned_.group * (options.invariant ? 1 : std::max(expected_tokens, 1));
   const Target target(checks, nullptr);
   backend_ = target.resolve(options.backend, planned_);
+  if (use == Use::kPlan || !selection) {
+    // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
+    const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
+    prepare_dense(checks, target, options.invariant ? 1 : std::max(expected_tokens, 1));
+  }
+  if (use == Use::kPlan || selection) {
+    const Sparse& sparse = sparse_.emplace(target, backend_, planned_, largest_);
+    std::size_t& bytes = call_scratch_.bytes;
+    // A plan's calls may bring any selection. This much more spares a decode step's the slicing.
+    constexpr std::size_t kSelectionBytes = 8 << 20;
+    if (use == Use::kPlan) bytes = std::max(bytes, sparse.bytes_for_any(planned_, bytes + kSelectionBytes));
+    if (selection) {
+      selection->step = step_;
+      bytes = std::max(bytes, sparse.bytes_for(planned_, *selection));
+      occupancy_ = sparse.occupancy();
+      if (use == Use::kPlan) sparse_kernels_ = sparse.kernels(planned_, *selection);
+    }
+  }
+  workspace_size_ = lay_out(nullptr);
+}
+
+void Schedule::prepare_dense(const Checks& checks, const Target& target, int expected_tokens) {
+  const int rows = planned_.group * expected_tokens;
   kernel_ = &target.choose(backend_, planned_, rows);
   const Configuration configuration = kernel_->configure(planned_, rows);
   occupancy_ = configuration.occupancy;
@@ -90,10 +111,9 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   checks.require(capacity_.partial_rows <= max_rows && capacity_.items < std::numeric_limits<int>::max(),
                  "splits must leave at most ", max_rows, " rows of partial results, got ",
                  capacity_.partial_rows);
-  work_.max_slices = static_cast<int>(capacity_.slices);
-  scratch_.max_units = static_cast<int>(std::max(capacity_.units, group_capacity_.units));
-  scratch_.max_items = static_cast<int>(std::max(capacity_.items, group_capacity_.items));
-  workspace_size_ = lay_out(nullptr);
+  Arena partials(nullptr);
+  lay_out_partials(partials, planned_.cache, capacity_, work_);
+  call_scratch_.bytes = partials.used();
 }
 
 void Schedule::prepare_sharing(const Target& target) {
@@ -128,6 +148,7 @@ bool Schedule::widens() const {
 }
 
 std::vector<std::string> Schedule::kernels() const {
+  if (!sparse_kernels_.empty()) return sparse_kernels_;
   std::vector<std::string> names;
   if (widens()) names.emplace_back("widen_queries");
   names.emplace_back(kernel_->name);
@@ -138,22 +159,17 @@ std::vector<std::string> Schedule::kernels() const {
 
 std::size_t Schedule::lay_out(void* base) {
   Arena arena(base);
-  const CacheView& cache = planned_.cache;
-  const auto lay_out_list = [&](WorkList& work, int64_t items) {
-    work.shares = arena.take<int>(work.geometry.teams + 1);
-    work.items = arena.take<Item>(items);
-    work.num_slices = arena.take<int>(1);
-    work.counter = arena.take<unsigned>(1);
-  };
-  work_.partial_out = arena.take<float>(capacity_.partial_rows * cache.heads * cache.values().dim);
-  work_.partial_lse = arena.take<float>(capacity_.partial_rows * cache.heads);
-  work_.parts = arena.take<Part>(capacity_.slices);
-  lay_out_list(work_, capacity_.items);
-  scratch_.requests = arena.take<Request>(largest_.requests + 1);
-  scratch_.units = arena.take<Unit>(scratch_.max_units);
-  scratch_.item_teams = arena.take<int>(scratch_.max_items);
+  call_scratch_.data = arena.take<std::byte>(static_cast<int64_t>(call_scratch_.bytes));
+  if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
+  if (kernel_ == nullptr) return arena.used();
+  Arena partials(call_scratch_.data);
+  lay_out_partials(partials, planned_.cache, capacity_, work_);
+  lay_out_list(arena, capacity_, work_);
+  const Capacity either{std::max(capacity_.units, group_capacity_.units),
+                        std::max(capacity_.items, group_capacity_.items), 0, 0};
+  scratch_ = lay_out_planner(arena, largest_.requests, either);
   if (group_kernel_ != nullptr) {
-    lay_out_list(sharing_.work, group_capacity_.items);
+    lay_out_list(arena, {0, group_capacity_.items, 0, 0}, sharing_.work);
     sharing_.work.partial_out = work_.partial_out;
     sharing_.work.partial_lse = work_.partial_lse;
     sharing_.sharers = arena.take<Sharer>(largest_.requests);
@@ -161,11 +177,11 @@ std::size_t Schedule::lay_out(void* base) {
     for (int** array : {&sharing_.marks, &sharing_.starts, &sharing_.lengths, &sharing_.splits})
       *array = arena.take<int>(largest_.requests + 1);
   }
-  if (widens())
-    widened_ =
-        arena.take<uint16_t>(int64_t{largest_.tokens} * planned_.group * cache.heads * cache.key_dim());
-  if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
-  if (use_ == Use::kPlan) table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
+  if (widens()) widened_ = lay_out_widened(arena, planned_, largest_.tokens);
+  if (use_ == Use::kPlan) {
+    table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
+    for (int** array : {&kv_lens_, &query_starts_}) *array = arena.take<int>(largest_.requests + 1);
+  }
   if (largest_.mask.has_window()) depths_ = arena.take<uint8_t>(largest_.tokens);
   return arena.used();
 }
@@ -212,8 +228,18 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
   }
   step.request_splits = splits_;
   sharing_.pages = table_of(batch);
-  if (step.tokens > 0)
-    target.plan(step, scratch_, work_, sharing_, {table_of(batch), columns_of(batch), table_, max_pages_});
+  if (step.tokens > 0 && kernel_ != nullptr) {
+    target.plan(
+        step, scratch_, work_, sharing_,
+        {table_of(batch), columns_of(batch), table_, max_pages_, largest_.requests, kv_lens_, query_starts_});
+  }
+  step_ = step;
+  if (use_ == Use::kOnce) return;
+  // A captured call must suit every later step.
+  step_.requests = largest_.requests;
+  step_.max_keys = largest_.max_keys;
+  step_.kv_lens = kv_lens_;
+  step_.query_starts = query_starts_;
 }
 
 void Schedule::initialize(Workspace workspace, const Batch& batch, Stream stream) {
@@ -254,20 +280,8 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
   }
 }
 
-Problem Schedule::widen(const Target& target, const Problem& problem) const {
-  const CacheView& cache = problem.cache;
-  const int heads = problem.group * cache.heads;
-  const int64_t row_bytes = int64_t{2} * cache.key_dim();
-  Problem wide = problem;
-  wide.q =
-      wide.q_rope = {reinterpret_cast<std::byte*>(widened_), heads * row_bytes, row_bytes, DType::kFloat16};
-  wide.q_rope.data += int64_t{2} * cache.a.dim;
-  target.widen({problem.q, wide.q, problem.tokens, heads, cache.a.dim});
-  if (cache.mla) target.widen({problem.q_rope, wide.q_rope, problem.tokens, heads, cache.b.dim});
-  return wide;
-}
-
-void Schedule::attend(const Checks& checks, const Target& target, Problem problem, PageTable pages) const {
+void Schedule::attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
+                      PageTable pages) const {
   checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
                  "tree_mask must have a column for each of a request's ", extent_.longest,
                  " new tokens, got ", problem.tree.width);
@@ -275,9 +289,17 @@ void Schedule::attend(const Checks& checks, const Target& target, Problem proble
   problem.mask = largest_.mask;
   problem.tree.depths = depths_;
   if (problem.mask.offset > 0) problem.sinks = nullptr;
+  std::optional<Selection> selection = selection_of(checks, operands, problem, problem.mask);
+  if (!selection) return attend_densely(target, problem);
+  selection->step = step_;
+  if (target.checks_indices()) check_entries(checks, target, operands, *selection);
+  sparse_->run(target, problem, *selection, call_scratch_);
+}
+
+void Schedule::attend_densely(const Target& target, const Problem& problem) const {
   if (problem.has_tree() && problem.mask.has_window())
     target.measure_depths(problem, work_, scratch_.requests);
-  const Problem wide = widens() ? widen(target, problem) : problem;
+  const Problem wide = widens() ? widen(target, problem, widened_) : problem;
   const Pass requests{*kernel_, kernel_->takes_fp8_queries ? problem : wide, work_};
   if (group_kernel_ == nullptr) return target.attend(requests, nullptr);
   Problem shared = group_kernel_->takes_fp8_queries ? problem : wide;
@@ -301,7 +323,7 @@ void Schedule::run(const Operands& operands, Stream stream) const {
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
   target.require_support(backend_, kernel_, problem);
-  attend(checks, target, problem, {table_, max_pages_});
+  attend(checks, target, operands, problem, {table_, max_pages_});
 }
 
 void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream) {
@@ -309,7 +331,7 @@ void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace 
   require_runnable(checks, operands);
   const Target target(checks, stream);
   plan(checks, target, batch, &workspace);
-  if (planned_.tokens > 0) attend(checks, target, planned_, table_of(batch));
+  if (planned_.tokens > 0) attend(checks, target, operands, planned_, table_of(batch));
 }
 
 }  // namespace latens

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/arguments.h"
+#include "ops/sparse.h"
 
 namespace latens {
 
@@ -30,24 +30,28 @@ class Schedule {
   [[nodiscard]] Checks checks_of(const char* operation) const {
     return Checks(operation, "the cache", device_);
   }
+  void prepare_dense(const Checks& checks, const Target& target, int expected_tokens);
   void prepare_sharing(const Target& target);
   [[nodiscard]] bool widens() const;
-  [[nodiscard]] Problem widen(const Target& target, const Problem& problem) const;
   std::size_t lay_out(void* base);
   [[nodiscard]] Step step_of(const Checks& checks, const Batch& batch) const;
   // Binds `workspace` first, where one is given.
   void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace);
   void require_same_kind(const Checks& checks, const Problem& problem) const;
   // Adds what belongs to the plan, and runs the kernels.
-  void attend(const Checks& checks, const Target& target, Problem problem, PageTable pages) const;
+  void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
+              PageTable pages) const;
+  void attend_densely(const Target& target, const Problem& problem) const;
 
   Use use_;
   Device device_;
   Problem planned_;
   Backend backend_ = Backend::kAuto;
-  const AttentionKernel* kernel_ = nullptr;
+  const AttentionKernel* kernel_ = nullptr;        // null for a single call with a selection
   const AttentionKernel* group_kernel_ = nullptr;  // null where no prefix is looked for
   Occupancy occupancy_;
+  std::optional<Sparse> sparse_;
+  std::vector<std::string> sparse_kernels_;  // of the selection that a plan was made with
 
   Step largest_;
   int max_pages_ = 0;
@@ -65,9 +69,13 @@ class Schedule {
   int* splits_ = nullptr;
   int* table_ = nullptr;
   uint8_t* depths_ = nullptr;
+  int* kv_lens_ = nullptr;
+  int* query_starts_ = nullptr;
+  Workspace call_scratch_;  // a dense call's partial results, or all that a selection needs
 
   bool initialized_ = false;
-  Extent extent_;  // of the last step, as far as the host knows it
+  Step step_;      // the last, with a plan's own copies of its lengths
+  Extent extent_;  // of that, as far as the host knows it
 };
 
 }  // namespace latens

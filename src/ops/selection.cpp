@@ -149,6 +149,7 @@ void Indexing::take_operands(const Tensor& q, const KVCache& keys) {
   checks_.option("backend", backend_);
   CacheView& cache = scoring_.cache = view_of(checks_, keys);
   cache.b = {};  // no value is read
+  scoring_.runs = Runs(cache, cache.page_size);
   checks_.input("index_q", q, query_types(checks_, cache.format()), {"T", "H", cache.a.dim});
   const int64_t heads = q.shape[1];
   checks_.range("H of index_q", heads, 1, kMaxHeads);

@@ -163,6 +163,7 @@ void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkLis
     for (int row = 0; copy.to != nullptr && row < step.requests; ++row) {
       std::copy_n(copy.from.data + row * copy.from.stride, copy.columns, copy.to + row * copy.to_stride);
     }
+    for (int row = 0; copy.to != nullptr && row <= copy.capacity; ++row) copy.copy_lengths(step, row);
     Planner<OneThread>(step, scratch, work).run(sharing);
   } else if constexpr (kHasCuda) {
     portable::plan(step, scratch, work, sharing, copy, stream_);

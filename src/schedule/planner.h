@@ -119,31 +119,6 @@ class Planner {
     in_step<Threads>(count, visit);
   }
 
-  // The last index below `count` whose key is at most `value`.
-  template <class Key>
-  LATENS_HD static int find(int count, int value, Key key) {
-    int low = 0;
-    while (count > 1) {
-      const int half = count / 2;
-      if (key(low + half) <= value) low += half;
-      count -= half;
-    }
-    return low;
-  }
-
-  [[nodiscard]] LATENS_HD int token_start(int request) const {
-    if (request > step_.requests) return step_.tokens;
-    const int start =
-        step_.query_starts != nullptr ? step_.query_starts[request] : request * step_.tokens_per_request;
-    return std::clamp(start, 0, step_.tokens);
-  }
-
-  [[nodiscard]] LATENS_HD int length_of(int request) const {
-    if (step_.kv_starts == nullptr) return std::clamp(step_.kv_lens[request], 0, +kMaxPositions);
-    const int start = std::clamp(step_.kv_starts[request], 0, step_.max_keys);
-    return std::clamp(step_.kv_starts[request + 1], start, step_.max_keys) - start;
-  }
-
   [[nodiscard]] LATENS_HD int units_of(const Request& request) const {
     return ceil_div(request.tokens * step_.group, geometry_.unit_rows());
   }
@@ -161,10 +136,10 @@ class Planner {
     sweep(step_.requests + 1, [&](int index, bool live) {
       Request request{};
       if (live) {
-        request.first_token = token_start(index);
-        request.tokens = std::max(0, token_start(index + 1) - request.first_token);
-        if (token_start(index + 1) < request.first_token) overlaps = 1;
-        if (index < step_.requests) request.length = length_of(index);
+        request.first_token = step_.token_start(index);
+        request.tokens = std::max(0, step_.token_start(index + 1) - request.first_token);
+        if (step_.token_start(index + 1) < request.first_token) overlaps = 1;
+        if (index < step_.requests) request.length = step_.length_of(index);
       }
       // Query starts that fall and rise again could ask for more units than there is room for.
       const int64_t first_unit = Threads::scan(units_of(request), units);
@@ -193,7 +168,8 @@ class Planner {
   }
 
   [[nodiscard]] LATENS_HD Unit make_unit(int index) const {
-    const int id = find(step_.requests + 1, index, [&](int i) { return scratch_.requests[i].first_unit; });
+    const int id =
+        last_at_most(step_.requests + 1, index, [&](int i) { return scratch_.requests[i].first_unit; });
     const Request request = scratch_.requests[id];
     Unit unit{};
     Item& whole = unit.whole;
@@ -324,7 +300,7 @@ class Planner {
   LATENS_HD void list_items() {
     sweep(items_, [&](int index, bool live) {
       if (!live) return;
-      const int unit_index = find(units_, index, [&](int i) { return scratch_.units[i].first_item; });
+      const int unit_index = last_at_most(units_, index, [&](int i) { return scratch_.units[i].first_item; });
       const Unit unit = scratch_.units[unit_index];
       const int split = index - unit.first_item;
       const Cut keys = cut(unit, unit_index, split);
@@ -351,7 +327,7 @@ class Planner {
     sweep(geometry_.teams + 1, [&](int team, bool live) {
       // The number of items that belong to earlier teams.
       const auto team_before = [&](int i) { return scratch_.item_teams[i - 1]; };
-      if (live) work_.shares[team] = find(items_ + 1, team - 1, team_before);
+      if (live) work_.shares[team] = last_at_most(items_ + 1, team - 1, team_before);
     });
   }
 

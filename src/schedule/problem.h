@@ -14,6 +14,24 @@ struct PageTable {
   const int* data = nullptr;
   int64_t stride = 0;
   const int* kv_starts = nullptr;  // of an unpaged cache, where any `data` gives its only page
+  const int* lengths = nullptr;    // where each KV head has a row of its own: the keys in each
+};
+
+// What a page table's entries count. A selection's table cuts each page into several runs of keys.
+struct Runs {
+  Divisor keys{1};
+  Divisor per_page{1};
+  uint32_t last = 0;
+
+  Runs() = default;
+  Runs(const CacheView& cache, int run)
+      : keys(larger(run, 1)),
+        per_page(larger(cache.page_size / keys.value, 1)),
+        last(larger(cache.num_pages * per_page.value - 1, 0)) {}
+
+  [[nodiscard]] LATENS_HD int number(Place place) const {
+    return place.page * per_page.value + keys.divide(place.offset).quotient;
+  }
 };
 
 struct QueryRow {
@@ -31,8 +49,10 @@ struct Destination {
 struct Problem {
   CacheView cache;
   PageTable pages;
-  Rows q;       // the part that meets plane `a`
-  Rows q_rope;  // MLA: the part that meets plane `b`
+  Runs runs;
+  bool selected = false;  // whether each token is a request, of the keys that it selected
+  Rows q;                 // the part that meets plane `a`
+  Rows q_rope;            // MLA: the part that meets plane `b`
   Rows out;
   Rows lse;
   int tokens = 0;  // of this call's q, which may be fewer than the plan's
@@ -47,10 +67,20 @@ struct Problem {
   Tree tree;
   const Gathered* gathered = nullptr;  // set for the list of groups, whose tokens are counted along it
 
-  // The page that holds a request's key. A wrong entry is clamped, so it stays inside the cache.
-  [[nodiscard]] LATENS_HD int page_of(int request, int page_index) const {
-    const auto page = static_cast<uint32_t>(pages.data[request * pages.stride + page_index]);
-    return static_cast<int>(std::min(page, static_cast<uint32_t>(cache.num_pages - 1)));
+  // Where a request's key lies. A wrong entry is clamped, so it stays inside the cache.
+  [[nodiscard]] LATENS_HD Place place_of(int request, int key, int head = 0) const {
+    const auto [column, offset] = runs.keys.divide(key);
+    const auto entry = static_cast<uint32_t>(pages.data[request * pages.stride + column]);
+    const auto [page, run] = runs.per_page.divide(static_cast<int>(entry < runs.last ? entry : runs.last));
+    return {page, run * runs.keys.value + offset, head};
+  }
+
+  // The item as one KV head runs it.
+  [[nodiscard]] LATENS_HD Item of_head(Item item, int kv_head) const {
+    if (pages.lengths == nullptr || item.key_begin == item.key_end) return item;
+    item.request = item.request * cache.heads + kv_head;
+    item.key_end = larger(item.key_begin, smaller(item.key_end, pages.lengths[item.request]));
+    return item;
   }
 
   // To be added to a request's keys before they are divided into pages and offsets.

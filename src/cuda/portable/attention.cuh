@@ -122,9 +122,8 @@ class Attention {
   [[nodiscard]] __device__ Place locate(int first_key) const {
     const int key = first_key + thread();
     if (key >= keys_.end) return {kAbsent, 0, task_.kv_head};
-    const int slot = problem_.key_offset(task_.item.request) + key;
-    return {problem_.page_of(task_.item.request, slot / cache_.page_size), slot % cache_.page_size,
-            task_.kv_head};
+    return problem_.place_of(task_.item.request, problem_.key_offset(task_.item.request) + key,
+                             task_.kv_head);
   }
 
   __device__ void load_queries() {

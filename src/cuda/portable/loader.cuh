@@ -3,16 +3,14 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
 
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/warp.cuh"
-#include "cuda/tile/pairs.cuh"
-#include "formats/plane.h"
+#include "cuda/tile/exact.cuh"
 
 namespace latens::portable {
 
-using Chunk = Pack<uint32_t, 4>;
+using tile::Chunk;
 
 inline constexpr int kRowLanes = 8;  // threads that share a row: a cache line's worth of chunks
 inline constexpr int kAbsent = -1;   // the page of a key that is past the end
@@ -33,46 +31,6 @@ __device__ __forceinline__ void copy_row(std::byte* to, const std::byte* from, i
     *reinterpret_cast<Chunk*>(to + byte) = present ? Chunk::load(from + byte) : Chunk{};
   }
 }
-
-// Decodes by moving a code's bits to the same places in a 16-bit float, and multiplying by the power of two
-// between the two biases. Subnormals come out right too.
-template <DType kType>
-struct Expander {
-  static constexpr int kMantissaBits = kType == DType::kBFloat16 ? 7 : 10;
-  static constexpr int kBias = kType == DType::kBFloat16 ? 127 : 15;
-
-  __device__ static uint32_t twice(float value) { return tile::pack<kType>(value, value); }
-
-  __device__ static uint32_t product(uint32_t a, uint32_t b) {
-    using Pair = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162, __half2>;
-    const Pair pair = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-
-  // A NaN byte spoils its whole run, and so the same rows as it would alone.
-  __device__ static void e4m3(const Chunk& codes, Chunk (&to)[2]) {
-    uint32_t carries = 0;
-    for (const uint32_t word : codes.at) carries |= (word & 0x7F7F7F7FU) + 0x01010101U;
-    const uint32_t rebias = (carries & 0x80808080U) != 0 ? ~0U : twice(power_of_two(kBias - 7));
-#pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      const uint32_t high_bytes = __byte_perm(codes.at[i / 2], 0, i % 2 == 0 ? 0x1404 : 0x3424);
-      const uint32_t moved = (high_bytes & 0x7F007F00U) >> (11 - kMantissaBits) | (high_bytes & 0x80008000U);
-      to[i / 4].at[i % 4] = product(moved, rebias);
-    }
-  }
-
-  __device__ static void nvfp4(const Chunk& codes, uint8_t scale, Chunk (&to)[2]) {
-    const uint32_t rebias = twice(power_of_two(kBias - 1));
-    const uint32_t factor = twice(E4M3::decode(scale));
-#pragma unroll
-    for (int i = 0; i < kRun / 2; ++i) {
-      const uint32_t nibbles = __byte_perm(codes.at[i / 4], 0, 0x4440 + i % 4) * 0x1001U;  // at bits 0 and 16
-      const uint32_t moved = (nibbles & 0x00070007U) << (kMantissaBits - 1) | (nibbles & 0x00080008U) << 12;
-      to[i / 4].at[i % 4] = product(product(moved, rebias), factor);
-    }
-  }
-};
 
 // A block's loads of a tile of kKeys keys.
 template <DType kType, int kKeys, int kThreads>
@@ -115,34 +73,21 @@ class Loader {
 
   __device__ static void expand(const Plane& plane, const Place* places, std::byte* to, int stride) {
     const int runs = plane.dim / kRun;
-    const bool is_nvfp4 = plane.format == Format::kNVFP4;
 #pragma unroll 1
     for (int first_run = lane(); first_run < runs; first_run += kBatch / kKeysEach * kRowLanes) {
       const auto key_of = [&](int i) { return group() + i % kKeysEach * kGroups; };
       const auto run_of = [&](int i) { return first_run + i / kKeysEach * kRowLanes; };
-      Chunk codes[kBatch]{};
-      uint8_t scales[kBatch]{};
+      tile::CodedRun coded[kBatch]{};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Place place = places[key_of(i)];
-        if (run_of(i) >= runs || place.page == kAbsent) continue;
-        if (is_nvfp4) {
-          const auto words = Pack<uint32_t, 2>::load(codes_at(plane, place) + run_of(i) * (kRun / 2));
-          codes[i] = {{words.at[0], words.at[1]}};
-          scales[i] = static_cast<uint8_t>(*nvfp4_scale_at(plane, place, run_of(i)));
-        } else {
-          codes[i] = Chunk::load(codes_at(plane, place) + run_of(i) * kRun);
-        }
+        if (run_of(i) < runs && place.page != kAbsent) coded[i].load(plane, place, run_of(i));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (run_of(i) >= runs) continue;
         Chunk values[2];
-        if (is_nvfp4) {
-          Expander<kType>::nvfp4(codes[i], scales[i], values);
-        } else {
-          Expander<kType>::e4m3(codes[i], values);
-        }
+        coded[i].expand<kType>(plane, values);
         Chunk* run = reinterpret_cast<Chunk*>(to + key_of(i) * stride) + 2 * run_of(i);
         run[0] = values[0];
         run[1] = values[1];

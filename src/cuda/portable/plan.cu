@@ -96,13 +96,23 @@ __global__ void __launch_bounds__(kThreads)
   ptx::let_next_kernel_start();
   ptx::wait_for_prior_kernel();
   if (blockIdx.x == 0) return plan_step(step, scratch, work, sharing);
-  const int64_t entries = int64_t{step.requests} * copy.columns;
-  for (int64_t i = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x; i < entries;
-       i += (gridDim.x - 1) * kThreads) {
+  const int64_t first = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x;
+  const int64_t stride = (gridDim.x - 1) * kThreads;
+  for (int64_t i = first; i <= copy.capacity; i += stride) copy.copy_lengths(step, static_cast<int>(i));
+  for (int64_t i = first; i < int64_t{step.requests} * copy.columns; i += stride) {
     const int64_t request = i / copy.columns;
     const int64_t column = i % copy.columns;
     copy.to[request * copy.to_stride + column] = copy.from.data[request * copy.from.stride + column];
   }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    list_selected_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Selection selection,
+                         const __grid_constant__ TokenBatch batch) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_prior_kernel();
+  latens::list_selected<Block>(problem, selection, batch, static_cast<int>(blockIdx.x),
+                               static_cast<int>(blockIdx.y));
 }
 
 __global__ void depths_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
@@ -127,9 +137,15 @@ __global__ void upload_kernel(const __grid_constant__ Values from, int* to) {
 void plan(const Step& step, const PlannerScratch& scratch, const WorkList& work, const Sharing& sharing,
           const TableCopy& copy, Stream stream) {
   constexpr int64_t kMaxCopyBlocks = 512;
-  const int64_t entries = copy.to != nullptr ? int64_t{step.requests} * copy.columns : 0;
+  const int64_t entries = copy.to != nullptr ? int64_t{step.requests} * copy.columns + 1 : 0;
   const dim3 blocks(1 + std::min(kMaxCopyBlocks, ceil_div<int64_t>(entries, kThreads)));
   cuda::launch(plan_kernel, {blocks, kThreads, 0, stream, true}, step, scratch, work, sharing, copy);
+}
+
+void list_selected(const Problem& problem, const Selection& selection, const TokenBatch& batch,
+                   Stream stream) {
+  const dim3 blocks(selection.tokens, selection.lists);
+  cuda::launch(list_selected_kernel, {blocks, kThreads, 0, stream, true}, problem, selection, batch);
 }
 
 void measure_depths(const Problem& problem, const WorkList& work, const Request* requests, Stream stream) {

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "schedule/inversion.h"
 #include "schedule/kernel.h"
 
 namespace latens::sm90 {
@@ -11,5 +12,6 @@ namespace latens::sm90 {
 const char* why_not(const Problem& problem);
 
 std::span<const AttentionKernel> attention_kernels();
+const InvertedKernel& inverted_kernel();
 
 }  // namespace latens::sm90

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
   const auto member = tile::Member::numbered(worker * gridDim.x + blockIdx.x, work.geometry, heads);
   const auto for_each_task = [&](auto visit) {
     if (worker >= kWorkers || ptx::uniform(member.team >= work.geometry.teams)) return;
-    tile::Tasks tasks(problem, work, member);
+    tile::Tasks tasks(problem, work, member, Worker::Stage::kMla);
     for (tile::Task task; tasks.next(task);) visit(tasks, task);
   };
   // Only a 4-bit latent's workers are short of registers, and only its loader can spare them.
@@ -89,8 +89,8 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
         {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    const auto source = tile::make_source<typename Stage::Layout>(problem.cache, tile::kTileKeys,
-                                                                  work.geometry.row_tiles == 1);
+    const auto source =
+        tile::make_source<typename Stage::Layout>(problem, tile::kTileKeys, work.geometry.row_tiles == 1);
     const int members = work.geometry.teams * problem.cache.heads * work.geometry.row_tiles;
     const dim3 blocks(std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
                                ceil_div(members, Config::kWorkers)));

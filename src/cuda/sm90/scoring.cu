@@ -226,11 +226,9 @@ void run(const Scoring& scoring, Stream stream) {
   const auto kernel =
       scoring.q.dtype == DType::kBFloat16 ? tall_scores<DType::kBFloat16> : tall_scores<DType::kFloat16>;
   cuda::prepare(kernel, kThreads, sizeof(Shared));
-  CacheView keys = scoring.cache;
-  keys.b = keys.a;  // a source has two planes
   const dim3 grid(static_cast<unsigned>(std::min<int64_t>(scoring.max_tasks(), multiprocessors())));
   cuda::launch(kernel, {grid, kThreads, sizeof(Shared), stream, /*overlap=*/true}, scoring,
-               tile::make_source<Layout>(keys, kWarpKeys, false));
+               tile::make_source<Layout>(scoring, kWarpKeys, false));
 }
 
 }  // namespace

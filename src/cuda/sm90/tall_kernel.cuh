@@ -64,7 +64,7 @@ AttentionKernel tall_kernel() {
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const auto source =
         tile::make_source<typename Config::Keys::FetchedLayout, typename Config::Values::FetchedLayout>(
-            problem.cache, Config::kKeys / 4, false);
+            problem, Config::kKeys / 4, false);
     const dim3 blocks(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
     cuda::launch(tall_attention<Config>, {blocks, Config::kThreads, kBytes, stream, true}, problem, work,
                  source);

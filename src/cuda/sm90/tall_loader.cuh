@@ -68,7 +68,7 @@ class TallLoader {
       task.kv_head = kNoTask;
       return false;
     }
-    Item item = work_.items[count - 1 - ticket % count];
+    Item item = problem_.of_head(work_.items[count - 1 - ticket % count], ticket / count);
     item.row_end = problem_.row_end(item);
     task.item = item;
     task.kv_head = ticket / count;

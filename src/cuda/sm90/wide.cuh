@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
 
   const int team = static_cast<int>(blockIdx.y);
   tile::Tasks tasks(problem, work,
-                    {team, 0, row_tile * kWideRows, (row_tile - std::max(pair_rank, 0)) * kWideRows});
+                    {team, 0, row_tile * kWideRows, (row_tile - std::max(pair_rank, 0)) * kWideRows}, true);
   const int warp = ptx::warp_index();
   if (warp < kSummingWarps) {
     if constexpr (!Shared::kQuantized) ptx::shrink_registers<160>();

@@ -22,7 +22,7 @@ AttentionKernel wide_kernel() {
     const int row_tiles = work.geometry.row_tiles;
     const bool paired = !Shared::kQuantized && row_tiles % 2 == 0;
     const bool read_once = row_tiles == (paired ? 2 : 1) && problem.gathered == nullptr;
-    const auto source = tile::make_source<Layout>(problem.cache, kWarpKeys, read_once);
+    const auto source = tile::make_source<Layout>(problem, kWarpKeys, read_once);
     const dim3 blocks(row_tiles, work.geometry.teams);
     cuda::launch(wide_attention<kFormat>, {blocks, kWideThreads, kBytes, stream, true, paired ? 2 : 1},
                  problem, work, source, paired);

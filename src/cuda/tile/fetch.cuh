@@ -8,7 +8,6 @@
 #include <bit>
 #include <numeric>
 
-#include "core/divisor.h"
 #include "cuda/ptx/async.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/layout.cuh"
@@ -22,7 +21,6 @@ inline constexpr int kBoxElement = 8;
 struct Source {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
   int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
-  Divisor page_size;
   ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
 
@@ -69,19 +67,19 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
 
 // For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
 template <class Layout, class ValueLayout = Layout>
-Source make_source(const CacheView& cache, int rows, bool read_once) {
+Source make_source(const Problem& problem, int rows, bool read_once) {
+  const CacheView& cache = problem.cache;
   Source source{};
-  const int run = cache.unpaged ? rows : std::gcd(cache.page_size, rows);
+  const int run = cache.unpaged ? rows : std::gcd(problem.runs.keys.value, rows);
   if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
     source.box_tokens = run;
     source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
-    if (!cache.mla) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
+    if (!cache.mla && cache.b.dim > 0) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
   } else if (!Layout::kSwizzled) {
     source.box_tokens = 1;
   }
-  source.page_size = Divisor(cache.page_size);
-  // Rows shorter than a cache line share it with other heads.
-  source.eviction = read_once && Layout::kRowBytes >= 128 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+  // Rows shorter than a cache line share it with other heads, and other tokens may select the same keys.
+  if (read_once && Layout::kRowBytes >= 128 && !problem.selected) source.eviction = ptx::Eviction::kFirst;
   return source;
 }
 
@@ -100,9 +98,10 @@ class Fetch {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int key = first_key + row(i);
-      const auto [index, offset] = source.page_size.divide(key_offset + key);
-      offsets_[i] = offset;
-      pages_[i] = row(i) < kRows && used.holds(key) ? problem.page_of(item.request, index) : kAbsent;
+      const bool present = row(i) < kRows && used.holds(key);
+      const Place place = present ? problem.place_of(item.request, key_offset + key) : Place{kAbsent, 0, 0};
+      pages_[i] = place.page;
+      offsets_[i] = place.offset;
     }
   }
 

@@ -50,12 +50,17 @@ struct Member {
 // A team member's tasks, in order.
 class Tasks {
  public:
-  __device__ Tasks(const Problem& problem, const WorkList& work, Member member)
-      : problem_(problem), work_(work), member_(member), next_(ptx::uniform(work.shares[member.team])) {}
+  // An MLA kernel says that it has one KV head, and is spared the code for several.
+  __device__ Tasks(const Problem& problem, const WorkList& work, Member member, bool one_head = false)
+      : problem_(problem),
+        work_(work),
+        member_(member),
+        one_head_(one_head),
+        next_(ptx::uniform(work.shares[member.team])) {}
 
   // Reading a task again is cheaper than keeping it in registers.
   [[nodiscard]] __device__ Task at(int index) const {
-    const Item item = work_.items[index];
+    const Item item = one_head_ ? work_.items[index] : problem_.of_head(work_.items[index], member_.kv_head);
     return {item, index, member_.kv_head, item.row_begin + member_.first_row, problem_.row_end(item)};
   }
 
@@ -71,6 +76,7 @@ class Tasks {
   const Problem& problem_;
   const WorkList& work_;
   Member member_;
+  bool one_head_;
   int next_;
 };
 
