@@ -18,7 +18,7 @@ from latens import bench, cli, demo
 from latens._checkpoint import Checkpoint
 from latens._terminal import one_line_errors
 from latens._text import Text
-from latens.bench import decode, generate, prefill, recorded, timing
+from latens.bench import decode, generate, prefill, recorded, sparse, timing
 
 ACCURACY = Path(__file__).parents[1] / "examples" / "accuracy.py"
 CPU = torch.device("cpu")
@@ -94,6 +94,24 @@ def test_prefill_rows_check_themselves_and_their_peers(name, device):
     assert 0 < row.error < 0.01
     assert not row.refusals
     assert bool(row.peers) == (device == "cpu" and "shared" not in name)
+
+
+def test_sparse_rows_are_plotted_beside_dense_by_length(command, device):
+    names = ["msa-decode-h4-kv2-k2-2x300", "msa-decode-h4-kv2-k2-2x2048", "msa-prefill-nvfp4-h4-kv2-k2-300"]
+    names += ["dsa-decode-fp8_block-h4-q2-k50-2x300", "dsa-prefill-h2-k50-9-of-55"]
+    assert command("bench", *names, "--device", device, "--json", "a.json", "--plot", "a.svg")[0] == 0
+    rows = json.loads(Path("a.json").read_text())["rows"]
+    assert all(0 < rows[name]["error"] < 0.01 for name in names)
+    assert "msa-decode-h4-kv2-k2-2xN" in Path("a.svg").read_text()
+    assert all(sparse.parse(name) for name in sparse.rows(torch.device("cuda")))
+
+
+def test_a_wrong_selection_gets_no_time(command, monkeypatch):
+    right = latens.select_blocks
+    monkeypatch.setattr(latens, "select_blocks", lambda q, *a, **k: right(-q, *a, **k))
+    status, table = command("bench", "msa-decode-h4-kv2-k3-1x4096", "--device", "cpu")
+    assert status == 1
+    assert "the selection is not the best" in table
 
 
 @pytest.fixture

@@ -9,13 +9,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from latens import _core
 from latens._terminal import console, device_name
-from latens.bench import decode, gemm, generate, prefill, recorded, timing
+from latens.bench import decode, gemm, generate, prefill, recorded, sparse, timing
 from latens.bench.report import Report
 from latens.bench.suite import Suite, WrongResultError
 
 __all__: list[str] = []
 
-SUITES: dict[str, Suite] = {"decode": decode, "prefill": prefill, "gemm": gemm, "generate": generate}
+SUITES: dict[str, Suite] = {
+    "decode": decode,
+    "prefill": prefill,
+    "sparse": sparse,
+    "gemm": gemm,
+    "generate": generate,
+}
 
 
 def select(arguments: Sequence[str], device: torch.device) -> dict[str, Suite]:

@@ -12,7 +12,7 @@ from latens.bench.peers import time_peers
 from latens.bench.suite import Row
 from latens.bench.workload import Inputs, Workload
 
-_TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
+TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
 _FP8_TOLERANCE = 4e-2  # and that of 8-bit weights 2.6e-2
 
 
@@ -56,7 +56,7 @@ class Prepared:
         """Runs one call, and gives its relative error or raises WrongResultError."""
         self.out.fill_(torch.nan)
         self.calls[-1]()
-        return self.inputs.check(self.out, _FP8_TOLERANCE if self.inputs.workload.fp8_queries else _TOLERANCE)
+        return self.inputs.check(self.out, _FP8_TOLERANCE if self.inputs.workload.fp8_queries else TOLERANCE)
 
     def measure(self, *, peers: bool) -> Row:
         x, w = self.inputs, self.inputs.workload

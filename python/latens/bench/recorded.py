@@ -6,7 +6,7 @@ SOURCE = (
     "0251105, FlashInfer 0.6.18, and PyTorch 2.11 with cuDNN 9.19 (unpaged)"
 )
 
-# µs per call of the fastest peers, on BF16.
+# µs per call of the fastest peers, on BF16 unless the row's name says otherwise.
 _TIMES: dict[str, dict[str, float]] = {
     "mla-bf16-h16-32x32768": {"FlashMLA": 409, "FlashInfer": 409},
     "mla-bf16-h16-128x4096": {"FlashMLA": 208},
@@ -28,6 +28,9 @@ _TIMES: dict[str, dict[str, float]] = {
     "chunk-bf16": {"FA3": 380},
     "mixed": {"FA3": 722},
     "shared-prefix": {"FA3": 1810},
+    "msa-prefill-32768": {"dense FA3": 24193},
+    "dsa-decode-fp8_block-h128-q2-128x32768": {"FlashMLA": 368},
+    "dsa-prefill-h128-4096-of-8192": {"FlashMLA": 3623},
 }
 
 

@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 
+DENSE = "dense"  # as a peer: Latens's own attention to every key
+
 
 class WrongResultError(RuntimeError):
     """A result differs from the reference, so its time would mean nothing."""

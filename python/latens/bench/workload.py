@@ -18,10 +18,10 @@ ROPE_DIM = 64
 _SAMPLED_TOKENS = 48  # of a request, for the check
 
 # Parts of a row's name, for every suite.
-_N = r"[1-9]\d{0,6}"
+NUMBER = r"[1-9]\d{0,6}"
 FORMAT = "(?P<format>bf16|fp16|fp32|fp8|fp8_block|nvfp4)"
-SIZES = "".join(f"(-{size}(?P<{size}>{_N}))?" for size in ("h", "kv", "d", "q", "p"))
-BATCH = f"(?P<batch>{_N})x(?P<length>{_N})"
+SIZES = "".join(f"(-{size}(?P<{size}>{NUMBER}))?" for size in ("h", "kv", "d", "q", "p"))
+BATCH = f"(?P<batch>{NUMBER})x(?P<length>{NUMBER})"
 _NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{SIZES}-({BATCH}|ragged)")
 
 
@@ -138,7 +138,7 @@ class Inputs:
         cache = latens.KVCache(
             pages, w.page_size, w.kv_heads, w.key_dim, v_dim=w.value_dim, format=w.format, device=self.device
         )
-        cache.append(self.k, self.v, self.slots)
+        cache.append(self.k, self.v if w.value_dim else None, self.slots)
         return cache
 
     def check(self, out: torch.Tensor, tolerance: float) -> float:
@@ -158,11 +158,15 @@ class Inputs:
             raise WrongResultError(f"the relative error is {worst:.1e}, over {tolerance:.0e}")
         return worst
 
+    def held(self, request: int, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys and values as the cache holds them, each [positions, kv_heads, dim]."""
+        a, b = self.caches[0].read(self._slot_table[request, positions])
+        return (torch.cat([a, b], 1)[:, None], a[:, None]) if self.workload.mla else (a, b)
+
     def _reference(self, request: int, q: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         w, length = self.workload, self.workload.lengths[request]
         if w.paged:
-            a, b = self.caches[0].read(self._slot_table[request, :length])
-            k, v = (torch.cat([a, b], 1)[:, None], a[:, None]) if w.mla else (a, b)
+            k, v = self.held(request, torch.arange(length, device=self.device))
         else:
             k, v = (rows.narrow(0, sum(w.lengths[:request]), length) for rows in (self.k, self.v))
         q = torch.unflatten(q, 1, (w.kv_heads, -1))
