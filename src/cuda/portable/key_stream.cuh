@@ -139,7 +139,7 @@ class KeyStream {
         __floats2half2_rn(E4M3::decode(scales & 0xFF), E4M3::decode(scales >> 8 & 0xFF));
     if constexpr (kPairs == 2) {
       Chunk values[2];
-      Expander<DType::kFloat16>::e4m3(codes, values);
+      tile::ExactExpander<DType::kFloat16>::e4m3(codes, values);
       memcpy(octets, values, sizeof(values));
     } else
 #endif

@@ -49,10 +49,9 @@ struct Sum {
 };
 
 // Sums the threads whose numbers differ by multiples of `width`, into the lowest of them.
-__device__ void sum_ways(Sum<1>& sum, int width) {
+__device__ void sum_ways(Sum<1>& sum, int thread, int width) {
   __shared__ __align__(16) std::byte memory[kThreads * sizeof(Sum<1>)];
   auto* by_thread = reinterpret_cast<Sum<1>*>(memory);
-  const int thread = static_cast<int>(threadIdx.x);
   // Eight at a time, and then those sums.
   for (int ways = kThreads / width; ways > 1; ways = ceil_div(ways, 8)) {
     const int stride = width * ceil_div(ways, 8);
@@ -81,14 +80,15 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
                             const Part& part, int slice_index, int way_bits) {
   constexpr int kParts = kInFlight / kCells;
   const int width = kThreads >> way_bits;
-  const int way = (static_cast<int>(threadIdx.x) << way_bits) / kThreads;
+  const int thread = ptx::fresh_thread();
+  const int way = (thread << way_bits) / kThreads;
   const int row_cells = shape.row_cells.value;
   const int cells = (problem.row_end(part) - part.row_begin) * problem.cache.heads * row_cells;
   const int slice = static_cast<int>((slice_index - part.first_slice) * gridDim.y + blockIdx.y);
   const int slices = part.slices * static_cast<int>(gridDim.y);
   const int split_rows = (part.row_end - part.row_begin) * problem.cache.heads;
   for (int first = slice * width * kCells; first < cells; first += slices * width * kCells) {
-    const int mine = first + (static_cast<int>(threadIdx.x) & (width - 1)) * kCells;
+    const int mine = first + (thread & (width - 1)) * kCells;
     const auto [split_row, place] = shape.row_cells.divide(std::min(mine, cells - kCells));
     const int spacing = row_cells / kCells;
     const int64_t first_row = int64_t{part.partial} * problem.cache.heads + split_row;
@@ -112,7 +112,7 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
       }
       sum.add(lse, [&](int j, int i) { return i < 0 ? 1 : out[j][i / 4][i % 4]; });
     }
-    if constexpr (kCells == 1) sum_ways(sum, width);
+    if constexpr (kCells == 1) sum_ways(sum, thread, width);
     if (way > 0 || mine >= cells) continue;
     const auto [unit_row, kv_head] = shape.heads.divide(split_row);
     const Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
@@ -132,28 +132,22 @@ __device__ __forceinline__ void merge_any_slice(const Problem& problem, const Wo
                  std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)));
 }
 
-// Seldom needed. Inlined, its loop would cost the first slice registers.
-__device__ __noinline__ void merge_later_slices(const Problem& problem, const WorkList& work,
-                                                const Shape& shape) {
-  const auto step = static_cast<int>(gridDim.x);
-  for (int slice = static_cast<int>(blockIdx.x) + step; slice < *work.num_slices; slice += step)
-    merge_any_slice(problem, work, shape, work.parts[slice], slice);
-}
-
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     merge_splits_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                         const __grid_constant__ Shape shape) {
   ptx::let_next_kernel_start();
   // The attention kernel lets this one start only once the plan is whole.
-  const auto slice = static_cast<int>(blockIdx.x);
-  const Part first = work.parts[slice];
+  auto slice = static_cast<int>(blockIdx.x);
+  Part part = work.parts[slice];
   const bool used = slice < *work.num_slices;
-  const bool has_later = slice + static_cast<int>(gridDim.x) < *work.num_slices;
   if (!used && slice > 0) return;
   ptx::wait_for_prior_kernel();  // by one block at least, or later kernels could overtake the attention
   if (!used) return;
-  merge_any_slice(problem, work, shape, first, slice);
-  if (has_later) merge_later_slices(problem, work, shape);
+  for (;; part = work.parts[slice]) {
+    merge_any_slice(problem, work, shape, part, slice);
+    slice += static_cast<int>(gridDim.x);
+    if (slice >= *work.num_slices) return;
+  }
 }
 
 }  // namespace

@@ -26,6 +26,13 @@ __device__ __forceinline__ int fresh_lane() {
   return lane;
 }
 
+__device__ __forceinline__ int fresh_thread() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  __builtin_assume(thread >= 0 && thread < 1024);
+  return thread;
+}
+
 // a * b + c in one instruction. Written in C++, it is taken apart around the masks beside it.
 __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t result;

@@ -167,8 +167,9 @@ class Worker {
       : problem_(problem), inversion_(inversion), shared_(shared), thread_{warp % 4} {}
 
   __device__ void run(int worker) {
-    float sums[kKeys / 2] = {};  // the scores, and then the output
-    auto& out = reinterpret_cast<float (&)[kDim / 2]>(sums);
+    float sums[kKeys / 2] = {};  // the scores, and then an output of their size
+    float shorter[kDim / 2] = {};
+    auto& out = *reinterpret_cast<float (*)[kDim / 2]>(kDim == kKeys ? sums : shorter);
     for (int count = worker;; count += kWorkers) {
       const int slot = count % kSlots;
       shared_.full[slot].wait(count / kSlots % 2);
