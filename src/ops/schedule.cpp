@@ -121,6 +121,7 @@ void Schedule::prepare_sharing(const Target& target) {
   constexpr int64_t kLeastSavedBytes = 32 << 20;
   constexpr int64_t kLeastStepBytes = 4 * kLeastSavedBytes;
   constexpr int kMostTokens = 8;  // a request with more is not waiting on memory
+  if (getenv("SHARE") && !atoi(getenv("SHARE"))) return;  // KNOB
   const CacheView& cache = planned_.cache;
   if (largest_.mode != SplitMode::kBalanced || largest_.mask.has_window() || cache.unpaged) return;
   if (largest_.requests < 2 || largest_.requests > kMaxSharingRequests || largest_.max_keys < kLeastPrefix)

@@ -11,7 +11,8 @@ namespace latens {
 namespace {
 
 // Partial results are most of inverted attention's scratch, and more of them means fewer reads of each block.
-constexpr std::size_t kInvertedBytes = std::size_t{5} << 28;
+int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }  // KNOB
+#define kInvertedBytes (std::size_t(knob("MB", 1280)) << 20)
 constexpr std::size_t kByTokenBytes = std::size_t{1} << 28;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
@@ -20,11 +21,6 @@ constexpr int kMaxSliceTokens = 1 << 16;
 Problem with_wide_queries(Problem problem) {
   if (problem.q.dtype == DType::kE4M3) problem.q = {.dtype = DType::kFloat16};
   return problem;
-}
-
-// Whether a query sees exactly the keys before some point, so that a mask cuts at most one of its blocks.
-bool is_plain(const Problem& problem, const Mask& mask) {
-  return !problem.has_tree() && !mask.has_window() && mask.period.value == mask.interleave.value;
 }
 
 Problem slice_of(Problem problem, const Selection& selection) {
@@ -73,10 +69,13 @@ void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection
                  .request_splits = batch.splits,
                  .lens_per_request = selection.lists};
   layout.work.geometry = configuration_.geometry;
-  const Capacity capacity = capacity_for(layout.step, layout.work.geometry);
+  Deal& deal = batch.deal = Deal(layout.step, layout.work.geometry);
+  if (knob("DEAL", 1) == 0) deal.splits = 0;  // KNOB
+  const Capacity capacity = deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
   lay_out_partials(arena, cache, capacity, layout.work);
   lay_out_list(arena, capacity, layout.work);
-  layout.scratch = lay_out_planner(arena, layout.tokens, capacity);
+  deal.work = layout.work;
+  if (deal.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);
 }
 
 void Sparse::lay_out_inversion(Arena& arena, const Problem& problem, const Selection& selection,
@@ -118,6 +117,7 @@ bool Sparse::gains_by_inverting(const Layout& layout, const Selection& selection
   constexpr int kPerSlice = 1 << 19;
   const int64_t rows = int64_t{layout.tokens} * selection.k * selection.lists * largest_.group;
   if (rows > kMaxVisitRows) return false;
+  if (knob("INV", -1) >= 0) return knob("INV", -1);  // KNOB
   // A batch with query starts is taken for one prompt among decodes.
   const int each = selection.step.tokens_per_request;
   const int64_t prompts = each > 0 ? ceil_div(layout.tokens, each) : 1;
@@ -172,7 +172,7 @@ void Sparse::run_by_token(const Target& target, const Problem& whole, Problem sl
   }
   Step step = layout.step;
   step.requests = step.tokens = selection.tokens;
-  target.plan(step, layout.scratch, layout.work, {}, {});
+  if (batch.deal.splits == 0) target.plan(step, layout.scratch, layout.work, {}, {});
   slice.pages = {batch.table, batch.columns, nullptr, selection.lists > 1 ? batch.lengths : nullptr};
   slice.runs = batch.runs;
   slice.selected = true;

@@ -2,8 +2,8 @@
 // lists the selected keys that it sees.
 #pragma once
 
+#include "schedule/deal.h"
 #include "schedule/problem.h"
-#include "schedule/step.h"
 
 namespace latens {
 
@@ -41,6 +41,11 @@ struct Selection {
   }
 };
 
+// Whether a query sees exactly the keys before some point, so that a mask cuts at most one of its blocks.
+LATENS_HD bool is_plain(const Problem& problem, const Mask& mask) {
+  return !problem.has_tree() && !mask.has_window() && mask.period.value == mask.interleave.value;
+}
+
 // A slice's tokens as a batch.
 struct TokenBatch {
   Runs runs;
@@ -50,6 +55,7 @@ struct TokenBatch {
   int* lengths = nullptr;  // [tokens, lists]
   int* starts = nullptr;   // [tokens + 1]
   int* splits = nullptr;   // [tokens], where requests have their own
+  Deal deal;
 };
 
 // Fills one row of the table. Runs keep the selection's order, but the one that the mask cuts goes last.
@@ -58,16 +64,28 @@ LATENS_HD void list_selected(const Problem& problem, const Selection& selection,
                              int token, int list) {
   constexpr int kEach = 4;  // reads that a thread has under way
   constexpr int kNone = -1;
+  const int* entries = selection.list_of(token, list);
+  const auto candidate = [&](int first, int i) {
+    return batch.block_runs.divide(first + kEach * Threads::rank() + i);
+  };
+  int keys[kEach];
+  const auto read_entries = [&](int first) {
+    for (int i = 0; i < kEach; ++i) {
+      const int entry = candidate(first, i).quotient;
+      keys[i] = entry < selection.k ? entries[entry] : kNone;
+    }
+  };
+  read_entries(0);  // while the lengths are on their way
   const Item item = selection.item_of(token);
   const int end = problem.visible(item, item.row_begin).end;
   const int run = batch.runs.keys.value;
   const int candidates = selection.k * batch.block_runs.value;
-  const int* entries = selection.list_of(token, list);
   const int64_t row = int64_t{token} * selection.lists + list;
   int* table = batch.table + row * batch.columns;
   const auto key_of = [&](int entry, int part) {
     const int64_t position = int64_t{entry} * selection.block + part * run;
     if (position < 0 || position >= kMaxPositions) return kNone;
+    if (is_plain(problem, problem.mask)) return position < end ? static_cast<int>(position) : kNone;
     const int key = problem.mask.keys_before(static_cast<int>(position));
     return problem.mask.position_of(key) == position && problem.sees(item, item.row_begin, key) ? key : kNone;
   };
@@ -75,14 +93,9 @@ LATENS_HD void list_selected(const Problem& problem, const Selection& selection,
   int64_t count = 0;
   int cut = kNone;
   for (int first = 0; first < candidates; first += kEach * Threads::size()) {
-    const auto candidate = [&](int i) {
-      return batch.block_runs.divide(first + kEach * Threads::rank() + i);
-    };
-    int keys[kEach];
+    if (first > 0) read_entries(first);
     int runs[kEach];
-    for (int i = 0; i < kEach; ++i)
-      keys[i] = candidate(i).quotient < selection.k ? entries[candidate(i).quotient] : kNone;
-    for (int i = 0; i < kEach; ++i) keys[i] = key_of(keys[i], candidate(i).remainder);
+    for (int i = 0; i < kEach; ++i) keys[i] = key_of(keys[i], candidate(first, i).remainder);
     for (int i = 0; i < kEach; ++i)
       runs[i] = keys[i] != kNone ? batch.runs.number(problem.place_of(item.request, keys[i])) : kNone;
     int whole = 0;
@@ -98,15 +111,21 @@ LATENS_HD void list_selected(const Problem& problem, const Selection& selection,
       if (number != kNone && column < batch.columns) table[column++] = number;
     }
   }
-  cut = Threads::max(cut);
-  if (Threads::rank() != 0) return;
+  if (run > 1) cut = Threads::max(cut);
 
   // Only repeated entries can overfill a row.
   const int columns = smaller(static_cast<int>(count), batch.columns);
   const bool has_cut = cut != kNone && columns < batch.columns;
+  const int length = columns * run + (has_cut ? end % run : 0);
+  if (list == 0 && batch.deal.splits > 0) {
+    const int longest =
+        selection.lists == 1 ? length : smaller(larger(end, 0), selection.k * selection.block);
+    batch.deal.list<Threads>(token, selection.tokens, longest, item.row_end == 0);
+  }
+  if (Threads::rank() != 0) return;
   if (has_cut) table[columns] = cut;
-  batch.lengths[row] = columns * run + (has_cut ? end % run : 0);
-  if (list > 0) return;
+  batch.lengths[row] = length;
+  if (list > 0 || batch.deal.splits > 0) return;
   const int used = larger(selection.step.token_start(selection.step.requests) - selection.first_token, 0);
   batch.starts[token + 1] = smaller(token + 1, used);
   if (token == 0) batch.starts[0] = 0;

@@ -107,6 +107,7 @@ struct Matrix {
 // Stops the compiler from moving work on registers across a wgmma's fence or wait.
 __device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void pin(const std::byte*& value) { asm volatile("" : "+l"(value)); }
 
 template <class T, int kCount>
 __device__ __forceinline__ void pin(T (&values)[kCount]) {

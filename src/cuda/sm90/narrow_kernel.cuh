@@ -89,8 +89,9 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
         {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    const auto source =
+    auto source =
         tile::make_source<typename Stage::Layout>(problem, tile::kTileKeys, work.geometry.row_tiles == 1);
+    if (getenv("ASYNC") && atoi(getenv("ASYNC"))) source.box_tokens = 0;  // KNOB
     const int members = work.geometry.teams * problem.cache.heads * work.geometry.row_tiles;
     const dim3 blocks(std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
                                ceil_div(members, Config::kWorkers)));

@@ -3,6 +3,7 @@
 // keys: the registers leave no room for a fourth. With no queries in shared memory, it holds a third tile.
 #pragma once
 
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/wide_scorer.cuh"
 
 namespace latens::sm90 {
@@ -77,18 +78,36 @@ class WideSummer {
     return shared_.codes + index % kCodeStages * CodeLayout::kBytes + CodeLayout::at(key, 0);
   }
 
+  // A selection's table is as long as its keys, and so comes from DRAM. Each thread asks for a sector.
+  __device__ void prefetch_table(const Item& item) const {
+    const int column = problem_.runs.keys.divide(item.key_begin).quotient + 8 * ptx::fresh_thread();
+    if (problem_.selected && column < problem_.pages.stride)
+      ptx::prefetch_to_l2(problem_.pages.data + item.request * problem_.pages.stride + column);
+  }
+
   __device__ void load_queries(const tile::Task& task, unsigned index) {
     const int lane = ptx::fresh_lane();
     const int row = kWarpKeys * warp_ + lane / 4;
     const bool present = task.row_begin + row < task.row_end;
     const QueryRow query = present ? problem_.source_row(task.item, 0, task.row_begin + row) : QueryRow{};
+    prefetch_table(task.item);
     KeyTile& tile = emptied_tile(index);
-    const std::byte* from = problem_.q.at(query.token, query.head);
+    const int first_byte = lane % 4 * 16;
+    const std::byte* latent = problem_.q.at(query.token, query.head) + first_byte;
+    const std::byte* rope = problem_.q_rope.at(query.token, query.head) + first_byte;
+    const auto chunk = [&](int byte) {
+      return byte < 2 * kLatent ? latent + byte : rope + (byte - 2 * kLatent);
+    };
+    const uint32_t to = KeyLayout::at(row, first_byte);
+    if (__all_sync(~0U, tile::is_aligned(latent, 16) && tile::is_aligned(rope, 16))) {
+      ptx::pin(latent);
+#pragma unroll
+      for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
+        ptx::copy_async_or_zero<16>(tile.address() + KeyLayout::moved(to, 0, byte), chunk(byte), present);
+    } else {
 #pragma unroll 1
-    for (int first_byte = 0; first_byte < KeyLayout::kRowBytes; first_byte += 64) {
-      const int byte = first_byte + lane % 4 * 16;
-      if (byte >= 2 * kLatent) from = problem_.q_rope.at(query.token, query.head) - 2 * kLatent;
-      tile::copy_chunk(tile.bytes + KeyLayout::at(row, byte), from + byte, present);
+      for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
+        tile::copy_chunk(tile.bytes + KeyLayout::moved(to, 0, byte), chunk(byte), present);
     }
     shared_.loaded[index % kStages].hold_for_copies();
     __syncwarp();

@@ -100,14 +100,13 @@ class WideScorer {
   }
 
   // This thread's four pairs of 32 channels of a row.
-  __device__ void read_run(uint32_t (&run)[4], int row, int channel) const {
+  __device__ void read_run(uint32_t (&run)[4], int row, int channel, int lane = 0) const {
     const KeyTile& tile = shared_.tiles[ring_.stage];
     if constexpr (Shared::kQuantized) {
       const uint32_t at = KeyLayout::moved(KeyLayout::at(row_of(0), 16 * thread_.quad), 8 * row, 2 * channel);
       *reinterpret_cast<uint4*>(run) = *reinterpret_cast<const uint4*>(tile.bytes + at);
     } else {
-      const uint32_t at =
-          tile.address() + KeyLayout::at(16 * thread_.warp + thread_.lane % 8, thread_.lane / 8 * 16);
+      const uint32_t at = tile.address() + KeyLayout::at(16 * thread_.warp + lane % 8, lane / 8 * 16);
       ptx::load_matrices(run, KeyLayout::moved(at, 8 * row, 2 * channel));
     }
   }
@@ -128,13 +127,14 @@ class WideScorer {
   __device__ void take_queries(uint32_t (&queries)[kHeldSteps][4], float (&factors)[2], float score_factor) {
     shared_.loaded[ring_.stage].wait(ring_.lap);
     const int headrooms[] = {headroom_of(0), headroom_of(1)};
+    const int lane = ptx::fresh_lane();
 #pragma unroll
     for (int i = 0; i < 2 * (kLatent + kRope) / 32; ++i) {
       const int row = i % 2;
       const int channel =
           kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
       alignas(16) uint32_t run[4];
-      read_run(run, row, channel);
+      read_run(run, row, channel, lane);
 #pragma unroll
       for (uint32_t& pair : run) pair ^= score_factor < 0 ? 0x80008000 : 0;
       if (Shared::kQuantized && channel < kLatent)

@@ -139,8 +139,11 @@ class Fetch {
   __device__ void scales(uint32_t to, const Paged& from, int head) const {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      ptx::copy_async_or_zero<kBytes>(
-          to + row(i) * kBytes, from.at(std::max(pages_[i], 0), offsets_[i], head), pages_[i] != kAbsent);
+      constexpr int kPiece = std::gcd(kBytes, 16);
+      const std::byte* own = from.at(std::max(pages_[i], 0), offsets_[i], head);
+#pragma unroll
+      for (int byte = 0; byte < kBytes; byte += kPiece)
+        ptx::copy_async_or_zero<kPiece>(to + row(i) * kBytes + byte, own + byte, pages_[i] != kAbsent);
     }
   }
 
@@ -163,15 +166,18 @@ class Fetch {
 
   template <class Layout>
   __device__ void gather(uint32_t to, const Paged& from, int head, int pass) const {
-    constexpr int kLanes = std::min(Layout::kRowBytes / 16, 8);  // that share a row: a cache line's worth
+    // That share a row: a cache line's worth.
+    constexpr int kLanes = std::bit_ceil(std::min<unsigned>(Layout::kRowBytes / 16, 8));
     const int lane = ptx::fresh_lane();
     const int first_byte = lane % kLanes * 16;
-#pragma unroll 1
+    constexpr int kUnroll = kRows == 16 || kRows == 32 ? 1 : 2;  // as their loaders have registers
+#pragma unroll kUnroll
     for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
       const int row = first_row + lane / kLanes;
       const int page = __shfl_sync(~0U, pages_[pass], row);
       const std::byte* chunk =
           from.at(std::max(page, 0), __shfl_sync(~0U, offsets_[pass], row), head) + first_byte;
+      ptx::pin(chunk);  // or each copy would get an address of its own
       const uint32_t address = to + Layout::at(row, first_byte);
 #pragma unroll
       for (int byte = 0; byte < Layout::kRowBytes; byte += 16 * kLanes) {
