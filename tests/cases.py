@@ -45,9 +45,7 @@ class Shape:
 
     @property
     def on_sm90(self):
-        dims = [(576, 512)] if self.mla else [(64, 64), (128, 128), (256, 256)]
-        if not self.mla and self.format in PLAIN:
-            dims.append((192, 128))
+        dims = [(576, 512)] if self.mla else [(64, 64), (128, 128), (256, 256), (192, 128)]
         return (self.key_dim, self.value_dim) in dims
 
     def cache(self, pages, device, k_scale=1.0, v_scale=1.0):

@@ -9,7 +9,7 @@ from cases import BF16, Case, assert_same_bits, gqa, mla
 from reference import Expected
 
 E4M3 = torch.float8_e4m3fn
-DIMS = [64, 128, 256]
+DIMS = [64, 128, 192, 256]
 
 
 def check(case, q_scale=0.25, splits=(None,), **options):
@@ -36,11 +36,11 @@ def check(case, q_scale=0.25, splits=(None,), **options):
 @pytest.mark.parametrize("page", [16, 3])
 @pytest.mark.parametrize("dim", DIMS)
 def test_prefill(backend, dim, page):
-    shape = gqa("fp8", 6, 2, dim, page=page)
+    shape = gqa("fp8", 6, 2, dim, page=page, v_dim=128 if dim == 192 else dim)
     case = Case(backend, shape, [128, 259, 700, 0, 513, 50], [128, 259, 97, 2, 1, 190], scales=(0.3, 2.0))
     case.q *= 2
     check(case, torch.tensor([0.25, 2.0], device=case.device), splits=(None, 3))
-    assert any("q8" in name for name in case.plan().kernels) == (backend.name == "sm90" and dim <= 128)
+    assert any("q8" in name for name in case.plan().kernels) == (backend.name == "sm90")
 
 
 @pytest.mark.parametrize("shape", [gqa("fp8"), mla("fp8"), mla("fp8", 128)], ids=str)

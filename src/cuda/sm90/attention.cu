@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "core/names.h"
@@ -15,7 +16,7 @@ const char* why_not_laid_out(const CacheView& cache) {
   }
   if (cache.mla || cache.format() != Format::kNVFP4) return nullptr;
   if (cache.b.order != ScaleOrder::kPlain) return "it does not read interleaved V scales";
-  if (!is_copyable(cache, cache.a.scales, cache.a.dim / 16) ||
+  if (!is_copyable(cache, cache.a.scales, std::gcd(cache.a.dim / 16, 16)) ||
       !is_copyable(cache, cache.b.scales, cache.b.dim / 16)) {
     return "each head's block scales must be aligned to their size";
   }

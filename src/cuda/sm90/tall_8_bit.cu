@@ -2,9 +2,9 @@
 
 namespace latens::sm90 {
 
-// At 256 channels the registers do not hold both an output and its next term.
 std::vector<AttentionKernel> tall_8_bit_kernels() {
-  return {tall_kernel<Format::kFP8, 64, true>(), tall_kernel<Format::kFP8, 128, true>()};
+  return {tall_kernel<Format::kFP8, 64, true>(), tall_kernel<Format::kFP8, 128, true>(),
+          tall_kernel<Format::kFP8, 192, true>(), tall_kernel<Format::kFP8, 256, true>()};
 }
 
 }  // namespace latens::sm90

@@ -15,7 +15,7 @@ class Tall8BitSweep {
   static constexpr int kChunks = Config::kValueDim / 64;  // there are no registers for a second whole output
   static constexpr float kTop = 8;                        // log2 of a tile's largest weight
   static constexpr float kDepth = 40;                     // below the row's peak that a tile's scale may sink
-  static_assert(kChunks <= 2 && Config::kHoldsQueries);
+  static constexpr bool kSerial = kChunks > 2;            // nor then for a chunk beside the scores
   using Warp = TallWarp<Config>;
   using Row = tile::SoftmaxRow<Format::kBF16>;  // which also keeps the sum of the unrounded weights
   using Scores = typename Warp::Scores;
@@ -41,7 +41,8 @@ class Tall8BitSweep {
     State state;
     if (keys.begin < keys.end) {
       unsigned& tile = warp_.tile;
-      Scores scores = {};
+      Scores own = {};
+      Scores& scores = *reinterpret_cast<Scores*>(kSerial ? state.sums : own);
       warp_.wait_for(0, tile);
       warp_.multiply_keys(scores, queries);
       await<0>(scores);
@@ -51,16 +52,23 @@ class Tall8BitSweep {
         warp_.wait_for(0, tile);
         warp_.take_turn();
         start_chunk(state, 0);
+        if constexpr (kSerial) {
+          later_chunks<0>(state);
+          end_chunks(state);
+        }
         warp_.multiply_keys(scores, queries);
-        second_chunk<1>(state);
+        if constexpr (!kSerial) later_chunks<1>(state);
         warp_.pass_turn();
-        await<kChunks - 1>(scores);
-        softmax<true>(state, scores, key);
+        await<kChunks == 2 ? 1 : 0>(scores);
+        softmax<!kSerial>(state, scores, key);
       }
+      warp_.release_queries();
       warp_.wait_for(1, tile++);
       start_chunk(state, 0);
-      second_chunk<0>(state);
+      later_chunks<0>(state);
       end_chunks(state);
+    } else {
+      warp_.release_queries();
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
@@ -95,11 +103,12 @@ class Tall8BitSweep {
   }
 
   template <int kPending>
-  __device__ void second_chunk(State& state) const {
-    if constexpr (kChunks == 2) {
+  __device__ void later_chunks(State& state) const {
+#pragma unroll
+    for (int chunk = 1; chunk < kChunks; ++chunk) {
       ptx::wgmma_wait<kPending>();
-      add_chunk(state, 0);
-      start_chunk(state, 1);
+      add_chunk(state, chunk - 1);
+      start_chunk(state, chunk);
     }
   }
 
@@ -112,7 +121,7 @@ class Tall8BitSweep {
       state.rows[i].total = fmaf(state.rows[i].total, state.shrinks[i], state.totals[2 * i]);
   }
 
-  // After a task's first tile, the last chunk of the one before is still under way.
+  // With kLater, the last chunk of the tile before is still under way.
   template <bool kLater>
   __device__ void softmax(State& state, Scores& scores, int key) const {
     warp_.release(0, warp_.tile);

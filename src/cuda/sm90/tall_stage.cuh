@@ -35,25 +35,28 @@ struct ExpandedRing {
   std::byte codes[kCodeStages][4][FetchedLayout::kBytes];
   uint8_t scales[kCodeStages][4][larger(16, 32 * kScaleBytes)];
 
-  // A lane takes a key, or half of one, 32 channels at a time.
+  // A lane takes a key 32 channels at a time, or every other 32 where two lanes share it.
   __device__ void fill(unsigned tile, int warp) {
     constexpr int kPairs = tile::pairs_per_word(kFormat);
     constexpr int kChannels = kDim * kWarpKeys / 32;
     const int lane = ptx::fresh_lane();
     const int key = lane % kWarpKeys;
-    const int first = lane / kWarpKeys * kChannels;
+    constexpr int kStride = 32 * 32 / kWarpKeys;  // in channels
+    const int first = lane / kWarpKeys * 32;
     const uint32_t from = FetchedLayout::at(key, tile::code_bytes(kFormat, first));
     const uint32_t to = Layout::at(kWarpKeys * warp + key, 2 * first);
     alignas(16) uint32_t words[kChannels / 32][4][4 / kPairs];
-    alignas(8) uint32_t own_scales[kChannels / 64] = {};
+    alignas(16) uint32_t own_scales[kDim / 64] = {};
     if constexpr (kScaleBytes > 0) {
-      const uint8_t* held = scales[tile % kCodeStages][warp] + key * kScaleBytes + first / 16;
-      memcpy(own_scales, __builtin_assume_aligned(held, sizeof(own_scales)), sizeof(own_scales));
+      const uint8_t* held = scales[tile % kCodeStages][warp] + key * kScaleBytes;
+      constexpr int kAlignment = std::gcd(kScaleBytes, 16);
+      memcpy(own_scales, __builtin_assume_aligned(held, kAlignment), kScaleBytes);
     }
     const auto read = [&](int group) {
 #pragma unroll
       for (int i = 0; i < 4 / kPairs; ++i) {
-        const uint32_t at = FetchedLayout::moved(from, 0, tile::code_bytes(kFormat, 32 * group) + 16 * i);
+        const uint32_t at =
+            FetchedLayout::moved(from, 0, tile::code_bytes(kFormat, kStride * group) + 16 * i);
         reinterpret_cast<uint4*>(words[group])[i] =
             *reinterpret_cast<const uint4*>(codes[tile % kCodeStages][warp] + at);
       }
@@ -63,13 +66,15 @@ struct ExpandedRing {
 #pragma unroll
     for (int group = 0; group < kChannels / 32; ++group) {
       if (group + kAhead < kChannels / 32) read(group + kAhead);
+      const __half2 two_scales =
+          tile::e4m3_pair(own_scales[kStride * group / 64] >> first / 2, kStride * group / 32 % 2);
       const auto pair = [&](int octet, int j) {
-        const __half2 scale = tile::both(tile::e4m3_pair(own_scales[group / 2], group % 2), octet / 2);
-        return tile::expand<kFormat>(words[group][octet][j / kPairs], j % kPairs, scale);
+        return tile::expand<kFormat>(words[group][octet][j / kPairs], j % kPairs,
+                                     tile::both(two_scales, octet / 2));
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        *reinterpret_cast<uint4*>(tiles[tile % 2] + Layout::moved(to, 0, 64 * group + 16 * i)) =
+        *reinterpret_cast<uint4*>(tiles[tile % 2] + Layout::moved(to, 0, 2 * kStride * group + 16 * i)) =
             kSpread ? uint4{pair(0, i), pair(1, i), pair(2, i), pair(3, i)}
                     : uint4{pair(i, 0), pair(i, 1), pair(i, 2), pair(i, 3)};
       }
@@ -165,16 +170,19 @@ struct Tall {
   static constexpr bool kExpands = !tile::is_16_bit(kFormat) && !kEightBits;
   static constexpr DType kType = kEightBits ? DType::kE4M3 : tile::operand_type(kFormat);
   static constexpr int kValueDim = value_dim_for(kDim);
-  // A 256-wide output leaves registers for only half the keys.
-  static constexpr int kKeys = kValueDim == 256 ? 64 : 128;
+  // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
+  static constexpr int kKeys = kValueDim == 256 || (kExpands && kDim > 128) ? 64 : 128;
   // One warpgroup cannot expand both keys and values in time, and a second takes the queries' registers.
   // ptxas refuses a 256-wide wgmma in a block of four.
   static constexpr int kLoaders = kExpands && kValueDim < 256 ? 2 : 1;
   static constexpr bool kHoldsQueries = kDim <= 128 && kLoaders == 1;
   static constexpr bool kHasRoomForRows = !kExpands || kFormat != Format::kFP8 || kDim < 256;
   static constexpr int kThreads = (2 + kLoaders) * ptx::kWarpgroup;
-  static constexpr int kWorkerRegisters = !kExpands ? 232 : kLoaders == 1 ? 216 : 208;
-  static constexpr int kLoaderRegisters = kLoaders == 1 ? 504 - 2 * kWorkerRegisters : 48;
+  static constexpr int kWorkerRegisters = [] {
+    if (kLoaders == 2) return kKeys == 128 ? 208 : 184;
+    return kValueDim == 256 && !tile::is_16_bit(kFormat) ? 216 : 232;
+  }();
+  static constexpr int kLoaderRegisters = kLoaders == 1 ? 504 - 2 * kWorkerRegisters : 256 - kWorkerRegisters;
   using QueryLayout = tile::Swizzled<kDim * size_of(kType), kTallRows>;
   using Keys = std::conditional_t<kExpands, ExpandedRing<kFormat, kDim, kKeys, false>,
                                   PlainRing<kDim * size_of(kType), kKeys>>;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <type_traits>
 
 #include "cuda/ptx/warpgroup.cuh"
@@ -42,7 +43,7 @@ struct Swizzled {
   static constexpr int kRows = kRows_;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = true;
-  static constexpr int kSpan = std::min(kRowBytes, 128);
+  static constexpr int kSpan = std::gcd(kRowBytes, 128);
   static constexpr int kPanels = kRowBytes / kSpan;
   static constexpr int kDepth = 1;
   static constexpr int kBytes = kRows * kRowBytes;
