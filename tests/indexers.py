@@ -86,8 +86,8 @@ class IndexCase(Case):
 
     def call(self, name, **options):
         weights = [self.weights] if "token" in name else []
-        on_sm90 = not weights and self.shape.format in PLAIN and self.shape.key_dim == 128
-        on_sm90 = on_sm90 and options.get("block_size", 128) in (16, 32, 64, 128)
+        on_sm90 = self.shape.heads <= 128 if weights else options.get("block_size", 128) in (16, 32, 64, 128)
+        on_sm90 = on_sm90 and self.shape.key_dim == 128 and self.q.data_ptr() % 16 == 0
         backend = "auto" if self.backend.name == "sm90" and not on_sm90 else self.backend.name
         with poisoned_allocations():
             return getattr(latens, name)(

@@ -106,6 +106,17 @@ def test_sparse_rows_are_plotted_beside_dense_by_length(command, device):
     assert all(sparse.parse(name) for name in sparse.rows(torch.device("cuda")))
 
 
+def test_selection_rows_check_themselves(command, device, monkeypatch):
+    names = ["topk-k7-3x500", "tokens-nvfp4-h3-q2-k9-2x300"]
+    status, table = command("bench", *names, "--device", device)
+    assert status == 0
+    assert "torch.topk" in table
+    topk, select_tokens = latens.topk, latens.select_tokens
+    monkeypatch.setattr(latens, "topk", lambda *a: topk(*a) // 2)
+    monkeypatch.setattr(latens, "select_tokens", lambda *a, **k: select_tokens(*a, **k) // 2)
+    assert command("bench", *names, "--device", device)[1].count("FAILED") == 2
+
+
 def test_a_wrong_selection_gets_no_time(command, monkeypatch):
     right = latens.select_blocks
     monkeypatch.setattr(latens, "select_blocks", lambda q, *a, **k: right(-q, *a, **k))

@@ -39,7 +39,7 @@ def test_dimensions(backend, format, dim):
     IndexCase(backend, index(format, 20, dim=dim), [200, 70], [1, 4]).check_both(16)
 
 
-@pytest.mark.parametrize("heads", [1, 7, 64, 130])
+@pytest.mark.parametrize("heads", [1, 7, 20, 64, 100, 130])
 def test_head_counts(backend, heads):
     IndexCase(backend, index("bf16", heads), [150, 600], [7, 1]).check_both(64)
 
@@ -54,6 +54,11 @@ def test_an_ordinary_cache(backend, format):
 
 def test_a_prefill_of_several_stretches(backend):
     IndexCase(backend, index(heads=2), [4500], [330]).check_blocks()
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+def test_token_scores_of_a_prefill_of_several_stretches(backend, format):
+    IndexCase(backend, index(format, 24), [4500, 2100], [19, 8]).check_tokens()
 
 
 def test_more_requests_than_the_planner_has_threads(backend):

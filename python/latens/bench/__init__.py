@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from latens import _core
 from latens._terminal import console, device_name
-from latens.bench import decode, gemm, generate, prefill, recorded, sparse, timing
+from latens.bench import decode, gemm, generate, prefill, recorded, selection, sparse, timing
 from latens.bench.report import Report
 from latens.bench.suite import Suite, WrongResultError
 
@@ -19,6 +19,7 @@ SUITES: dict[str, Suite] = {
     "decode": decode,
     "prefill": prefill,
     "sparse": sparse,
+    "selection": selection,
     "gemm": gemm,
     "generate": generate,
 }
