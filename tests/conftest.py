@@ -30,7 +30,8 @@ GPU_BACKENDS = [
 CPU_BACKENDS = [
     _cpu("baseline", True),
     _cpu("avx2", CPU in {"AVX2", "AVX512"}),
-    _cpu("avx512", CPU == "AVX512" and torch.cpu._is_avx512_bf16_supported()),
+    _cpu("avx512", CPU == "AVX512"),
+    _cpu("avx512_bf16", CPU == "AVX512" and torch.cpu._is_avx512_bf16_supported()),
 ]
 
 

@@ -52,15 +52,14 @@ void run(const Problem& problem, const WorkList& work, Stream /*stream*/) {
 
 }  // namespace
 
-const char* instruction_set() {
-  constexpr std::array kNames{"baseline", "avx2", "avx512"};
-  return kNames.at(static_cast<size_t>(chosen_isa()));
-}
+const char* instruction_set() { return kIsaNames.at(static_cast<size_t>(chosen_isa())); }
 
 std::span<const AttentionKernel> attention_kernels() {
   static const std::array kKernels{AttentionKernel{"cpu_baseline", kTileRows, supports, configure, run},
                                    AttentionKernel{"cpu_avx2", kTileRows, supports, configure, run},
-                                   AttentionKernel{"cpu_avx512", kTileRows, supports, configure, run}};
+                                   AttentionKernel{"cpu_avx512", kTileRows, supports, configure, run},
+                                   AttentionKernel{"cpu_avx512_bf16", kTileRows, supports, configure, run}};
+  static_assert(std::tuple_size_v<decltype(kKernels)> == kIsaNames.size());
   return {&kKernels.at(static_cast<size_t>(chosen_isa())), 1};
 }
 

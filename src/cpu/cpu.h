@@ -9,7 +9,7 @@
 
 namespace latens::cpu {
 
-// "avx512", "avx2" or "baseline": the best that the processor has and LATENS_CPU_ISA allows.
+// The name of the best build that the processor has and LATENS_CPU_ISA allows.
 const char* instruction_set();
 
 // Unlike a GPU kernel's, their `run` also merges the splits.

@@ -2,11 +2,14 @@
 // offers a table of functions.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 namespace latens::cpu {
 
-enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512 };
+// Each includes those before it.
+enum class Isa : uint8_t { kBaseline, kAvx2, kAvx512, kAvx512Bf16 };
+inline constexpr std::array kIsaNames{"baseline", "avx2", "avx512", "avx512_bf16"};
 
 namespace baseline {
 inline constexpr Isa kIsa = Isa::kBaseline;
@@ -16,6 +19,9 @@ inline constexpr Isa kIsa = Isa::kAvx2;
 }
 namespace avx512 {
 inline constexpr Isa kIsa = Isa::kAvx512;
+}
+namespace avx512_bf16 {
+inline constexpr Isa kIsa = Isa::kAvx512Bf16;
 }
 
 // The best that the processor has and LATENS_CPU_ISA allows.
@@ -29,6 +35,7 @@ template <class Table>
 const Table& chosen_table() {
   [[maybe_unused]] const Isa isa = chosen_isa();
 #ifdef __x86_64__
+  if (isa == Isa::kAvx512Bf16) return table_of<Table, Isa::kAvx512Bf16>();
   if (isa == Isa::kAvx512) return table_of<Table, Isa::kAvx512>();
   if (isa == Isa::kAvx2) return table_of<Table, Isa::kAvx2>();
 #endif
