@@ -28,10 +28,11 @@ def main(text_file: Path, model: str = DEFAULT_MODEL, tokens: int = 4096) -> Non
 
     cells = [(weights, cache, "search") for weights in WEIGHTS for cache in CACHES]
     cells += [(weights, cache, "nearest") for weights, cache in NEAREST]
-    networks = []
-    for weights, cache, method in cells:
-        formats = choose_formats(weights, cache, checkpoint.format, checkpoint.plain_format, device)
-        networks.append(Network(checkpoint, replace(formats, method=method), device))
+    converted = {}
+    for weights, method in {(weights, method) for weights, _, method in cells}:
+        formats = choose_formats(weights, "bf16", checkpoint.format, checkpoint.plain_format, device)
+        converted[weights, method] = Network(checkpoint, replace(formats, method=method), device)
+    networks = [converted[weights, method].with_cache(cache) for weights, cache, method in cells]
     with progress("tokens", sum(len(window) - 1 for window in windows)) as advance:
         scores = dict(zip(cells, compare(networks, windows, advance=advance), strict=True))
 

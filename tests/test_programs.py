@@ -310,21 +310,34 @@ def test_an_allocator_s_refusal_gets_one_line(device):
         torch.empty(2**50, device=device)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_quantize_leaves_nothing(command, model, monkeypatch, request, number):
-    # A background job starts with SIGINT ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("out", ["out", "."])
+def test_an_interrupted_quantize_leaves_nothing(command, model, monkeypatch, request, number, out):
+    # A background job may start with these ignored.
+    before = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(number, before))
 
     def interrupt(_):
-        assert [path.name for path in Path().glob("*/*/*")] == [
-            "model.safetensors"
-        ]  # what a kill would leave
+        (left,) = Path().glob("*/*/*")  # by a kill
+        assert left.match(".*.partial/*/model.safetensors")
         signal.raise_signal(number)
 
     monkeypatch.setattr(Checkpoint, "finish", interrupt)
-    assert command("quantize", model, "out")[0] not in (0, None)
+    assert command("quantize", model, out)[0] not in (0, None)
     assert not os.listdir()
+
+
+def test_quantize_fills_the_working_directory(command, model):
+    assert command("quantize", model, ".")[0] == 0
+    assert sorted(os.listdir()) == sorted(os.listdir(model))
+    assert "nvfp4" in repr(latens.Model.load("."))
+
+
+def test_quantize_keeps_a_file_that_came_meanwhile(command, model, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "finish", lambda _: Path("config.json").write_text("mine"))
+    assert re.fullmatch(r"latens: .*new or empty.*config\.json'", command("quantize", model, ".")[0])
+    assert os.listdir() == ["config.json"]
+    assert Path("config.json").read_text() == "mine"
 
 
 def test_the_demo_compares_formats(model, monkeypatch, capsys):

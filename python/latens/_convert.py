@@ -42,9 +42,10 @@ _SCHEME = {
 Named = Iterator[tuple[str, Tensor]]
 
 
-def require_vacant(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ValueError(f"OUT_DIR must be new or empty, as nothing is overwritten; got {str(folder)!r}")
+def require_vacant(folder: Path, *allowed: Path) -> None:
+    held = set(folder.iterdir()) - set(allowed) if folder.is_dir() else {folder} if folder.exists() else set()
+    if held:
+        raise ValueError(f"OUT_DIR must be new or empty, as nothing is overwritten; found {str(min(held))!r}")
 
 
 def write_nvfp4(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> int:
@@ -52,13 +53,12 @@ def write_nvfp4(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], o
     if checkpoint.format == "nvfp4":
         raise ValueError(f"the model must be 16-bit, and {checkpoint.folder} is NVFP4 already")
     folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # Only a whole folder gets the name. One that a kill leaves behind is hidden, and has no config.json.
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}.", suffix=".partial", dir=folder.parent
-    ) as hidden:
+    # A folder that exists is filled and not replaced: it may be a mount, or the user's working directory.
+    place = folder if folder.exists() else folder.parent
+    place.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", suffix=".partial", dir=place) as hidden:
         draft = Path(hidden, "draft")
-        draft.mkdir()
+        draft.mkdir()  # which, unlike `hidden`, has the permissions that the user's umask allows
         size = _write_shards(_tensors(checkpoint, advance), draft)
         checkpoint.finish()
         for name in TEXT_FILES:
@@ -66,7 +66,11 @@ def write_nvfp4(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], o
                 shutil.copyfile(checkpoint.folder / name, draft / name)
         config = read_json(checkpoint.folder / "config.json") | {"quantization_config": _SCHEME}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        draft.rename(folder)  # which fails if the folder has gained a file meanwhile
+        require_vacant(folder, Path(hidden))
+        folder.mkdir(exist_ok=True)
+        # Without config.json, which comes last, nothing takes the folder for a model.
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):
+            file.rename(folder / file.name)
     return size
 
 
@@ -120,6 +124,7 @@ def _write_shards(tensors: Named, folder: Path) -> int:
     for name, tensor in tensors:
         held[name] = tensor
         total += tensor.nbytes
+        del tensor  # or an embedding of a gigabyte would stay while the head is read
         if sum(tensor.nbytes for tensor in held.values()) >= _SHARD_BYTES:
             flush()
     if held:
@@ -127,7 +132,7 @@ def _write_shards(tensors: Named, folder: Path) -> int:
     files: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"
-        # The library makes its files private, and the folder shows what the user's umask allows.
+        # The library makes its files private.
         (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
         files |= dict.fromkeys(names, file)
     if shards[1:]:

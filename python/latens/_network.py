@@ -1,8 +1,9 @@
 """A model's weights on a device, fused as the C++ decoder takes them."""
 
+import copy
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -198,6 +199,12 @@ class Network:
         by_row = torch.cat([_tensors_of(part)[2].expand(len(part.codes)) for part in parts])
         global_scale = by_row[:1].clone() if (by_row == by_row[0]).all() else by_row
         return QuantizedTensor(codes, scales.view(torch.float8_e4m3fn), global_scale.to(self.device), "nvfp4")
+
+    def with_cache(self, format: str) -> "Network":
+        """Shares these weights."""
+        twin = copy.copy(self)
+        twin.formats = replace(self.formats, cache=format)
+        return twin
 
     def matrices(self) -> Iterator[Matrix]:
         """Those that every token reads."""

@@ -53,11 +53,11 @@ def compare(
             for index, stream in enumerate(streams):
                 log_p = next(stream)[scored].log_softmax(-1)
                 if index == 0:
-                    reference = log_p
+                    reference, p, top = log_p, log_p.exp(), log_p.argmax(-1)
                 terms = (
                     -log_p.gather(1, targets[:, None]).sum(),
-                    (reference.exp() * (reference - log_p)).sum(),
-                    (reference.argmax(-1) == log_p.argmax(-1)).sum(),
+                    (p * (reference - log_p)).sum(),
+                    (top == log_p.argmax(-1)).sum(),
                 )
                 sums[index] += torch.stack(terms).cpu()
             advance(len(targets))

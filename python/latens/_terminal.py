@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+
+from latens._checks import usable_device
 
 _LOG_SECONDS = 5
 
@@ -38,6 +41,21 @@ def one_line_errors() -> Iterator[None]:
 
 
 @contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """`kill` and a closed terminal act as Ctrl-C does, unless they are ignored, as under nohup."""
+    fatal = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL
+    ]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
 def progress(unit: str, total: int) -> Iterator[Callable[[int], object]]:
     """Gives a function that counts work done. A terminal gets a bar, and a log a line now and then."""
     log = console(stderr=True)
@@ -58,18 +76,9 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], object]]:
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or by default the first GPU if there is one."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name is None:
-        name = "cuda" if gpus else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"cuda(?::(\d+))?", name)
-    index = int(match[1] or 0) if match else gpus
-    if index >= gpus:
-        present = ["cpu", *(f"cuda:{i}" for i in range(gpus))]
-        raise ValueError(f"device must be one of {', '.join(present)}; got {name!r}")
-    return torch.device("cuda", index)
+    """The named device, or by default a GPU if there is one. "cuda" gains its index."""
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device=usable_device("--device", name or default)).device
 
 
 def device_name(device: torch.device) -> str:

@@ -1,11 +1,8 @@
 """The `latens` command."""
 
-import copy
-import dataclasses
 import importlib.util
 import json
 import resource
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +16,7 @@ from latens._checkpoint import Checkpoint, locate
 from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
 from latens._models import DEFAULT_MODEL
 from latens._network import Network
-from latens._terminal import choose_device, console, one_line_errors, progress
+from latens._terminal import choose_device, console, ending_cleanly, one_line_errors, progress
 from latens.bench import report
 
 __all__ = ["main"]
@@ -102,12 +99,8 @@ def _quantize(
         raise ValueError(f"--format must be nvfp4; got {format!r}")
     _convert.require_vacant(folder)
     checkpoint = Checkpoint(locate(model))
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the draft is removed
-    try:
-        with progress("layers", len(checkpoint.config.windows)) as advance:
-            size = _convert.write_nvfp4(checkpoint, folder, advance)
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    with ending_cleanly(), progress("layers", len(checkpoint.config.windows)) as advance:
+        size = _convert.write_nvfp4(checkpoint, folder, advance)
     print(f"Wrote {size / 1e6:,.0f} MB of weights to {folder}")
 
 
@@ -165,11 +158,7 @@ def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network
         return None
     if not own or network.formats.weights != plain:
         return load_network(checkpoint, None, None, network.device)
-    if network.formats.cache == plain:
-        return network
-    twin = copy.copy(network)
-    twin.formats = dataclasses.replace(network.formats, cache=plain)
-    return twin
+    return network if network.formats.cache == plain else network.with_cache(plain)
 
 
 @_app.command("info")
