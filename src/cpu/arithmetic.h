@@ -1,5 +1,7 @@
-// The two ways to multiply, in float32 and in pairs of BF16, each with its decoders of the cache's formats.
+// The ways to multiply, in float32 or in pairs of BF16, with their decoders of the cache's formats.
 #pragma once
+
+#include <type_traits>
 
 #include "cpu/simd.h"
 #include "formats/plane.h"
@@ -24,14 +26,15 @@ inline constexpr auto kE2M1Values = tabulate<float, 16>([](uint8_t code) { retur
 // Serves every format and query type. Each decoder gives one vector.
 struct FloatArithmetic {
   using Number = FP32;
-  using Element = float;
+  using Element = float;  // of queries and weights
+  using Stored = float;   // of a tile's rows, which are in kFormat
   static constexpr Format kFormat = Format::kFP32;
   static constexpr int kDepth = 1;  // elements in a lane
 
   LATENS_HD static Floats dot(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
 
   // 2 * kLanes columns of kDepth rows. Column `c` of them lands at `position(c)`.
-  LATENS_HD static void load_columns(const Element* const* rows, int column, Floats* to) {
+  LATENS_HD static void load_columns(const Stored* const* rows, int column, Floats* to) {
     to[0] = load(rows[0] + column);
     to[1] = load(rows[0] + column + kLanes);
   }
@@ -110,11 +113,34 @@ struct FloatArithmetic {
   }
 };
 
+// Widens BF16 rows in registers, the even columns apart from the odd. For a few queries that beats staging.
+struct WideningArithmetic : FloatArithmetic {
+  using Stored = uint16_t;
+  static constexpr Format kFormat = Format::kBF16;
+
+  LATENS_HD static Floats widen(Floats pairs, int parity) {
+    return as_floats(parity == 0 ? as_words(pairs) << 16 : as_words(pairs) & 0xFFFF0000U);
+  }
+
+  LATENS_HD static void load_columns(const Stored* const* rows, int column, Floats* to) {
+    const Floats pairs = load_once(rows[0] + column);
+    for (int parity = 0; parity < 2; ++parity) to[parity] = widen(pairs, parity);
+  }
+
+  LATENS_HD static int position(int column) {
+    return column / (2 * kLanes) * 2 * kLanes + column % 2 * kLanes + column / 2 % kLanes;
+  }
+};
+
+template <class Arithmetic>
+inline constexpr bool kWidens = std::is_same_v<Arithmetic, WideningArithmetic>;
+
 #ifdef __AVX512BF16__
 // Twice as fast, where the queries are BF16 and BF16 holds the cache's values exactly.
 struct PairArithmetic {
   using Number = BF16;
   using Element = uint16_t;
+  using Stored = uint16_t;
   using Pairs = uint16_t __attribute__((vector_size(64)));
   static constexpr Format kFormat = Format::kBF16;
   static constexpr int kDepth = 2;
@@ -137,7 +163,7 @@ struct PairArithmetic {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
 
-  LATENS_HD static void load_columns(const Element* const* rows, int column, Floats* to) {
+  LATENS_HD static void load_columns(const Stored* const* rows, int column, Floats* to) {
     const auto even = load<__m512i>(rows[0] + column);
     const auto odd = load<__m512i>(rows[1] + column);
     to[0] = _mm512_castsi512_ps(_mm512_unpacklo_epi16(even, odd));

@@ -8,6 +8,8 @@
 
 namespace latens::cpu::LATENS_ISA {
 
+inline constexpr int kFewRows = 4 * kBlockRows;  // for more, staging a tile of keys pays
+
 // An item is run in passes over its keys, each for as many rows and KV heads as fit on the stack.
 template <class Arithmetic>
 class Attention {
@@ -71,7 +73,12 @@ class Attention {
     for (int first = 0; first < padded(dim); first += kRun) {
       const Run values =
           exists && first < dim ? load_run(from.at(row.token, row.head), from.dtype, first, dim) : Run{};
-      store_run<typename Arithmetic::Number>(values, reinterpret_cast<std::byte*>(to), first, kRun);
+      if constexpr (kWidens<Arithmetic>) {
+        for (int i = 0; i < kRun; ++i)
+          to[Arithmetic::position(first) + Arithmetic::position(i)] = values.at[i];
+      } else {
+        store_run<typename Arithmetic::Number>(values, reinterpret_cast<std::byte*>(to), first, kRun);
+      }
     }
   }
 
@@ -119,12 +126,13 @@ class Attention {
 
   void attend_tile(const Tile& tile, int head, Prefetcher& next) {
     // Heads' rows lie a power of two apart and evict each other from L1, so rows read often are copied.
-    const bool may_point = cache_.mla || rows_ <= 4 * kBlockRows;
+    const bool may_point = cache_.mla || rows_ <= kFewRows;
     const int kv_head = first_head_ + head;
     TileRows<Arithmetic> a;
     TileRows<Arithmetic> b;
     a.load(cache_.a, tile, kv_head, staging_, may_point);
-    if (cache_.mla) b.load(cache_.b, tile, kv_head, staging_ + tile.count * rope_start_, may_point);
+    if (cache_.mla)
+      b.load(cache_.b, tile, kv_head, staging_ + tile.count * staged_stride(rope_start_), may_point);
     score(tile, head, a, b, next);
     for (int row = 0; row < rows_; ++row) weigh(tile, row, softmax_[index_of(head, row)]);
     if (!cache_.mla) b.load(cache_.b, tile, kv_head, staging_, may_point);
@@ -245,7 +253,7 @@ class Attention {
   alignas(64) float out_[kRoom];
 
   // The present tile and head.
-  alignas(64) Element staging_[kRoom * Arithmetic::kDepth];
+  alignas(64) typename Arithmetic::Stored staging_[kRoom * Arithmetic::kDepth + 2 * kTileKeys * kRowPadding];
   alignas(64) float scores_[kTileRows][kTileKeys];
   alignas(64) Element weights_[kTileRows][kTileKeys];
   float decays_[kTileRows];
@@ -264,6 +272,12 @@ inline void attend(const Problem& problem, const WorkList& work, const Item& ite
       problem.q.dtype == DType::kBFloat16 && format != Format::kFP16 && format != Format::kFP32;
   if (in_pairs && attend_with<PairArithmetic>(problem, work, item)) return;
 #endif
+  using InPlace = TileRows<WideningArithmetic>;
+  if (problem.row_end(item) - item.row_begin <= kFewRows && InPlace::can_point(problem.cache.a) &&
+      InPlace::can_point(problem.cache.b)) {
+    attend_with<WideningArithmetic>(problem, work, item);
+    return;
+  }
   attend_with<FloatArithmetic>(problem, work, item);
 }
 

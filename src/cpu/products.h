@@ -11,17 +11,24 @@ inline constexpr int kBlockKeys = 4;
 inline constexpr int kKeysPerPrefetch = 8;  // in value_block
 
 // scores[row][key] = weight * queries[row] . keys[key], or += where `add`.
-template <class Arithmetic, class Element>
-LATENS_HD void score_block(const Element* queries, int64_t query_stride, const Element* const* keys, int dim,
+template <class Arithmetic, class Element, class Stored>
+LATENS_HD void score_block(const Element* queries, int64_t query_stride, const Stored* const* keys, int dim,
                            float weight, bool add, float* scores) {
   Floats sums[kBlockRows][kBlockKeys]{};
-  for (int i = 0; i < dim; i += kLanes * Arithmetic::kDepth) {
-    Floats rows[kBlockRows];
-    for (int row = 0; row < kBlockRows; ++row) rows[row] = load(queries + row * query_stride + i);
-    for (int key = 0; key < kBlockKeys; ++key) {
-      const Floats column = load(keys[key] + i);
+  constexpr int kParts = sizeof(Element) / sizeof(Stored);  // vectors of a query that meet one of a key
+  for (int64_t i = 0; i < dim; i += sizeof(Floats) / sizeof(Stored)) {
+    Floats rows[kParts][kBlockRows];
+    for (int part = 0; part < kParts; ++part) {
       for (int row = 0; row < kBlockRows; ++row)
-        sums[row][key] = Arithmetic::dot(rows[row], column, sums[row][key]);
+        rows[part][row] = load(queries + row * query_stride + i + part * kLanes);
+    }
+    for (int key = 0; key < kBlockKeys; ++key) {
+      const Floats stored = load_once(keys[key] + i);
+      for (int part = 0; part < kParts; ++part) {
+        const Floats column = kWidens<Arithmetic> ? WideningArithmetic::widen(stored, part) : stored;
+        for (int row = 0; row < kBlockRows; ++row)
+          sums[row][key] = Arithmetic::dot(rows[part][row], column, sums[row][key]);
+      }
     }
   }
   for (int row = 0; row < kBlockRows; ++row, scores += kTileKeys) {
@@ -30,8 +37,8 @@ LATENS_HD void score_block(const Element* queries, int64_t query_stride, const E
 }
 
 // out[row] = decays[row] * out[row] + weights[row] . values, for kVectors vectors from `column`.
-template <class Arithmetic, int kVectors, class Element>
-LATENS_HD void value_block(const Element* weights, const Element* const* values, int count, int column,
+template <class Arithmetic, int kVectors, class Element, class Stored>
+LATENS_HD void value_block(const Element* weights, const Stored* const* values, int count, int column,
                            const float* decays, float* out, int64_t out_stride, Prefetcher& next) {
   Floats sums[kBlockRows][kVectors]{};
   for (int key = 0; key < count; key += Arithmetic::kDepth) {

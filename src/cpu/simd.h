@@ -40,6 +40,15 @@ LATENS_HD void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof(vector));
 }
 
+// For a vector that several products share. GCC would otherwise load it again in each.
+LATENS_HD Floats load_once(const void* from) {
+  Floats vector = load(from);
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 LATENS_HD Floats splat(float x) { return x - Floats{}; }
 LATENS_HD Words as_words(Floats x) { return __builtin_bit_cast(Words, x); }
 LATENS_HD Floats as_floats(Words x) { return __builtin_bit_cast(Floats, x); }

@@ -11,6 +11,9 @@ inline constexpr int kRowPadding = 32;
 
 LATENS_HD int padded(int dim) { return round_up(dim, kRowPadding); }
 
+// Between staged rows. At a power of two they would evict each other from L1.
+LATENS_HD int64_t staged_stride(int dim) { return padded(dim) + kRowPadding; }
+
 struct Tile {
   int first_key = 0;
   int count = 0;
@@ -35,27 +38,37 @@ struct Tile {
 template <class Arithmetic>
 struct TileRows {
   using Element = typename Arithmetic::Element;
+  using Stored = typename Arithmetic::Stored;
   static constexpr int kWidth = kLanes * Arithmetic::kDepth;
 
   // Past the tile's count the last row repeats, so that loops need no tail and unused slots stay unread.
-  const Element* at[kTileKeys];
+  const Stored* at[kTileKeys];
+
+  static bool can_point(const Plane& plane) {
+    return plane.format == Arithmetic::kFormat && padded(plane.dim) == plane.dim;
+  }
 
   // Points into the cache where that will do, and else decodes the rows into `staging`.
-  void load(const Plane& plane, const Tile& tile, int head, Element* staging, bool may_point) {
-    const int dim = padded(plane.dim);
-    const bool points = may_point && plane.format == Arithmetic::kFormat && dim == plane.dim;
+  void load(const Plane& plane, const Tile& tile, int head, Stored* staging, bool may_point) {
+    const bool points = kWidens<Arithmetic> || (may_point && can_point(plane));
     for (int key = 0; key < tile.count; ++key) {
-      at[key] = points ? reinterpret_cast<const Element*>(codes_at(plane, tile.place(key, head)))
-                       : staging + int64_t{key} * dim;
+      at[key] = points ? reinterpret_cast<const Stored*>(codes_at(plane, tile.place(key, head)))
+                       : staging + key * staged_stride(plane.dim);
     }
     for (int key = tile.count; key % 4 != 0; ++key) at[key] = at[key - 1];
-    if (points) return;
+    if constexpr (!kWidens<Arithmetic>) {
+      if (!points) decode_rows(plane, tile, head, staging);
+    }
+  }
+
+  static void decode_rows(const Plane& plane, const Tile& tile, int head, Element* staging) {
+    const int dim = padded(plane.dim);
     decode_vectors(plane, tile, head, staging);
     for (int first = plane.dim / kRowPadding * kRowPadding; first < dim; first += kRun) {
       for (int key = 0; key < tile.count; ++key) {
         const Run values = first < plane.dim ? decode_run(plane, tile.place(key, head), first) : Run{};
         store_run<typename Arithmetic::Number>(
-            values, reinterpret_cast<std::byte*>(staging + int64_t{key} * dim), first, kRun);
+            values, reinterpret_cast<std::byte*>(staging + key * staged_stride(dim)), first, kRun);
       }
     }
   }
@@ -66,7 +79,7 @@ struct TileRows {
     const int64_t whole = plane.dim / kRowPadding * int64_t{kRowPadding};
     // `vector(place, codes, i)` decodes from value i of a row.
     const auto decode = [&](auto vector) __attribute__((always_inline)) {
-      for (int key = 0; key < tile.count; ++key, to += padded(plane.dim)) {
+      for (int key = 0; key < tile.count; ++key, to += staged_stride(plane.dim)) {
         const Place place = tile.place(key, head);
         const std::byte* codes = codes_at(plane, place);
         for (int64_t i = 0; i < whole; i += kWidth) store(to + i, vector(place, codes, i));

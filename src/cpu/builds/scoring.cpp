@@ -21,7 +21,7 @@ class Scorer {
         dim_(padded(scoring.cache.a.dim)),
         rows_(item_.row_end - item_.row_begin),
         staging_(reinterpret_cast<Element*>(room)),
-        queries_(staging_ + int64_t{kTileKeys} * dim_) {}
+        queries_(staging_ + kTileKeys * staged_stride(dim_)) {}
 
   void run() {
     load_queries();
@@ -132,7 +132,8 @@ class Scorer {
 
 int64_t room(const Scoring& scoring) {
   const int rows = smaller(scoring.tiling.tile_rows, scoring.slice_tokens() * scoring.group);
-  return int64_t{round_up(rows, kBlockRows) + kTileKeys} * padded(scoring.cache.a.dim);
+  const int dim = scoring.cache.a.dim;
+  return int64_t{round_up(rows, kBlockRows)} * padded(dim) + kTileKeys * staged_stride(dim);
 }
 
 void score(const Scoring& scoring, const ScoringTask& task, float* room) {
