@@ -85,6 +85,18 @@ def test_search_finds_the_best_scale_in_its_range(format, steps):
     assert got.sum() < 0.95 * errors(0).sum()
 
 
+def test_search_finds_an_fp8_row_s_best_scale(backend):
+    x = uneven(64, 203, "cpu")
+
+    def errors(step):
+        scales = x.abs().amax(1, keepdim=True) / 448 * (1 + step / 32)
+        return (e4m3(encoded(x / scales, ml_dtypes.float8_e4m3fn, 448)) * scales - x).square().sum(1)
+
+    got = (values_of(latens.quantize(x.to(backend.device), "fp8")).cpu() - x).square().sum(1)
+    torch.testing.assert_close(got, torch.stack([errors(s) for s in range(32)]).amin(0), rtol=1e-4, atol=0)
+    assert got.sum() < 0.85 * errors(0).sum()
+
+
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_zeros_stay_exact_under_finite_scales(device, format, method):

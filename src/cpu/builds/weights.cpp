@@ -1,6 +1,7 @@
 // One build of quantize, dequantize and linear.
 #include "cpu/integer_products.h"
 #include "cpu/weights_build.h"
+#include "formats/fp8_row.h"
 
 namespace latens::cpu::LATENS_ISA {
 namespace {
@@ -16,9 +17,21 @@ using Sums = float[kTileTokens][kTileFeatures];
 
 int largest_bits(const MatrixView& x, int row) { return x.largest_bits(row, 0, 1); }
 
+float fp8_scale_of(const MatrixView& x, int row, Method method) {
+  const float nearest = scale_for(float_of(largest_bits(x, row)), E4M3::kMax);
+  if (!fp8_row::is_searched(nearest, method)) return nearest;
+  int best = 0;
+  float least = kInfinity;
+  for (int candidate = 0; candidate < fp8_row::kCandidates; ++candidate) {
+    const float error = fp8_row::squared_error(x, row, nearest, candidate);
+    best = error < least ? candidate : best;
+    least = at_most(error, least);
+  }
+  return nearest * fp8_row::stretch(best);
+}
+
 void quantize_row(const MatrixView& from, const MatrixView& to, int row, Method method) {
-  if (to.encoding == Encoding::kFP8)
-    to.row_scales[row] = scale_for(float_of(largest_bits(from, row)), E4M3::kMax);
+  if (to.encoding == Encoding::kFP8) to.row_scales[row] = fp8_scale_of(from, row, method);
   for (int first = 0; first < from.columns; first += block_of(to.encoding))
     encode_block(from, to, row, first, method);
 }

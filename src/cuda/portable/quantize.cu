@@ -4,28 +4,45 @@
 #include "cuda/device.h"
 #include "cuda/portable/sweep.cuh"
 #include "cuda/portable/weights.h"
+#include "formats/fp8_row.h"
 
 namespace latens::portable {
 namespace {
 
 __device__ int largest_bits_found;
 
-// A warp takes a row. It sets that row's FP8 scale if there are `row_scales`, and else counts towards `bits`.
+// A warp takes a row, here and in ScaleRow.
+__device__ int largest_bits_in(const MatrixView& x, int64_t index) {
+  return __reduce_max_sync(~0U, x.largest_bits(static_cast<int>(index / 32), index % 32 * kRun, 32));
+}
+
 struct Measure {
   MatrixView x;
-  float* row_scales;
   int* bits;
 
   __device__ void operator()(int64_t index) const {
+    const int largest = largest_bits_in(x, index);
+    if (index % 32 == 0) atomicMax(bits, largest);
+  }
+};
+
+// Sets an FP8 row's scale. Each lane tries one candidate.
+struct ScaleRow {
+  MatrixView x;
+  float* scales;
+  Method method;
+
+  __device__ void operator()(int64_t index) const {
+    static_assert(fp8_row::kCandidates == 32);
     const int row = static_cast<int>(index / 32);
     const int lane = static_cast<int>(index % 32);
-    const int largest = __reduce_max_sync(~0U, x.largest_bits(row, lane * kRun, 32));
-    if (lane != 0) return;
-    if (row_scales != nullptr) {
-      row_scales[row] = scale_for(float_of(largest), E4M3::kMax);
-    } else {
-      atomicMax(bits, largest);
+    float scale = scale_for(float_of(largest_bits_in(x, index)), E4M3::kMax);
+    if (fp8_row::is_searched(scale, method)) {
+      const uint32_t error = bits_of(fp8_row::squared_error(x, row, scale, lane));
+      const bool is_least = error == __reduce_min_sync(~0U, error);
+      scale *= fp8_row::stretch(__reduce_min_sync(~0U, is_least ? lane : 32));
     }
+    if (lane == 0) scales[row] = scale;
   }
 };
 
@@ -59,7 +76,7 @@ float largest_magnitude(const MatrixView& x, Stream stream) {
   void* found = nullptr;
   cuda::check(cudaGetSymbolAddress(&found, largest_bits_found), "cudaGetSymbolAddress");
   cuda::check(cudaMemsetAsync(found, 0, sizeof(int), static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
-  sweep(int64_t{x.rows} * 32, Measure{x, nullptr, static_cast<int*>(found)}, stream);
+  sweep(int64_t{x.rows} * 32, Measure{x, static_cast<int*>(found)}, stream);
   float largest = 0;
   cuda::copy_to_host(&largest, found, 1, sizeof(largest), sizeof(largest), stream);
   return largest;
@@ -67,7 +84,7 @@ float largest_magnitude(const MatrixView& x, Stream stream) {
 
 void quantize(const MatrixView& from, const MatrixView& to, Method method, Stream stream) {
   if (to.encoding == Encoding::kFP8)
-    sweep(int64_t{from.rows} * 32, Measure{from, to.row_scales, nullptr}, stream);
+    sweep(int64_t{from.rows} * 32, ScaleRow{from, to.row_scales, method}, stream);
   const int blocks = ceil_div(from.columns, block_of(to.encoding));
   sweep(int64_t{from.rows} * blocks, Encode{from, to, method, blocks}, stream);
 }
