@@ -103,7 +103,10 @@ class Attention {
 
   bool sweep_keys() {
     const int key_end = problem_.visible(item_, first_row_ + rows_ - 1).end;
-    const int tile_keys = std::min(fitting_rows_ * Arithmetic::kDepth, +kTileKeys);
+    // This tile and the next, with all the pass's heads, should leave most of L2 free.
+    const bool wide_tokens = heads_ * (key_dim_ + value_dim_) > 1024 && !cache_.mla;
+    const int tile_keys =
+        std::min(fitting_rows_ * Arithmetic::kDepth, wide_tokens ? kTileKeys / 2 : kTileKeys);
     const int steps =
         heads_ * (block_rows_ / kBlockRows) *
         (tile_keys / kBlockKeys + tile_keys / kKeysPerPrefetch * ceil_div(value_dim_, 4 * kLanes));
