@@ -11,6 +11,7 @@ constexpr int kBlockTokens =
     kLanes == 16 ? 6 : 3;           // with them, the sums take three quarters of the registers
 constexpr int kPanelColumns = 640;  // a tile's expanded features stay in the first cache
 constexpr int kFewTokens = 4;       // for more, expanding once beats expanding for each
+constexpr int kHalf = kTileFeatures / 2;
 static_assert(kTileTokens % kBlockTokens == 0);
 
 using Sums = float[kTileTokens][kTileFeatures];
@@ -84,8 +85,9 @@ LATENS_HD void add_block(const Feature<kEncoding>* features, const float* tokens
   for (int64_t column = 0; column < columns; column += kLanes) {
     Floats values[kTokens];
     for (int token = 0; token < kTokens; ++token) values[token] = load(tokens + token * stride + column);
-    if (ahead != 0)
-      __builtin_prefetch(features[0].codes + ahead + column * kGroup * bits_per_code(kEncoding) / 8);
+    constexpr int kBytes = kGroup * bits_per_code(kEncoding) / 8;  // of a column
+    for (int line = 0; ahead != 0 && line < kLanes * kBytes; line += 64)
+      __builtin_prefetch(features[0].codes + ahead + column * kBytes + line);
     for (int i = 0; i < kGroup; ++i) {
       const Floats weights = features[i].at(column);
       for (int token = 0; token < kTokens; ++token)
@@ -147,13 +149,31 @@ void add_tile(const Product& product, const int* features, const float* tokens, 
     Feature<kEncoding> group[kGroup];
     for (int i = 0; i < kGroup; ++i)
       group[i] = {w.codes_of(features[first + i]), w.scales_of(features[first + i])};
-    add_block<1>(group, tokens, stride, w.columns, kGroup * w.stride, sums[0] + first);
+    add_block<1>(group, tokens, stride, w.columns, rows_ahead_in(w) * w.stride, sums[0] + first);
+  }
+}
+
+// Writes a tile's columns from `first`. `product` is a copy, which the stores cannot be thought to change.
+LATENS_HD void finish(const Product product, const int* features, int first_token, int count, int first,
+                      const Sums& sums) {
+  const int columns = smaller(product.gated() ? kHalf : kTileFeatures, product.out.columns - first);
+  float scales[kTileFeatures];
+  float biases[kTileFeatures];
+  for (int i = 0; i < kTileFeatures; ++i) scales[i] = product.w.row_scale(features[i]);
+  for (int i = 0; i < kTileFeatures; ++i) biases[i] = product.bias_of(features[i]);
+  for (int token = 0; token < count; ++token) {
+    const float scale = product.x.row_scale(first_token + token);
+    float values[kTileFeatures];
+    for (int i = 0; i < kTileFeatures; ++i) values[i] = sums[token][i] * scales[i] * scale + biases[i];
+    if (product.activation != Activation::kNone) {
+      for (int i = 0; i < columns; ++i) values[i] = product.activated(values[i], values[i | kHalf]);
+    }
+    for (int i = 0; i < columns; ++i) product.write(first_token + token, first + i, values[i]);
   }
 }
 
 void multiply(const Product& product, const float* workspace, int first_token, int tile) {
   using enum Encoding;
-  constexpr int kHalf = kTileFeatures / 2;
   static constexpr decltype(&add_tile<kFP32>) kAdders[] = {
       add_tile<kNVFP4>, add_tile<kMXFP4>, add_tile<kFP8>, add_tile<kBF16>, add_tile<kFP16>, add_tile<kFP32>};
   int features[kTileFeatures];
@@ -163,12 +183,7 @@ void multiply(const Product& product, const float* workspace, int first_token, i
   __builtin_memset(sums, 0, count * sizeof(sums[0]));
   kAdders[static_cast<int>(product.w.encoding)](
       product, features, workspace + first_token * staged_length(product), count, sums);
-  const int first = product.column(tile, kHalf, 0);
-  const int columns = smaller(product.gated() ? kHalf : kTileFeatures, product.out.columns - first);
-  for (int token = 0; token < count; ++token) {
-    for (int i = 0; i < columns; ++i)
-      product.finish(first_token + token, first + i, sums[token][i], sums[token][i | kHalf]);
-  }
+  finish(product, features, first_token, count, product.column(tile, kHalf, 0), sums);
 }
 
 }  // namespace
