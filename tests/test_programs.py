@@ -356,6 +356,16 @@ def test_the_quality_script_prints_both_tables(model, tmp_path, capsys):
     assert int(re.fullmatch(r"\| `nvfp4` \| `nvfp4` \| [\d.]+ \| (\d+)% \|", lines[-1])[1]) > 0
 
 
+def test_the_selection_script_loses_nothing_when_every_block_is_kept(model, capsys):
+    runpy.run_path(str(ACCURACY.with_name("selection_quality.py")))["main"](
+        Path(__file__), model, 64, 8, [2, 8]
+    )
+    few, every, dense = (
+        re.findall(r"[\d.]+, (-?[\d.]+)", line) for line in capsys.readouterr().out.splitlines()[2:]
+    )
+    assert min(map(float, few)) > 1e-3 > max(abs(float(kl)) for kl in every + dense)
+
+
 def test_the_demo_without_a_network_says_how_to_name_a_folder(tmp_path):
     result = python("-m", "latens.demo", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert result.returncode == 1
