@@ -3,6 +3,7 @@
 set(LATENS_CUDA_ARCHITECTURES all CACHE STRING
     "all, native (this machine's GPUs), none, or a list such as 80;90. The first two need nvcc or mean none")
 option(LATENS_STRICT_KERNELS "Fail on a register spill or serialized wgmma in a tuned kernel" ON)
+option(LATENS_TCGEN05_MODEL "For tests: run the sm100 kernels on Hopper, through tests/tcgen05" OFF)
 option(LATENS_LINEINFO "Keep source lines in device code, for profilers" OFF)
 
 set(architectures "${LATENS_CUDA_ARCHITECTURES}")
@@ -58,7 +59,8 @@ endfunction()
 
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS src/cuda/*.cu)
 file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS src/cuda/sm90/*.cu)
-list(REMOVE_ITEM portable_sources ${sm90_sources})
+file(GLOB_RECURSE sm100_sources CONFIGURE_DEPENDS src/cuda/sm100/*.cu)
+list(REMOVE_ITEM portable_sources ${sm90_sources} ${sm100_sources})
 
 # The newest architecture's PTX serves later GPUs. PTX from before sm_90 would be unsafe there: it lacks
 # the wait that an overlapped launch needs.
@@ -71,12 +73,35 @@ latens_add_kernels(latens_portable "${portable_sources}" "${portable_architectur
 target_compile_definitions(latens_static PRIVATE LATENS_HAS_CUDA)
 target_link_libraries(latens_static PRIVATE CUDA::cudart_static)
 
+# Kernels for one architecture alone. Any further arguments are a program through which to run nvcc.
+function(latens_tune target architecture)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${target} PRIVATE -gencode=arch=compute_${architecture}a,code=sm_${architecture}a
+                                           -Xptxas=--warn-on-spills)
+  set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  if(ARGN)
+    set(launcher ${ARGN})
+  endif()
+  if(LATENS_STRICT_KERNELS)
+    list(PREPEND launcher sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/strict_kernels.sh")
+  endif()
+  set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER ${launcher})
+endfunction()
+
+if(LATENS_TCGEN05_MODEL)
+  add_subdirectory(tests/tcgen05)
+  return()
+endif()
+
 if(90 IN_LIST architectures)
   latens_add_kernels(latens_sm90 "${sm90_sources}" OFF)
-  target_compile_options(latens_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a -Xptxas=--warn-on-spills)
+  latens_tune(latens_sm90 90)
   target_compile_definitions(latens_static PRIVATE LATENS_HAS_SM90)
-  if(LATENS_STRICT_KERNELS)
-    set_property(TARGET latens_sm90 PROPERTY
-                 CUDA_COMPILER_LAUNCHER sh "${CMAKE_CURRENT_LIST_DIR}/strict_kernels.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
-  endif()
+endif()
+
+# With an older toolkit, which these kernels have never met, Blackwell runs the portable ones.
+if(100 IN_LIST architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
+  latens_add_kernels(latens_sm100 "${sm100_sources}" OFF)
+  latens_tune(latens_sm100 100)
+  target_compile_definitions(latens_static PRIVATE LATENS_HAS_SM100)
 endif()

@@ -23,6 +23,11 @@ class Backend:
     name: str
     device: str
 
+    @property
+    def tuned(self):
+        """Whether it is for one architecture, and so takes fewer shapes."""
+        return self.name in {"sm90", "sm100"}
+
 
 @dataclass(frozen=True)
 class Shape:

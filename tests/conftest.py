@@ -5,10 +5,13 @@ import os
 import pytest
 import torch
 
+import latens
 from cases import Backend
 
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
+# The library is asked, because the build that tests/tcgen05 makes takes Hopper for Blackwell.
+BEST = latens._core.gpus()[0][2] if HAS_GPU and latens._core.gpus() else None
 CPU = torch.backends.cpu.get_cpu_capability()
 
 
@@ -25,7 +28,8 @@ def _cpu(isa, present):
 CUDA = _gpu("cuda", CAPABILITY >= (8, 0), "a GPU of sm_80 or later")
 GPU_BACKENDS = [
     _gpu("portable", CAPABILITY >= (8, 0), "a GPU of sm_80 or later"),
-    _gpu("sm90", CAPABILITY == (9, 0), "a Hopper GPU"),
+    _gpu("sm90", BEST == "sm90", "a Hopper GPU"),
+    _gpu("sm100", BEST == "sm100", "a B200, or the model of one in tests/tcgen05"),
 ]
 CPU_BACKENDS = [
     _cpu("baseline", True),

@@ -86,9 +86,13 @@ class IndexCase(Case):
 
     def call(self, name, **options):
         weights = [self.weights] if "token" in name else []
-        on_sm90 = not weights and self.shape.format in PLAIN and self.shape.key_dim == 128
-        on_sm90 = on_sm90 and options.get("block_size", 128) in (16, 32, 64, 128)
-        backend = "auto" if self.backend.name == "sm90" and not on_sm90 else self.backend.name
+        format, size = self.shape.format, options.get("block_size", 128)
+        takes = {
+            "sm90": format in PLAIN and size in (16, 32, 64, 128),
+            "sm100": format != "fp8_block" and size % 16 == 0 and self.q.itemsize == 2,
+        }
+        refuses = self.backend.tuned and (weights or self.shape.key_dim != 128 or not takes[self.backend.name])
+        backend = "auto" if refuses else self.backend.name
         with poisoned_allocations():
             return getattr(latens, name)(
                 self.q, *weights, self.cache, *self.batch, **{"backend": backend} | options

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import latens
 from cases import (
     BF16,
     EVERY_FORMAT,
@@ -78,8 +79,8 @@ def test_matrix(backend, shape, queries):
 def test_other_dimensions_run_or_are_refused(backend, shape):
     case = Case(backend, shape, RAGGED, 2)
     case.q *= 4
-    if backend.name == "sm90" and not shape.on_sm90:
-        with pytest.raises(ValueError, match="sm90"):
+    if backend.tuned and not shape.on_sm90:
+        with pytest.raises(ValueError, match=backend.name):
             case.run()
         case.check(backend="auto")
     else:
@@ -211,8 +212,7 @@ def test_float32_output_is_not_rounded_on_the_way(backend, shape):
 
 def test_auto_chooses_the_device_s_best_backend(device):
     kernels = " ".join(Case(Backend("auto", device), mla("nvfp4"), [5]).plan().kernels)
-    hopper = device == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    assert ("cpu" if device == "cpu" else "sm90" if hopper else "portable") in kernels
+    assert ("cpu" if device == "cpu" else latens._core.gpus()[0][2]) in kernels
 
 
 def test_the_named_backend_is_the_one_that_runs(backend, request):

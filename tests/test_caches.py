@@ -135,10 +135,10 @@ def test_interleaved_v_scales(backend):
     case.write()
     assert_same_bits([memory["v_block_scales"]], [interleaved(plain.v_block_scales)])
     assert_same_bits(case.cache.read(case.slots), plain.read(case.slots))
-    if backend.name == "sm90":
-        with pytest.raises(ValueError, match="sm90"):
+    if backend.tuned:
+        with pytest.raises(ValueError, match=backend.name):
             case.run()
-    expected.check(*case.run(backend="auto" if backend.name == "sm90" else backend.name))
+    expected.check(*case.run(backend="auto" if backend.tuned else backend.name))
 
 
 def test_index_keys_before_their_scales_in_each_page(device):
@@ -161,8 +161,8 @@ def test_tensors_that_are_not_16_byte_aligned(backend, shape):
     expected = case.expected()
     case.q = shifted(case.q)
     case.cache = rewrapped(case.cache, {name: shifted(x) for name, x in memory_of(case.cache).items()})
-    if backend.name == "sm90":
-        with pytest.raises(ValueError, match="sm90"):
+    if backend.tuned:
+        with pytest.raises(ValueError, match=backend.name):
             case.run()
-    name = "auto" if backend.name == "sm90" else backend.name
+    name = "auto" if backend.tuned else backend.name
     expected.check(*case.run(backend=name, out=shifted(case.outputs()["out"])))

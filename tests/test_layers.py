@@ -26,7 +26,8 @@ LAYERS = {
     "src/cuda/tile/": ["src/schedule/", "src/cuda/", "src/cuda/ptx/"],
     "src/cuda/portable/": ["src/cuda/tile/", "src/rowwise/"],
     "src/cuda/sm90/": ["src/cuda/tile/"],
-    "src/ops/": ["src/cpu/", "src/cuda/portable/", "src/cuda/sm90/"],
+    "src/cuda/sm100/": ["src/cuda/tile/"],
+    "src/ops/": ["src/cpu/", "src/cuda/portable/", "src/cuda/sm90/", "src/cuda/sm100/"],
     "src/model/": ["src/ops/"],
     "python/": ["src/model/"],
 }

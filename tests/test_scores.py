@@ -143,9 +143,9 @@ def test_strided_inputs(backend, format, by):
     case.q, case.weights, case.table = (shifted(tensor, by) for tensor in (case.q, case.weights, case.table))
     memory = {name: shifted(tensor, by) for name, tensor in memory_of(case.cache).items()}
     case.cache = latens.KVCache.wrap(v=None, format=format, **memory)
-    if by == 1 and backend.name == "sm90":
-        with pytest.raises(ValueError, match="backend sm90 cannot score"):
-            case.call("block_scores", backend="sm90")
+    if by == 1 and backend.tuned:
+        with pytest.raises(ValueError, match=f"backend {backend.name} cannot score"):
+            case.call("block_scores", backend=backend.name)
     else:
         case.check_both()
 

@@ -50,7 +50,7 @@ void read_rows(Any object, Any slots, Any a, Any b) {
 
 void run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
-  Schedule schedule(Schedule::Use::kOnce, operands, batch, options);
+  Schedule schedule(Schedule::Use::kOnce, operands, batch, options, stream);
   // torch's allocator hands these bytes out again only to later work on this stream.
   const nb::object bytes = allocate_beside(q, schedule.workspace_size());
   const Workspace workspace = workspace_in(bytes);

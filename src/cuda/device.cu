@@ -37,7 +37,13 @@ void restore_device(int device) noexcept { cudaSetDevice(device); }
 
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "cudaStreamIsCapturing");
+  const cudaError_t result = cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+  // The default stream, while one that it would wait for is being captured.
+  if (result == cudaErrorStreamCaptureImplicit) {
+    cudaGetLastError();
+    return true;
+  }
+  check(result, "cudaStreamIsCapturing");
   return status != cudaStreamCaptureStatusNone;
 }
 
@@ -53,6 +59,39 @@ void copy_to_host(void* to, const void* from, std::size_t rows, std::size_t row_
           "cudaMemcpy2DAsync");
   }
   check(cudaStreamSynchronize(queue), "cudaStreamSynchronize");
+}
+
+Sandbox::Sandbox() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  stream_ = stream;
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  capture_mode_ = mode;
+}
+
+Sandbox::~Sandbox() {
+  auto* const stream = static_cast<cudaStream_t>(stream_);
+  for (void* allocation : allocations_) cudaFreeAsync(allocation, stream);
+  cudaStreamSynchronize(stream);
+  cudaStreamDestroy(stream);
+  auto mode = static_cast<cudaStreamCaptureMode>(capture_mode_);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
+void* Sandbox::allocate(std::size_t bytes) {
+  auto* const stream = static_cast<cudaStream_t>(stream_);
+  void* allocation = nullptr;
+  check(cudaMallocAsync(&allocation, std::max<std::size_t>(bytes, 1), stream), "cudaMallocAsync");
+  allocations_.push_back(allocation);
+  check(cudaMemsetAsync(allocation, 0xFF, bytes, stream), "cudaMemsetAsync");
+  return allocation;
+}
+
+void Sandbox::upload(void* to, const void* from, std::size_t bytes) {
+  auto* const stream = static_cast<cudaStream_t>(stream_);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream), "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
 }
 
 }  // namespace latens::cuda

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 namespace latens::cuda {
 
@@ -24,5 +25,25 @@ bool is_capturing(Stream stream);
 // `stream`.
 void copy_to_host(void* to, const void* from, std::size_t rows, std::size_t row_bytes, std::size_t stride,
                   Stream stream);
+
+// A stream and memory on the current device, for work that has nothing to do with the caller's. It disturbs
+// no graph that is being captured.
+class Sandbox {
+ public:
+  Sandbox();
+  Sandbox(const Sandbox&) = delete;
+  Sandbox& operator=(const Sandbox&) = delete;
+  ~Sandbox();
+
+  [[nodiscard]] Stream stream() const { return stream_; }
+  // Every byte is 0xFF.
+  void* allocate(std::size_t bytes);
+  void upload(void* to, const void* from, std::size_t bytes);
+
+ private:
+  Stream stream_ = nullptr;
+  int capture_mode_ = 0;  // the thread's, before
+  std::vector<void*> allocations_;
+};
 
 }  // namespace latens::cuda

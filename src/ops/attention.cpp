@@ -42,7 +42,8 @@ std::size_t workspace_size(const Operands& operands, const Batch& batch, const P
 
 void attention(const Operands& operands, const Batch& batch, const PlanOptions& options, Workspace workspace,
                Stream stream) {
-  Schedule(Schedule::Use::kOnce, operands, batch, options).run_once(operands, batch, workspace, stream);
+  Schedule(Schedule::Use::kOnce, operands, batch, options, stream)
+      .run_once(operands, batch, workspace, stream);
 }
 
 }  // namespace latens

@@ -4,6 +4,7 @@
 
 #include "core/arena.h"
 #include "cuda/portable/weights.h"
+#include "cuda/sm100/linear.h"
 #include "cuda/sm90/linear.h"
 #include "ops/target.h"
 
@@ -99,6 +100,11 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
       if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))
         return sm90::multiply_fp8(product, stream);
       if (backend == Backend::kSm90) choose = sm90::tiled_kernel;
+    }
+    if constexpr (kHasSm100) {
+      if (backend == Backend::kSm100 && sm100::suits_native(product))
+        return sm100::multiply_native(product, stream);
+      if (backend == Backend::kSm100) choose = sm100::tiled_kernel;
     }
     const TiledKernel kernel = choose(product);
     Layout layout(product, workspace);

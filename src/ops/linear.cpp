@@ -72,15 +72,6 @@ Product product_of(const Checks& checks, const Linear& operands) {
   return product;
 }
 
-void check_backend(const Checks& checks, const Target& target, Backend backend) {
-  checks.option("backend", backend);
-  const Backend best = target.best_backend();
-  checks.require(
-      backend == Backend::kAuto || backend == best || (!target.on_cpu() && backend == Backend::kPortable),
-      "backend must be auto", best == Backend::kSm90 ? ", portable" : "", " or ", best, " on ",
-      checks.device(), ", got ", backend);
-}
-
 std::size_t workspace_size(const Checks& checks, const Product& product) {
   return checks.device().type == Device::Type::kCpu ? cpu::linear_workspace_size(product)
                                                     : gpu_workspace_size(product);
@@ -98,7 +89,7 @@ void linear(const Linear& operands, Workspace workspace, Stream stream) {
   const Product product = product_of(checks, operands);
   if (!operands.out) checks.fail(Error::Kind::kType, "out must be a tensor, got none");
   const Target target(checks, stream);
-  check_backend(checks, target, operands.backend);
+  const Backend backend = target.resolve(operands.backend, product);
   const std::size_t bytes = workspace_size(checks, product);
   checks.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
                  workspace.bytes);
@@ -107,8 +98,7 @@ void linear(const Linear& operands, Workspace workspace, Stream stream) {
       "workspace must point to memory aligned to 16 bytes, got address ", workspace.data);
   if (product.out.rows == 0 || product.out.columns == 0) return;
   if (target.on_cpu()) return cpu::linear(product, workspace.data);
-  run_on_gpu(product, operands.backend == Backend::kAuto ? target.best_backend() : operands.backend,
-             workspace.data, stream);
+  run_on_gpu(product, backend, workspace.data, stream);
 }
 
 }  // namespace latens

@@ -44,7 +44,8 @@ void require_pages(const Checks& checks, const Batch& batch) {
 
 }  // namespace
 
-Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options)
+Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options,
+                   Stream stream)
     : use_(use) {
   const Checks checks = use == Use::kOnce ? checks_once(operands, batch) : checks_for("plan", operands.cache);
   device_ = checks.device();
@@ -73,7 +74,7 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   step_ = step_of(checks, batch);
   std::optional<Selection> selection = selection_of(checks, operands, planned_, largest_.mask);
 
-  const Target target(checks, nullptr);
+  const Target target(checks, stream);
   backend_ = target.resolve(options.backend, planned_);
   if (use == Use::kPlan || !selection) {
     // In invariant mode neither the batch nor a capacity may sway the choice of kernel.

@@ -13,7 +13,9 @@ class Schedule {
   // A plan copies each step's page table. A single call reads the caller's.
   enum class Use : uint8_t { kPlan, kOnce };
 
-  Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options);
+  // `stream` is that of the call, where it is known. Nothing runs on it.
+  Schedule(Use use, const Operands& operands, const Batch& batch, const PlanOptions& options,
+           Stream stream = nullptr);
 
   [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }
   [[nodiscard]] Occupancy occupancy() const { return occupancy_; }

@@ -3,7 +3,6 @@
 #include "core/arena.h"
 #include "cpu/selection.h"
 #include "cuda/portable/selection.h"
-#include "cuda/sm90/scoring.h"
 #include "ops/arguments.h"
 #include "ops/cache.h"
 #include "ops/limits.h"
@@ -17,8 +16,6 @@ constexpr int kMaxSliceTokens = 1 << 19;  // so that a slice's rows, with any pa
 // The scores that a selection holds at once. A GPU needs many rows to a slice, to reuse the keys.
 constexpr int64_t kGpuSliceBytes = 1 << 30;
 constexpr int64_t kCpuSliceBytes = 1 << 26;
-// From this many rows a request, scoring is bound by the tensor cores and not by memory.
-constexpr int kTallRows = 64;
 
 bool on_cpu(const Checks& checks) { return checks.device().type == Device::Type::kCpu; }
 
@@ -222,19 +219,8 @@ std::size_t Indexing::workspace_size() const {
 }
 
 const ScoringKernel& Indexing::choose_kernel(const Target& target) const {
-  const bool automatic = backend_ == Backend::kAuto;
-  Backend backend = automatic ? target.best_backend() : target.resolve(backend_, scoring_);
-  const ScoringKernel* kernel = &cpu::scoring_kernel();
-  if constexpr (kHasSm90) {
-    if (backend == Backend::kSm90) {
-      kernel = &sm90::scoring_kernel();
-      const bool tall = int64_t{scoring_.tokens} * scoring_.group >= int64_t{kTallRows} * scoring_.requests;
-      if (automatic && (!tall || kernel->why_not(scoring_) != nullptr)) backend = Backend::kPortable;
-    }
-  }
-  if constexpr (kHasCuda) {
-    if (backend == Backend::kPortable) kernel = &portable::scoring_kernel();
-  }
+  const Backend backend = target.resolve(backend_, scoring_);
+  const ScoringKernel* kernel = &scoring_kernel_of(backend);
   const char* refusal = kernel->why_not(scoring_);
   checks_.require(refusal == nullptr, "backend ", backend, " cannot score ",
                   scoring_.group * scoring_.cache.heads, " heads on an index_cache of format ",

@@ -5,10 +5,15 @@
 #include <string_view>
 
 #include "cpu/cpu.h"
+#include "cpu/selection.h"
 #include "cuda/device.h"
 #include "cuda/portable/portable.h"
+#include "cuda/portable/selection.h"
+#include "cuda/sm100/attention.h"
 #include "cuda/sm90/attention.h"
+#include "cuda/sm90/scoring.h"
 #include "ops/info.h"
+#include "ops/trial.h"
 #include "schedule/depths.h"
 
 namespace latens {
@@ -17,6 +22,7 @@ namespace {
 // The backend that `auto` prefers on a GPU, or none if this build cannot run there.
 [[maybe_unused]] std::optional<Backend> preferred_backend(int capability) {
   if (kHasSm90 && capability == 90) return Backend::kSm90;
+  if (kHasSm100 && capability == 100) return Backend::kSm100;
   const std::span<const int> built = built_architectures();
   const auto runs = [&](int architecture) {
     const bool as_ptx = architecture == built.back() && architecture >= 90;
@@ -30,18 +36,50 @@ std::span<const AttentionKernel> kernels_of(Backend backend) {
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) return sm90::attention_kernels();
   }
+  if constexpr (kHasSm100) {
+    if (backend == Backend::kSm100) return sm100::attention_kernels();
+  }
   if constexpr (kHasCuda) {
     if (backend == Backend::kPortable) return portable::attention_kernels();
   }
   return cpu::attention_kernels();
 }
 
-const char* sm90_refusal([[maybe_unused]] const Problem& problem) {
-  if constexpr (kHasSm90) return sm90::why_not(problem);
-  return "it is not built";
+// Why a backend that is tuned for one architecture leaves the work to portable, or null.
+const char* refusal_of([[maybe_unused]] Backend backend, [[maybe_unused]] const Problem& problem) {
+  if constexpr (kHasSm90) {
+    if (backend == Backend::kSm90) return sm90::why_not(problem);
+  }
+  if constexpr (kHasSm100) {
+    if (backend == Backend::kSm100) return sm100::why_not(problem);
+  }
+  return nullptr;
 }
 
+const char* refusal_of(Backend backend, const Scoring& scoring) {
+  // From this many rows a request, scoring is bound by the tensor cores and not by memory.
+  constexpr int64_t kTallRows = 64;
+  if (backend != Backend::kSm90 && backend != Backend::kSm100) return nullptr;
+  if (int64_t{scoring.tokens} * scoring.group < kTallRows * scoring.requests) return "it has few rows";
+  return scoring_kernel_of(backend).why_not(scoring);
+}
+
+const char* refusal_of(Backend /*backend*/, const Product& /*product*/) { return nullptr; }
+
 }  // namespace
+
+const ScoringKernel& scoring_kernel_of([[maybe_unused]] Backend backend) {
+  if constexpr (kHasSm90) {
+    if (backend == Backend::kSm90) return sm90::scoring_kernel();
+  }
+  if constexpr (kHasSm100) {
+    if (backend == Backend::kSm100) return sm100::scoring_kernel();
+  }
+  if constexpr (kHasCuda) {
+    if (backend == Backend::kPortable) return portable::scoring_kernel();
+  }
+  return cpu::scoring_kernel();
+}
 
 std::vector<Gpu> gpus() {
   std::vector<Gpu> found;
@@ -113,24 +151,45 @@ bool Target::checks_indices() const {
   return true;
 }
 
-Backend Target::resolve(Backend requested, const Problem& problem) const {
-  checks_.option("backend", requested);
-  if (requested == Backend::kAuto) {
-    return best_ == Backend::kSm90 && sm90_refusal(problem) != nullptr ? Backend::kPortable : best_;
-  }
-  const char* others = best_ == Backend::kSm90 ? ", portable" : "";
-  checks_.require(requested == best_ || (!on_cpu_ && requested == Backend::kPortable), "backend must be auto",
-                  others, " or ", best_, " on ", checks_.device(), ", got ", requested);
-  return requested;
+bool Target::runs(Backend backend) const {
+  return backend == best_ || (!on_cpu_ && backend == Backend::kPortable);
 }
+
+template <class Work>
+Backend Target::resolve_any(Backend requested, const Work& work) const {
+  checks_.option("backend", requested);
+  const char* others = on_cpu_ || best_ == Backend::kPortable ? "" : ", portable";
+  if (requested != Backend::kAuto) {
+    checks_.require(runs(requested), "backend must be auto", others, " or ", best_, " on ", checks_.device(),
+                    ", got ", requested);
+    return requested;
+  }
+  Backend backend = best_;
+  const char* setting = on_cpu_ ? nullptr : std::getenv("LATENS_BACKEND");
+  const bool forced = setting != nullptr && *setting != 0 && std::string_view(setting) != "auto";
+  if (forced) {
+    const auto& names = kNames<Backend>;
+    backend = static_cast<Backend>(std::ranges::find(names, setting) - names.begin());
+    checks_.require(runs(backend), "LATENS_BACKEND must be auto", others, " or ", best_, " on ", checks_.device(),
+                    ", got ", setting);
+  }
+  if (refusal_of(backend, work) != nullptr) return Backend::kPortable;
+  if constexpr (kHasSm100) {
+    if (backend == Backend::kSm100 && !forced && !passes_trial(work, checks_.device(), stream_))
+      return Backend::kPortable;
+  }
+  return backend;
+}
+
+Backend Target::resolve(Backend requested, const Problem& problem) const { return resolve_any(requested, problem); }
+Backend Target::resolve(Backend requested, const Product& product) const { return resolve_any(requested, product); }
+Backend Target::resolve(Backend requested, const Scoring& scoring) const { return resolve_any(requested, scoring); }
 
 void Target::require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const {
   const CacheView& cache = problem.cache;
-  if (backend == Backend::kSm90) {
-    const char* refusal = sm90_refusal(problem);
-    checks_.require(refusal == nullptr, "backend sm90 cannot take a cache of format ", cache.format(),
-                    " with dimensions ", cache.a.dim, " and ", cache.b.dim, ": ", refusal);
-  }
+  const char* refusal = refusal_of(backend, problem);
+  checks_.require(refusal == nullptr, "backend ", backend, " cannot take a cache of format ", cache.format(),
+                  " with dimensions ", cache.a.dim, " and ", cache.b.dim, ": ", refusal);
   checks_.require(
       kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
       problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ", cache.key_dim(),

@@ -9,6 +9,8 @@
 #include "formats/transfer.h"
 #include "schedule/kernel.h"
 #include "schedule/merge.h"
+#include "schedule/product.h"
+#include "schedule/scoring.h"
 
 namespace latens {
 
@@ -23,6 +25,14 @@ inline constexpr bool kHasSm90 = true;
 #else
 inline constexpr bool kHasSm90 = false;
 #endif
+
+#ifdef LATENS_HAS_SM100
+inline constexpr bool kHasSm100 = true;
+#else
+inline constexpr bool kHasSm100 = false;
+#endif
+
+const ScoringKernel& scoring_kernel_of(Backend backend);
 
 // A rank-1 or rank-2 integer tensor that the host can read.
 class HostIndices {
@@ -54,14 +64,17 @@ class Target {
 
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
   [[nodiscard]] Stream stream() const { return stream_; }
-  [[nodiscard]] Backend best_backend() const { return best_; }
 
   // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
   [[nodiscard]] bool checks_indices() const;
   [[nodiscard]] HostIndices on_host(const Tensor& tensor) const { return {tensor, stream_}; }
 
-  // These throw where the backend cannot take the problem.
+  // The backend that is to run a call. They throw where the one requested cannot run on this device.
   [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
+  [[nodiscard]] Backend resolve(Backend requested, const Product& product) const;
+  [[nodiscard]] Backend resolve(Backend requested, const Scoring& scoring) const;
+
+  // These throw where the backend cannot take the problem.
   [[nodiscard]] const AttentionKernel& choose(Backend backend, const Problem& problem, int rows) const;
   void require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const;
 
@@ -77,6 +90,10 @@ class Target {
   void merge(const Merge& merge) const;
 
  private:
+  [[nodiscard]] bool runs(Backend backend) const;
+  template <class Work>
+  [[nodiscard]] Backend resolve_any(Backend requested, const Work& work) const;
+
   const Checks& checks_;
   Stream stream_;
   bool on_cpu_;
