@@ -145,9 +145,8 @@ __device__ uint32_t* tcgen05_access(uint32_t place, uint32_t address, Access sha
   ColumnSet& open = stores != 0 ? own_warp(block).storing : own_warp(block).loading;
   if (lane() == 0) open |= columns;
   __syncwarp();
-  uint32_t* corner = &block.memory[lane_of(address)][column_of(address)];
-  if (shape == Access::k32x32b) return corner + lane() * kColumns;
-  return corner + lane() / 4 * kColumns + lane() % 4 * (shape == Access::k16x256b ? 2 : 1);
+  if (shape == Access::k32x32b) return block.cell(address, lane(), 0);
+  return block.cell(address, lane() / 4, lane() % 4 * (shape == Access::k16x256b ? 2 : 1));
 }
 
 __device__ void tcgen05_wait(uint32_t place, uint32_t stores) {
@@ -165,10 +164,12 @@ __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_i
   instruction.check(kind, a_in_tensor_memory != 0);
   SharedMatrix::check(b);
   if (a_in_tensor_memory == 0) SharedMatrix::check(a);
-  const uint32_t addresses = to | a_scales | b_scales | (a_in_tensor_memory != 0 ? static_cast<uint32_t>(a) : 0);
-  require(lane_of(addresses) == 0 && addresses % 4 == 0,
-          "not modelled: an operand that starts past lane 0, or at a column that is no multiple of 4", addresses);
-  ColumnSet reads = a_in_tensor_memory != 0 ? columns_from(static_cast<uint32_t>(a), 8) : 0;
+  const uint32_t a_address = a_in_tensor_memory != 0 ? static_cast<uint32_t>(a) : to;
+  require(lane_of(to) == 0 || (lane_of(to) == 16 && instruction.m() == 64), "an MMA starts at an illegal lane", to);
+  require(lane_of(a_address) == lane_of(to) && lane_of(a_scales | b_scales) == 0,
+          "an MMA's operands start at the wrong lane", a_address);
+  require((to | a_address | a_scales | b_scales) % 4 == 0, "not modelled: a column that is no multiple of 4", to);
+  ColumnSet reads = a_in_tensor_memory != 0 ? columns_from(a_address, 8) : 0;
   if (kind == Kind::kFP4By16 || kind == Kind::kFP4By32)
     reads |= columns_from(a_scales, 4) | columns_from(b_scales, (instruction.n() + 31) / 32);
   enqueue(blocks[place], {kind, to, descriptor, accumulates != 0, a_in_tensor_memory != 0, a, b, a_scales,

@@ -19,6 +19,9 @@ inline constexpr uint32_t kNaN = 0xFFFFFFFF;      // in every format that has on
 enum class Kind : uint32_t { kF16, kF8, kFP4By16, kFP4By32, kCopy, kCommit };
 enum class Access : uint32_t { k32x32b, k16x128b, k16x256b };
 
+__device__ inline uint32_t column_of(uint32_t address) { return address & 0xFFFF; }
+__device__ inline uint32_t lane_of(uint32_t address) { return address >> 16; }
+
 // A bit for each eight columns of tensor memory.
 using ColumnSet = uint64_t;
 
@@ -56,6 +59,10 @@ struct Block {
   unsigned cluster_arrivals;
   volatile int orders;  // from the engine's first warp to the others
   unsigned taken;
+
+  __device__ uint32_t* cell(uint32_t address, uint32_t lanes_on, uint32_t columns_on) {
+    return &memory[lane_of(address) + lanes_on][column_of(address) + columns_on];
+  }
 };
 
 __device__ Block blocks[kResidentBlocks];
@@ -94,9 +101,6 @@ __device__ inline void wait_unless_first_to_fail() {
 __device__ inline void require(bool holds, const char* what, uint32_t value) {
   if (!holds) fail(what, value);
 }
-
-__device__ inline uint32_t column_of(uint32_t address) { return address & 0xFFFF; }
-__device__ inline uint32_t lane_of(uint32_t address) { return address >> 16; }
 
 __device__ inline ColumnSet columns_from(uint32_t address, uint32_t count) {
   require(column_of(address) + count <= kColumns, "a column is past the end of tensor memory", address);

@@ -108,13 +108,13 @@ struct Piece {
   float values[kCount];
 
   // For B, `quarter` is that of the lanes which it is about to meet.
-  __device__ void load(const Block& block, const Operation& mma, int operand, uint32_t row, uint32_t quarter) {
+  __device__ void load(Block& block, const Operation& mma, int operand, uint32_t row, uint32_t quarter) {
     const Instruction instruction{mma.instruction};
     const SharedMatrix matrix(operand == 0 ? mma.a : mma.b);
     const uint32_t piece = lane() % 4;
     uint64_t bytes = 0;
     if (kBits == 16 && operand == 0 && mma.a_in_tensor_memory) {
-      const uint32_t* words = &block.memory[32 * quarter + row % (instruction.m() / 4)][mma.a + 2 * piece];
+      const uint32_t* words = block.cell(mma.a, 32 * quarter + row % (instruction.m() / 4), 2 * piece);
       bytes = __ldcg(words) | uint64_t{__ldcg(words + 1)} << 32;
     } else if (kBits == 16 && instruction.transposes(operand)) {
 #pragma unroll
@@ -188,7 +188,7 @@ __device__ inline void multiply(Block& block, const Operation& mma, uint32_t qua
     for (int half = 0; half < kHalves; ++half) {
       if (16 * half >= rows) break;
       const float4 sums = product(a[half], b);
-      uint32_t* to = &block.memory[32 * quarter + first_row + 16 * half + row][mma.to + first + lane() % 4 * 2];
+      uint32_t* to = block.cell(mma.to, 32 * quarter + first_row + 16 * half + row, first + lane() % 4 * 2);
       deposit(to, {sums.x, sums.y}, mma.accumulates);
       deposit(to + 8 * kColumns, {sums.z, sums.w}, mma.accumulates);
     }

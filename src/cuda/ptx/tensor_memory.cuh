@@ -10,6 +10,8 @@
 namespace latens::ptx {
 
 inline constexpr int kTensorColumns = 512;
+// Added to an address, the second 16 lanes of each quarter. An MMA of 64 rows may have its A and its result there.
+inline constexpr uint32_t kUpperLanes = 16 << 16;
 
 // An operand in shared memory. The PTX ISA's "Shared memory descriptor" gives the fields.
 class SharedMatrix {
@@ -110,7 +112,7 @@ __device__ __forceinline__ void free_columns(uint32_t first, uint32_t count) {
 
 // The address of a column in a warp's own quarter, from its first lane or its 16th.
 __device__ __forceinline__ uint32_t in_quarter(uint32_t column, int warp, int half = 0) {
-  return column + ((warp % 4 * 32 + 16 * half) << 16);
+  return column + (warp % 4 * 2 + half) * kUpperLanes;
 }
 
 // Each thread has a lane.
@@ -132,8 +134,10 @@ __device__ __forceinline__ void store_lane(uint32_t address, const T (&from)[kCo
 // 16 lanes, spread over the threads as the rows of mma.sync's accumulators are.
 template <size_t kCount>
 __device__ __forceinline__ void load_fragment(float (&to)[kCount], uint32_t address) {
-  uint32_t words[kCount];
-  cccl::tcgen05_ld_16x256b(words, address);
+  constexpr size_t kPiece = kCount & -kCount;  // one instruction takes a power of two
+  uint32_t words[kCount / kPiece][kPiece];
+#pragma unroll
+  for (uint32_t i = 0; i < kCount / kPiece; ++i) cccl::tcgen05_ld_16x256b(words[i], address + 2 * kPiece * i);
   cccl::tcgen05_wait_ld();
   memcpy(to, words, sizeof(words));
 }

@@ -6,8 +6,6 @@
 
 namespace latens::sm100 {
 
-inline constexpr int kFetcherKeys = kTileKeys / 2;
-
 // With `paired`, blocks come in clusters of two that take neighbouring row tiles, and each fetches half of a
 // tile for both.
 template <class Shared>
@@ -16,6 +14,8 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
                   const __grid_constant__ tile::Source source, bool paired) {
   using Warps = Crew<Shared::kFormat>;
   using Layout = typename Shared::Layout;
+  constexpr int kKeys = Shared::kKeys;
+  constexpr int kHalf = kKeys / 2;
   if (tile::leaves_at_once(problem, work)) return;
   auto& shared = tile::shared_memory<Shared>();
   run_block(shared, paired, [&](int warp, uint32_t columns) {
@@ -32,12 +32,12 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
       while (tasks.next(task)) weigher.run(tasks, task);
     } else if (warp < Warps::kFirstSummer) {
       MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstScorer);
-      while (tasks.next(task)) progress.for_each_tile(task.item, [&](int) { products.score(progress); });
+      while (tasks.next(task)) progress.for_each_tile<kKeys>(task.item, [&](int) { products.score(progress); });
       products.finish(0);
     } else if (warp < Warps::kFirstFetcher) {
       MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstSummer);
       while (tasks.next(task)) {
-        progress.for_each_tile(task.item,
+        progress.for_each_tile<kKeys>(task.item,
                                [&](int key) { products.sum(progress.tiles, key == task.item.key_begin, paired); });
       }
       products.finish(1);
@@ -45,13 +45,13 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
       const int half = warp - Warps::kFirstFetcher;
       const tile::Twin twin = half == rank ? tile::Twin::kReceives : tile::Twin::kSends;
       while (tasks.next(task)) {
-        progress.for_each_tile(task.item, [&](int key) {
-          const tile::Fetch<kFetcherKeys> fetch(problem, source, task.item, key + half * kFetcherKeys);
+        progress.for_each_tile<kKeys>(task.item, [&](int key) {
+          const tile::Fetch<kHalf> fetch(problem, source, task.item, key + half * kHalf);
           const std::byte* to = shared.stages[shared.records.wait_empty(progress.tiles)];
           ptx::Barrier& full = shared.records.full(progress.tiles);
-          fetch.rows<Layout>(ptx::shared_address(to) + half * kFetcherKeys * Layout::kSpan, problem.cache.a.codes,
+          fetch.template rows<Layout>(ptx::shared_address(to) + half * kHalf * Layout::kSpan, problem.cache.a.codes,
                              0, 0, full, paired ? twin : tile::Twin::kNone);
-          fetch.commit<Layout>(full, 1);
+          fetch.template commit<Layout>(full, 1);
         });
       }
       shared.records.drain(progress.tiles);
@@ -68,7 +68,7 @@ AttentionKernel mla_kernel() {
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
     const Geometry geometry =
-        team_geometry({.tile_rows = kRows, .tile_keys = kTileKeys, .item_cost = 4}, multiprocessors(), 1, rows);
+        team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4}, multiprocessors(), 1, rows);
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, sizeof(Shared));
     return Configuration{geometry, {geometry.teams * geometry.row_tiles, resident, kThreads, sizeof(Shared)}};
   };
@@ -78,7 +78,7 @@ AttentionKernel mla_kernel() {
     const bool read_once = geometry.row_tiles == cluster && problem.gathered == nullptr;
     cuda::launch(mla_attention<Shared>,
                  {dim3(geometry.row_tiles, geometry.teams), kThreads, sizeof(Shared), stream, true, cluster}, problem,
-                 work, tile::make_source<typename Shared::Layout>(problem, kFetcherKeys, read_once), cluster == 2);
+                 work, tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once), cluster == 2);
   };
   return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
 }

@@ -1,5 +1,5 @@
-// MLA's two products. The MMA reads a 16-bit record where it lies. Codes are expanded twice, as keys and as
-// transposed values, and go from registers to tensor memory a slab at a time: so they cross shared memory only
+// MLA's two products. The MMA reads a 16-bit record where it lies, and at few rows NVFP4 keys too. Other codes
+// are expanded, as keys and again as transposed values, and go from registers to tensor memory a slab at a time: so they cross shared memory only
 // as codes, and leave it room for more stages.
 #pragma once
 
@@ -35,7 +35,7 @@ class MlaProducts {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr MlaRecord kRecord = Shared::kRecord;
   static constexpr int kRows = Shared::kRows;
-  static constexpr int kLatentPanels = kLatent / 64;
+  static constexpr int kKeys = Shared::kKeys;
 
  public:
   __device__ MlaProducts(Shared& shared, uint32_t columns, int warp)
@@ -52,14 +52,20 @@ class MlaProducts {
     // keys(step) gives 16 of the channels that meet this panel of the queries.
     const auto multiply = [&](DType type, int panel, auto keys) {
       const auto queries = ptx::SharedMatrix::swizzled(shared_.queries + panel * kRows * 128);
-      const bool apart = Shared::kRopeApart && panel >= kLatentPanels;
+      const bool apart = Shared::kRopeApart && panel >= Shared::kRopePanel;
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        ptx::mma(type, {kTileKeys, kRows}, apart ? scores + kRows : scores, keys(step), queries.at(32 * step),
-                 step > 0 || panel != (apart ? kLatentPanels : 0));
+        ptx::mma(type, {kKeys, kRows}, apart ? scores + Shared::kRopeOffset : scores, keys(step),
+                 queries.at(32 * step), step > 0 || panel != (apart ? Shared::kRopePanel : 0));
       }
     };
-    if constexpr (Shared::kQuantized) {
+    if constexpr (Shared::kNative) {
+      uint32_t words[Shared::kSlabColumns];
+      gather_scales(words, stage);
+      pass_slab(0, words, [&](auto scales) { multiply_codes(scores, stage, scales(0)); });
+      expand_rope(words, stage);
+      pass_slab(0, words, [&](auto keys) { multiply(Shared::kType, 0, keys); });
+    } else if constexpr (Shared::kQuantized) {
       constexpr Format kRopeFormat = tile::rope_format(kFormat);
       uint32_t pairs[16];
 #pragma unroll 1
@@ -68,7 +74,7 @@ class MlaProducts {
         pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, keys); });
       }
       expand_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0);
-      pass_slab(0, pairs, [&](auto keys) {
+      pass_slab<Shared::kRopeLanes>(0, pairs, [&](auto keys) {
 #pragma unroll
         for (int term = 0; term < Shared::kRopeTerms; ++term)
           multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, keys);
@@ -91,11 +97,11 @@ class MlaProducts {
     auto& weights = shared_.handoffs.weights;
     if (warp_ == 0) weights.wait_full(use);
 #pragma unroll 1
-    for (int step = 0; step < kTileKeys / 16; ++step) {
+    for (int step = 0; step < kKeys / 16; ++step) {
       // values(block) gives 128 channels of this step's keys.
       const auto multiply = [&](auto values) {
         constexpr ptx::MmaShape kShape{128, kRows, !Shared::kQuantized, true};
-        const uint64_t rows = ptx::SharedMatrix::plain(&shared_.weights, 128, 16 * kTileKeys).at(256 * step);
+        const uint64_t rows = ptx::SharedMatrix::plain(&shared_.weights, 128, 16 * kKeys).at(256 * step);
 #pragma unroll
         for (int block = 0; block < 4; ++block)
           ptx::mma(Shared::kType, kShape, columns_ + block * kRows, values(block), rows, !is_first || step > 0);
@@ -112,6 +118,7 @@ class MlaProducts {
       }
     }
     if (warp_ != 0) return;
+    if constexpr (Shared::kQuantized) ptx::fence_for_async();  // a bulk copy follows these warps' reads
     in_one_lane([&] {
       paired ? ptx::commit_to_pair(shared_.records.empty(use)) : ptx::commit(shared_.records.empty(use));
       ptx::commit(weights.empty(use));
@@ -125,17 +132,17 @@ class MlaProducts {
  private:
   __device__ unsigned await(unsigned use) {
     const unsigned stage = shared_.records.wait_full(use);
-    if constexpr (!Shared::kQuantized) ptx::fence_for_async();  // it may have come by cp.async
+    if constexpr (!Shared::kExpandsKeys) ptx::fence_for_async();  // it may have come by cp.async
     return stage;
   }
 
-  // Keys are a fragment of 16 lanes, and values a lane. `multiply` gets the columns of each of four operands.
-  template <int kCount, class Multiply>
+  // A thread gives a whole lane, or its fragment of 16. `multiply` gets the columns of each of four operands.
+  template <uint32_t kLanes = 0, int kCount, class Multiply>
   __device__ void pass_slab(int ring, const uint32_t (&pairs)[kCount], Multiply multiply) {
     auto& slabs = shared_.slabs[ring];
     const unsigned use = slabs_++;
     const uint32_t slab =
-        columns_ + Shared::kSlabsAt + (ring * Shared::kSlabs + slabs.wait_empty(use)) * Shared::kSlabColumns;
+        columns_ + kLanes + Shared::kSlabsAt + (ring * Shared::kSlabs + slabs.wait_empty(use)) * Shared::kSlabColumns;
     if constexpr (kCount == Shared::kSlabColumns) {
       ptx::store_lane(ptx::in_quarter(slab, warp_), pairs);
     } else {
@@ -149,6 +156,46 @@ class MlaProducts {
       multiply([&](int operand) -> uint32_t { return slab + 8 * operand; });
       ptx::commit(slabs.empty(use));
     });
+  }
+
+  __device__ void multiply_codes(uint32_t scores, unsigned stage, uint32_t key_scales) const {
+    using Terms = typename Shared::Terms;
+    const auto keys = ptx::SharedMatrix::swizzled(shared_.stages[stage]);
+    const auto terms = ptx::SharedMatrix::swizzled(shared_.terms.codes);
+#pragma unroll
+    for (int step = 0; step < kLatentPanels; ++step) {
+      ptx::mma_nvfp4({kKeys, Terms::kColumns}, scores, keys.at(Shared::Layout::at(0, 32 * step)),
+                     terms.at(Terms::Layout::at(0, 32 * step)), key_scales + 4 * step,
+                     columns_ + Shared::kTermScalesAt + 4 * step, step > 0);
+    }
+  }
+
+  // Every quarter of the lanes holds all the keys' scales: a step's four for key k in lane k % 32 of column
+  // k / 32. In a record they lie eight bytes apart.
+  __device__ void gather_scales(uint32_t (&words)[32], unsigned stage) const {
+#pragma unroll
+    for (int column = 0; column < 4; ++column) {
+      const auto low = shared_.template read<uint4>(stage, 32 * column + lane(), kRecord.scales);
+      const auto high = shared_.template read<uint4>(stage, 32 * column + lane(), kRecord.scales + 16);
+#pragma unroll
+      for (int step = 0; step < kLatentPanels; ++step) {
+        const auto two = [&](const uint4& from) {
+          return __byte_perm(step < 4 ? from.x : from.y, step < 4 ? from.z : from.w, step % 4 < 2 ? 0x5140 : 0x7362);
+        };
+        words[4 * step + column] = __byte_perm(two(low), two(high), step % 2 == 0 ? 0x5410 : 0x7632);
+      }
+    }
+  }
+
+  // A thread takes a key.
+  __device__ void expand_rope(uint32_t (&pairs)[32], unsigned stage) const {
+#pragma unroll
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      const auto four = shared_.template read<uint4>(stage, 32 * warp_ + lane(), kRecord.rope + 16 * chunk);
+      const uint32_t words[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pairs[8 * chunk + i] = ptx::e4m3_to_fp16(words[i / 2], i % 2);
+    }
   }
 
   [[nodiscard]] __device__ float block_scale(unsigned stage, int key, int block) const {

@@ -2,13 +2,22 @@
 // channels by query rows. So 512 channels take four columns for each row, and few rows cost few columns.
 #pragma once
 
-#include "cuda/sm100/pipeline.cuh"
+#include <variant>
+
+#include "cuda/sm100/mla_terms.cuh"
 #include "formats/mla_record.h"
 
 namespace latens::sm100 {
 
 inline constexpr int kLatent = 512;
 inline constexpr int kRope = 64;
+inline constexpr int kLatentPanels = kLatent / 64;
+
+// Swizzled panels of records whose size is no multiple of a panel's. A bulk copy pads the last with zeros.
+template <int kRecordBytes, int kKeys>
+struct SwizzledRecords : tile::Swizzled<round_up(kRecordBytes, 128), kKeys> {
+  static constexpr int kRowBytes = kRecordBytes;
+};
 
 template <Format kFormat_, int kRows_>
 struct MlaShared {
@@ -17,24 +26,32 @@ struct MlaShared {
   static constexpr DType kType = tile::operand_type(kFormat);
   static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  // Where only the latent has a scale, RoPE's scores are summed apart.
-  static constexpr bool kRopeApart = tile::kScalesLatent<kFormat, true>;
+  // At few rows the block-scaled MMA reads NVFP4 keys where they lie. It needs 128 of them.
+  static constexpr bool kNative = kFormat == Format::kNVFP4 && kRows <= 16;
+  static constexpr bool kExpandsKeys = kQuantized && !kNative;
+  static constexpr int kKeys = kNative ? 128 : kTileKeys;
+  using Terms = std::conditional_t<kNative, QueryTerms<kRows, kLatent>, std::monostate>;
+  static constexpr int kRopePanel = kNative ? 0 : kLatentPanels;         // of `queries`
   static constexpr int kRopeTerms = kFormat == Format::kFP8Block ? 2 : 1;  // see tile::bf16_terms
 
-  // Tensor memory: the sums, the scores, and a ring each of expanded keys and values.
-  static constexpr int kScoresAt = 4 * kRows;
-  static constexpr int kScoreColumns = kRopeApart ? 2 * kRows : kRows;
+  // Tensor memory: the sums, the terms' scales, two buffers of scores, and a ring of slabs for each product.
+  static constexpr int kTermScalesAt = 4 * kRows;
   static constexpr int kSlabColumns = 32;
-  static constexpr int kScoreBuffers =
-      kScoresAt + 2 * kScoreColumns + 4 * kSlabColumns <= ptx::kTensorColumns ? 2 : 1;
-  static constexpr int kSlabsAt = kScoresAt + kScoreBuffers * kScoreColumns;
+  static constexpr int kScoresAt = kTermScalesAt + (kNative ? kSlabColumns : 0);
+  static constexpr int kScoreColumns = kNative ? (kQueryTerms + 1) * kRows : kRows;
+  static constexpr int kSlabsAt = kScoresAt + 2 * kScoreColumns;
   static constexpr int kSlabs = (ptx::kTensorColumns - kSlabsAt) / kSlabColumns / 2;
+  // Where only the latent has a scale, RoPE's scores are summed apart: after the terms', or in the lanes that
+  // an MMA of 64 keys leaves free.
+  static constexpr bool kRopeApart = tile::kScalesLatent<kFormat, true>;
+  static constexpr uint32_t kRopeLanes = kRopeApart && !kNative ? ptx::kUpperLanes : 0;
+  static constexpr uint32_t kRopeOffset = kNative ? kQueryTerms * kRows : kRopeLanes;
 
-  using Layout = std::conditional_t<kQuantized, tile::Padded<kRecord.size>, tile::Swizzled<kRecord.size>>;
-  using QueryLayout = tile::Swizzled<2 * (kLatent + kRopeTerms * kRope), kRows>;
-  using Weights = tile::Operand<kTileKeys, kRows>;
+  using Layout = std::conditional_t<kExpandsKeys, tile::Padded<kRecord.size>, SwizzledRecords<kRecord.size, kKeys>>;
+  using QueryLayout = tile::Swizzled<128 * (kRopePanel + kRopeTerms), kRows>;
+  using Weights = tile::Operand<kKeys, kRows>;
   static constexpr int kStages =
-      smaller((tile::kSharedBytes - QueryLayout::kBytes - sizeof(Weights) - 3072) / Layout::kBytes, 8);
+      (tile::kSharedBytes - QueryLayout::kBytes - sizeof(Terms) - sizeof(Weights) - 3000) / Layout::kBytes;
 
   // What the rows' threads tell each other when a task ends.
   struct Ending {
@@ -48,13 +65,14 @@ struct MlaShared {
     Weights weights;
     Ending ending;
   };
+  Terms terms;
   alignas(16) float factors[kRows];  // from a row's products to its scores
   float references[kRows];
   float multipliers[kRows];  // of a row's sums
   float largest[4][kRows];   // by warp
   Channel<kStages> records;
   Channel<kSlabs> slabs[2];
-  Handoffs<kScoreBuffers> handoffs;
+  Handoffs<2> handoffs;
   uint32_t first_column;
 
   __device__ void init(bool paired) {

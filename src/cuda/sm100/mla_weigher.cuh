@@ -1,8 +1,8 @@
-// MLA's softmax. A thread has two keys of a quarter of the rows, so a row lies across the whole warpgroup. Its
+// MLA's softmax. A thread has two or four keys of a quarter of the rows, so a row lies across the whole warpgroup. Its
 // threads agree on references through shared memory, which they need to change only when one is outgrown.
 #pragma once
 
-#include "cuda/sm100/mla_stage.cuh"
+#include "cuda/sm100/mla_queries.cuh"
 
 namespace latens::sm100 {
 
@@ -10,9 +10,12 @@ template <class Shared>
 class MlaWeigher {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr int kRows = Shared::kRows;
-  static constexpr int kHeld = kRows / 4;  // of those
+  static constexpr int kKeys = Shared::kKeys;
+  static constexpr int kHeld = kRows / 4;      // rows
+  static constexpr int kFragment = 2 * kHeld;  // scores, from 16 lanes
+  static constexpr int kCount = kFragment * (kKeys / 64);
   using Row = tile::SoftmaxRow<kFormat>;
-  using Scores = float[2 * kHeld];
+  using Scores = float[kCount];
 
  public:
   __device__ MlaWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns, int warp)
@@ -23,20 +26,22 @@ class MlaWeigher {
     const int first_key = task.item.key_begin;
     const KeyRange unmasked =
         problem_.seen_by_all(task.item, task.row_begin, smaller(task.row_end, task.row_begin + kRows));
-    const tile::Factors factors = tile::factors_for<kFormat, true>(problem_, 0);
-    stage_queries(task, factors.score);
-    if (first_key < task.item.key_end) shared_.handoffs.queries.fill(progress_.tasks);
+    const float latent_factor = tile::factors_for<kFormat, true>(problem_, 0).latent;
+    stage_queries(shared_, problem_, task);
+    if (threadIdx.x < kRows) shared_.references[threadIdx.x] = Row{}.reference;
     synchronize();
+    if constexpr (Shared::kNative) shared_.terms.store_scales(columns_ + Shared::kTermScalesAt);
+    if (first_key < task.item.key_end) shared_.handoffs.queries.fill(progress_.tasks);
 
     Row rows[kHeld];
-    progress_.for_each_tile(task.item, [&](int key) {
+    progress_.for_each_tile<kKeys>(task.item, [&](int key) {
       Scores scores;
       int exponents[2] = {};
-      read_scores(scores, exponents, factors.latent);
-      if (!unmasked.holds(key, kTileKeys)) {
+      read_scores(scores, exponents, latent_factor);
+      if (!unmasked.holds(key, kKeys)) {
         const tile::Task again = tasks.at(index);
         tile::mask_by_tree(scores, problem_, again.item, [&](int i) {
-          return int2{again.row_begin + row_of(held_of(i)), key + key_of(i / 2 % 2)};
+          return int2{again.row_begin + row_of(held_of(i)), key + key_of(i)};
         });
       }
       weigh(rows, scores, exponents, key == first_key);
@@ -46,57 +51,25 @@ class MlaWeigher {
 
  private:
   __device__ static void synchronize() { ptx::warpgroup_sync(1); }
-  __device__ static int held_of(int score) { return score / 4 * 2 + score % 2; }
+  __device__ static constexpr int held_of(int score) { return score % kFragment / 4 * 2 + score % 2; }
   __device__ static int row_of(int held) { return held / 2 * 8 + lane() % 4 * 2 + held % 2; }
-  [[nodiscard]] __device__ int key_of(int half) const { return 16 * warp_ + lane() / 4 + 8 * half; }
-
-  // Eight lanes take a row, and each of them a run of every panel.
-  __device__ void stage_queries(const tile::Task& task, float factor) {
-    const int run = lane() % 8;
-    const DType dtype = problem_.q.dtype;
-#pragma unroll 1
-    for (int row = static_cast<int>(threadIdx.x / 8); row < kRows; row += ptx::kWarpgroup / 8) {
-      const bool present = task.row_begin + row < task.row_end;
-      const QueryRow source = present ? problem_.source_row(task.item, 0, task.row_begin + row) : QueryRow{};
-      uint32_t latent[kLatent / 64][4];
-      uint32_t rope[1][4];
-      read_queries<64>(latent, present ? problem_.q.at(source.token, source.head) + 16 * run : nullptr);
-      read_queries<64>(rope, present ? problem_.q_rope.at(source.token, source.head) + 16 * run : nullptr);
-      int headroom = 0;
-      if (Shared::kQuantized && dtype == DType::kBFloat16) {
-        const uint32_t largest = max(tile::largest_bf16(latent), tile::largest_bf16(rope));
-        headroom = tile::fp16_headroom(tile::across_lanes<1, 8>(largest, tile::Larger{}));
-      }
-#pragma unroll
-      for (int panel = 0; panel < kLatent / 64; ++panel) {
-        if constexpr (Shared::kQuantized) tile::match_keys<kFormat>(latent[panel], dtype, headroom);
-        place_run(row, panel, run, latent[panel]);
-      }
-      if constexpr (Shared::kQuantized) tile::match_keys<Format::kFP8>(rope[0], dtype, headroom);
-      if constexpr (Shared::kRopeTerms == 2) {
-        uint32_t rest[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint2 terms = tile::bf16_terms(rope[0][i]);
-          rope[0][i] = terms.x;
-          rest[i] = terms.y;
-        }
-        place_run(row, kLatent / 64 + 1, run, rest);
-      }
-      place_run(row, kLatent / 64, run, rope[0]);
-      shared_.factors[row] = factor * power_of_two(-headroom);
-      shared_.references[row] = Row{}.reference;
-    }
-    ptx::fence_for_async();
+  [[nodiscard]] __device__ int key_of(int score) const {
+    return kKeys / 4 * warp_ + score / kFragment * 16 + score / 2 % 2 * 8 + lane() / 4;
   }
 
-  // Expanded keys come in the order of a fragment: four channels from each thread of a quad in turn.
-  __device__ void place_run(int row, int panel, int run, const uint32_t (&pairs)[4]) {
+  __device__ void add_terms(Scores& scores, uint32_t from) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int byte = Shared::kQuantized ? run % 2 * 64 + 32 * half + run / 2 * 8 : 16 * run + 8 * half;
-      *reinterpret_cast<uint2*>(shared_.queries + Shared::QueryLayout::at(row, 128 * panel + byte)) = {
-          pairs[2 * half], pairs[2 * half + 1]};
+      float products[(kQueryTerms + 1) * kFragment];  // RoPE's are last
+      ptx::load_fragment(products, from + half * ptx::kUpperLanes);
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) {
+        float sum = 0;
+#pragma unroll
+        for (int term = kQueryTerms - 1; term >= 0; --term) sum = fmaf(sum, 0.125F, products[term * kFragment + i]);
+        scores[half * kFragment + i] =
+            fmaf(sum, shared_.terms.units[row_of(held_of(i))], products[kQueryTerms * kFragment + i]);
+      }
     }
   }
 
@@ -105,17 +78,21 @@ class MlaWeigher {
     if constexpr (kFormat == Format::kFP8Block) {
       const unsigned stage = shared_.records.wait_full(use);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) exponents[half] = shared_.exponent(stage, key_of(half));
+      for (int half = 0; half < 2; ++half) exponents[half] = shared_.exponent(stage, key_of(2 * half));
     }
     auto& channel = shared_.handoffs.scores;
     const uint32_t from = columns_ + Shared::kScoresAt + channel.wait_full(use) * Shared::kScoreColumns;
-    ptx::load_fragment(scores, from);
-    if constexpr (Shared::kRopeApart) {
-      constexpr int kAtOnce = smaller(2 * kHeld, 16);
+    if constexpr (Shared::kNative) {
+      add_terms(scores, from);
+    } else {
+      ptx::load_fragment(scores, from);
+    }
+    if constexpr (Shared::kRopeApart && !Shared::kNative) {
+      constexpr int kAtOnce = smaller(kCount, 16);
 #pragma unroll
-      for (int first = 0; first < 2 * kHeld; first += kAtOnce) {
+      for (int first = 0; first < kCount; first += kAtOnce) {
         float rope[kAtOnce];
-        ptx::load_fragment(rope, from + kRows + 2 * first);
+        ptx::load_fragment(rope, from + Shared::kRopeOffset + 2 * first);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
           scores[first + i] = fmaf(scores[first + i], latent_factor * power_of_two(exponents[i / 2 % 2]), rope[i]);
@@ -123,7 +100,7 @@ class MlaWeigher {
     }
     channel.release(use);
 #pragma unroll
-    for (int i = 0; i < 2 * kHeld; ++i) scores[i] *= shared_.factors[row_of(held_of(i))];
+    for (int i = 0; i < kCount; ++i) scores[i] *= shared_.factors[row_of(held_of(i))];
     if (problem_.softcap != 0) {
 #pragma unroll
       for (float& score : scores) score = tile::capped(problem_, score);
@@ -133,7 +110,7 @@ class MlaWeigher {
   __device__ void weigh(Row (&rows)[kHeld], Scores& scores, const int (&exponents)[2], bool is_first) {
     bool outgrown = false;
 #pragma unroll
-    for (int i = 0; i < 2 * kHeld; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       // An fp8_block key's weight carries the power of two that its values lack.
       if constexpr (kFormat == Format::kFP8Block) scores[i] += static_cast<float>(exponents[i / 2 % 2]);
       outgrown |= Row{shared_.references[row_of(held_of(i))]}.outgrown_by(scores[i]);
@@ -141,9 +118,9 @@ class MlaWeigher {
     const bool raised = ptx::warpgroup_sync_any(2, outgrown);
     if (raised) raise(rows, scores);
 
-    uint32_t pairs[kHeld];
+    uint32_t pairs[kCount / 2];
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
+    for (int i = 0; i < kCount / 2; ++i) {
       const int held = held_of(2 * i);
       const float inverse = power_of_two(-exponents[i % 2]);
       const auto weight = [&](int j) { return Row{shared_.references[row_of(held + j)]}.weight(scores[2 * i + j]); };
@@ -156,7 +133,7 @@ class MlaWeigher {
 
     shared_.handoffs.weights.wait_empty(progress_.tiles);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) shared_.weights.pairs[i / 2][key_of(i % 2)][lane() % 4] = pairs[i];
+    for (int i = 0; i < kCount; i += 2) shared_.weights.pairs[held_of(i) / 2][key_of(i)][lane() % 4] = pairs[i / 2];
     ptx::fence_for_async();
     if (raised && !is_first) {
 #pragma unroll 1
@@ -170,8 +147,11 @@ class MlaWeigher {
   __device__ void raise(Row (&rows)[kHeld], const Scores& scores) {
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
-      const int i = held / 2 * 4 + held % 2;
-      const float largest = tile::across_lanes<4, 32>(fmaxf(scores[i], scores[i + 2]), tile::Larger{});
+      float largest = -kInfinity;
+#pragma unroll
+      for (int i = held / 2 * 4 + held % 2; i < kCount; i += kFragment)
+        largest = fmaxf(largest, fmaxf(scores[i], scores[i + 2]));
+      largest = tile::across_lanes<4, 32>(largest, tile::Larger{});
       if (lane() < 4) shared_.largest[warp_][row_of(held)] = largest;
     }
     synchronize();

@@ -48,12 +48,12 @@ struct Progress {
   unsigned tiles = 0;
 
   // Calls visit(first key).
-  template <class Visit>
+  template <int kKeys = kTileKeys, class Visit>
   __device__ void for_each_tile(const Item& item, Visit visit) {
     const int begin = ptx::uniform(item.key_begin);
     const int end = ptx::uniform(item.key_end);
 #pragma unroll 1
-    for (int key = begin; key < end; key += kTileKeys, ++tiles) visit(key);
+    for (int key = begin; key < end; key += kKeys, ++tiles) visit(key);
     tasks += begin < end ? 1 : 0;
   }
 };
