@@ -90,27 +90,25 @@ class Engine {
       if (count(block_.exits) == kernel_threads_) return kLeave;
       if (count(block_.cluster_arrivals) >= (cluster_barriers + 1) * kernel_threads_) return kJoinCluster;
     }
-    if (lane() == 0) report_deadlock();
-    __syncwarp();
-    return kLeave;
+    report_deadlock(lane() < kMostWarps ? mine.awaited : 0);
   }
 
-  __device__ void report_deadlock() const {
-    wait_unless_first_to_fail();
-    printf("tcgen05 model: deadlock in block (%u, %u)\n", blockIdx.x, blockIdx.y);
-#pragma unroll 1
-    for (unsigned warp = 0; warp < kernel_threads_ / 32; ++warp) {
-      const uint32_t awaited = block_.warps[warp].awaited;
-      if (awaited == 0) continue;
-      printf("  warp %u awaits parity %u of the barrier at byte %u of shared memory\n", warp, awaited % 2,
-             awaited / 2 - local(shared_start()));
+  // Each lane speaks for its warp.
+  [[noreturn]] __device__ static void report_deadlock(uint32_t awaited) {
+    require(__any_sync(~0U, awaited != 0), "deadlock, though no warp awaits an mbarrier", 0);
+    if (lane() == 0) wait_unless_first_to_fail();
+    __syncwarp();
+    if (awaited != 0) {
+      printf("tcgen05 model: deadlock in block (%u, %u): warp %u awaits parity %u of the barrier at byte %u\n",
+             blockIdx.x, blockIdx.y, lane(), awaited % 2, awaited / 2 - local(shared_start()));
     }
+    __syncwarp();
     __trap();
   }
 
   __device__ void retire_one_commit(Warp& issuer) const {
     for (unsigned index = issuer.retired;; ++index) {
-      const Operation operation = issuer.queue[index % kQueueDepth];
+      const Operation& operation = issuer.queue[index % kQueueDepth];
       if (operation.kind != Kind::kCommit) {
 #pragma unroll 1
         for (uint32_t quarter = warp_; quarter < 4; quarter += kEngineThreads / 32) execute(block_, operation, quarter);
@@ -119,9 +117,10 @@ class Engine {
       __threadfence();
       synchronize();
       if (threadIdx.x == kernel_threads_) {
+        const Operation commit = operation;  // its place is about to be free
         issuer.retired = index + 1;
         __threadfence();
-        signal(operation);
+        signal(commit);
       }
       __syncwarp();
       return;

@@ -49,7 +49,7 @@ __device__ inline void require_idle(const Block& block, ColumnSet columns, bool 
 
 extern "C" {
 
-// Every thread starts here, and the engine's never come back.
+// Every thread starts here.
 __device__ uint32_t tcgen05_enter(uint32_t kernel_threads) {
   if (threadIdx.x == 0) {
     require(blockDim.x == kernel_threads + kEngineThreads, "the launch is not of the kernel's bounds", blockDim.x);
@@ -76,11 +76,14 @@ __device__ uint32_t tcgen05_enter(uint32_t kernel_threads) {
   for (uint32_t word = threadIdx.x; word < shared_bytes() / 4; word += blockDim.x) shared_words[word] = kNaN;
   asm volatile("fence.proxy.async;" ::: "memory");
   __syncthreads();
-  if (threadIdx.x >= kernel_threads) {
-    Engine(blocks[place], kernel_threads).run();
-    asm volatile("exit;");
-  }
   return place;
+}
+
+// Where the added threads go next.
+[[noreturn]] __device__ void tcgen05_engine(uint32_t place, uint32_t kernel_threads) {
+  Engine(blocks[place], kernel_threads).run();
+  asm volatile("exit;");
+  __builtin_unreachable();
 }
 
 __device__ void tcgen05_exit(uint32_t place) {
@@ -162,8 +165,8 @@ __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_i
                             uint32_t b_scales) {
   const Instruction instruction{descriptor};
   instruction.check(kind, a_in_tensor_memory != 0);
-  SharedMatrix::check(b);
-  if (a_in_tensor_memory == 0) SharedMatrix::check(a);
+  SharedMatrix::check(b, instruction.n(), instruction.transposes(1));
+  if (a_in_tensor_memory == 0) SharedMatrix::check(a, instruction.m(), instruction.transposes(0));
   const uint32_t a_address = a_in_tensor_memory != 0 ? static_cast<uint32_t>(a) : to;
   require(lane_of(to) == 0 || (lane_of(to) == 16 && instruction.m() == 64), "an MMA starts at an illegal lane", to);
   require(lane_of(a_address) == lane_of(to) && lane_of(a_scales | b_scales) == 0,
@@ -177,7 +180,7 @@ __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_i
 }
 
 __device__ void tcgen05_cp(uint32_t place, uint32_t to, uint64_t from) {
-  SharedMatrix::check(from);
+  SharedMatrix::check(from, 32, false, 16);
   require(lane_of(to) == 0 && to % 4 == 0, "a copy starts past lane 0, or at an odd place", to);
   enqueue(blocks[place], {.kind = Kind::kCopy, .to = to, .a = from, .writes = columns_from(to, 4)});
 }

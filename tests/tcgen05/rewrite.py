@@ -154,6 +154,9 @@ def rewrite_function(function):
     function = INSTRUCTION.sub(rewrite_instruction, function)
     function = function.replace(bounds[0], f".maxntid {threads + ENGINE_THREADS}")
     enter = ".reg .b32 tc_place;" + call("enter", threads, result=("tc_place", 32))
+    enter += ".reg .b32 tc_thread; .reg .pred tc_own; mov.u32 tc_thread, %tid.x;"
+    enter += f"setp.lt.u32 tc_own, tc_thread, {threads}; @tc_own bra TC_KERNEL;"
+    enter += call("engine", "tc_place", threads) + "exit; TC_KERNEL:"
     return function.replace("\n{\n", f"\n{{\n{enter}\n", 1)
 
 

@@ -20,36 +20,36 @@ class SharedMatrix {
         stride_(16 * field(descriptor, 32, 14)),
         swizzled_(field(descriptor, 61, 3) != 0) {}
 
-  __device__ static void check(uint64_t descriptor) {
+  __device__ static void check(uint64_t descriptor, uint32_t rows, bool transposed, uint32_t row_bytes = 32) {
     const auto high = static_cast<uint32_t>(descriptor >> 32);
     require(field(descriptor, 46, 3) == 1, "a matrix descriptor lacks Blackwell's version", high);
     require(field(descriptor, 49, 12) == 0 && (field(descriptor, 61, 3) & ~2U) == 0,
             "not modelled: a base offset, or a swizzle of other than 128 bytes", high);
+    const SharedMatrix matrix(descriptor);
+    const uint32_t last = transposed ? matrix.across_k(rows - 1, 15) : matrix.along_k(rows - 1, row_bytes - 1);
+    require(matrix.start_ >= local(shared_start()) && matrix.start_ + last < local(shared_start()) + shared_bytes(),
+            "a matrix descriptor reaches outside shared memory", matrix.start_ + last);
   }
 
-  // Where a row's bytes lie together.
-  template <class T>
-  [[nodiscard]] __device__ T along_k(uint32_t row, uint32_t byte) const {
-    const uint32_t within = swizzled_ ? row % 8 * 128 + byte : row % 8 * 16 + byte / 16 * leading_ + byte % 16;
-    return read<T>(row / 8 * stride_ + within);
+  // An offset, where a row's bytes lie together.
+  [[nodiscard]] __device__ uint32_t along_k(uint32_t row, uint32_t byte) const {
+    return row / 8 * stride_ + (swizzled_ ? row % 8 * 128 + byte : row % 8 * 16 + byte / 16 * leading_ + byte % 16);
   }
 
-  // Where the rows' 16-bit elements at one `k` lie together.
+  // And where the rows' 16-bit elements at one `k` do.
   [[nodiscard]] __device__ uint32_t across_k(uint32_t row, uint32_t k) const {
-    return read<uint16_t>(swizzled_ ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 + row % 64 * 2
-                                    : row / 8 * stride_ + k / 8 * leading_ + k % 8 * 16 + row % 8 * 2);
+    return swizzled_ ? row / 64 * leading_ + k / 8 * stride_ + k % 8 * 128 + row % 64 * 2
+                     : row / 8 * stride_ + k / 8 * leading_ + k % 8 * 16 + row % 8 * 2;
   }
 
- private:
   template <class T>
   [[nodiscard]] __device__ T read(uint32_t offset) const {
     uint32_t address = start_ + offset;
     if (swizzled_) address ^= address >> 3 & 0x70;
-    const uint32_t index = address - local(shared_start());
-    require(index < shared_bytes(), "a matrix descriptor reaches outside shared memory", address);
-    return reinterpret_cast<const T*>(shared_words)[index / sizeof(T)];
+    return reinterpret_cast<const T*>(shared_words)[(address - local(shared_start())) / sizeof(T)];
   }
 
+ private:
   uint32_t start_;
   uint32_t leading_;
   uint32_t stride_;
@@ -118,9 +118,9 @@ struct Piece {
       bytes = __ldcg(words) | uint64_t{__ldcg(words + 1)} << 32;
     } else if (kBits == 16 && instruction.transposes(operand)) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bytes |= uint64_t{matrix.across_k(row, 4 * piece + i)} << 16 * i;
+      for (int i = 0; i < 4; ++i) bytes |= uint64_t{matrix.read<uint16_t>(matrix.across_k(row, 4 * piece + i))} << 16 * i;
     } else {
-      bytes = matrix.along_k<uint64_t>(row, 8 * piece);
+      bytes = matrix.read<uint64_t>(matrix.along_k(row, 8 * piece));
     }
 
     float scale = 1;
@@ -169,46 +169,43 @@ __device__ inline void deposit(uint32_t* to, float2 pair, bool accumulates) {
 }
 
 // A quarter of the rows goes to each quarter of the lanes, so 64 rows leave half of each unused.
-// This takes kHalves times 16 of a quarter's rows, from `first_row`.
-template <int kBits, int kHalves>
-__device__ inline void multiply(Block& block, const Operation& mma, uint32_t quarter, uint32_t first_row) {
+// Inlined, the three forms together would spill.
+template <int kBits>
+__device__ __noinline__ void multiply(Block& block, const Operation& queued, uint32_t quarter) {
+  __builtin_assume(__isGlobal(&block) != 0);
+  const Operation mma = queued;
   const Instruction instruction{mma.instruction};
   const uint32_t rows = instruction.m() / 4;
-  const uint32_t row = lane() / 4;
-  Piece<kBits> a[kHalves][2];
-#pragma unroll
-  for (int i = 0; i < 2 * kHalves; ++i)
-    a[i / 2][i % 2].load(block, mma, 0, quarter * rows + (first_row + 8 * i + row) % rows, quarter);
 #pragma unroll 1
-  for (uint32_t first = 0; first < instruction.n(); first += 8) {
-    Piece<kBits> b;
-    b.load(block, mma, 1, first + row, quarter);
-    __syncwarp();
-#pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      if (16 * half >= rows) break;
-      const float4 sums = product(a[half], b);
-      uint32_t* to = block.cell(mma.to, 32 * quarter + first_row + 16 * half + row, first + lane() % 4 * 2);
-      deposit(to, {sums.x, sums.y}, mma.accumulates);
-      deposit(to + 8 * kColumns, {sums.z, sums.w}, mma.accumulates);
+  for (uint32_t row = lane() / 4; row < rows; row += 16) {
+    Piece<kBits> a[2];
+    a[0].load(block, mma, 0, quarter * rows + row, quarter);
+    a[1].load(block, mma, 0, quarter * rows + row + 8, quarter);
+    uint32_t* to = block.cell(mma.to, 32 * quarter + row, lane() % 4 * 2);
+#pragma unroll 1
+    for (uint32_t first = 0; first < instruction.n(); first += 8) {
+      Piece<kBits> b;
+      b.load(block, mma, 1, first + lane() / 4, quarter);
+      __syncwarp();
+      const float4 sums = product(a, b);
+      deposit(to + first, {sums.x, sums.y}, mma.accumulates);
+      deposit(to + first + 8 * kColumns, {sums.z, sums.w}, mma.accumulates);
     }
   }
 }
 
 // The shape 32x128b.warpx4: every quarter gets the same 32 rows of 16 bytes.
 __device__ inline void copy(Block& block, const Operation& operation, uint32_t quarter) {
-  __stcg(reinterpret_cast<uint4*>(&block.memory[32 * quarter + lane()][operation.to]),
-         SharedMatrix(operation.a).along_k<uint4>(lane(), 0));
+  const SharedMatrix from(operation.a);
+  __stcg(reinterpret_cast<uint4*>(block.cell(operation.to, 32 * quarter + lane(), 0)),
+         from.read<uint4>(from.along_k(lane(), 0)));
   __threadfence_block();
 }
 
 __device__ inline void execute(Block& block, const Operation& operation, uint32_t quarter) {
-  if (operation.kind == Kind::kF16) multiply<16, 2>(block, operation, quarter, 0);
-  if (operation.kind == Kind::kF8) multiply<8, 2>(block, operation, quarter, 0);
-  if (operation.kind == Kind::kFP4By16 || operation.kind == Kind::kFP4By32) {
-#pragma unroll 1
-    for (uint32_t first_row = 0; first_row < 32; first_row += 16) multiply<4, 1>(block, operation, quarter, first_row);
-  }
+  if (operation.kind == Kind::kF16) multiply<16>(block, operation, quarter);
+  if (operation.kind == Kind::kF8) multiply<8>(block, operation, quarter);
+  if (operation.kind == Kind::kFP4By16 || operation.kind == Kind::kFP4By32) multiply<4>(block, operation, quarter);
   if (operation.kind == Kind::kCopy) copy(block, operation, quarter);
   __syncwarp();
 }

@@ -80,7 +80,7 @@ __device__ __forceinline__ void run_block(Shared& shared, bool paired, Work work
   synchronize();
   work(warp, shared.first_column);
   synchronize();
-  if (warp == 0) ptx::free_columns(shared.first_column, ptx::kTensorColumns);
+  if (ptx::warp_index() == 0) ptx::free_columns(shared.first_column, ptx::kTensorColumns);
 }
 
 inline int multiprocessors() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }

@@ -24,15 +24,15 @@ class MlaWeigher {
   __device__ void run(const tile::Tasks& tasks, const tile::Task& task) {
     const int index = task.index;
     const int first_key = task.item.key_begin;
-    const KeyRange unmasked =
-        problem_.seen_by_all(task.item, task.row_begin, smaller(task.row_end, task.row_begin + kRows));
-    const float latent_factor = tile::factors_for<kFormat, true>(problem_, 0).latent;
     stage_queries(shared_, problem_, task);
     if (threadIdx.x < kRows) shared_.references[threadIdx.x] = Row{}.reference;
     synchronize();
     if constexpr (Shared::kNative) shared_.terms.store_scales(columns_ + Shared::kTermScalesAt);
     if (first_key < task.item.key_end) shared_.handoffs.queries.fill(progress_.tasks);
 
+    const KeyRange unmasked =
+        problem_.seen_by_all(task.item, task.row_begin, smaller(task.row_end, task.row_begin + kRows));
+    const float latent_factor = tile::factors_for<kFormat, true>(problem_, 0).latent;
     Row rows[kHeld];
     progress_.for_each_tile<kKeys>(task.item, [&](int key) {
       Scores scores;
