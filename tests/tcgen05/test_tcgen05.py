@@ -6,11 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import latens
+from cases import BF16, FP16, Backend, Case, assert_same_bits, mla
 from rewrite import NotModelledError, rewrite
 
 PLANTED = Path(latens.__file__).with_name("planted")
+needs_sm100 = pytest.mark.skipif(
+    all(backend != "sm100" for *_, backend in latens._core.gpus()), reason="needs a B200, or the model of one"
+)
 needs_model = pytest.mark.skipif(not PLANTED.exists(), reason="needs the build that tests/tcgen05/run makes")
 
 FAULTS = {
@@ -51,12 +56,38 @@ def test_a_form_that_is_not_modelled_is_refused(instruction):
         rewrite(f".address_size 64\n.entry k()\n.maxntid 32\n{{\n{instruction}\n}}", ".address_size 64")
 
 
+@pytest.mark.gpu
+@needs_sm100
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_queries_of_any_spread_survive_their_split_into_4_bit_terms(dtype):
+    case = Case(Backend("sm100", "cuda"), mla("nvfp4", dtype=dtype), [700, 40])
+    case.q *= (3 * case.gaussian(*case.q.shape)).exp().clamp(max=3000).to(dtype) / 30
+    out, lse = case.check(splits=(2, 1))
+    case.q[0, 3, 100] = torch.inf
+    spoiled = case.run(splits=1)
+    assert spoiled[0][0, 3].isnan().all()
+    spoiled[0][0, 3], spoiled[1][0, 3] = out[0, 3], lse[0, 3]
+    assert_same_bits(spoiled, (out, lse))
+
+
+@pytest.mark.gpu
+@needs_sm100
+def test_a_small_llama_s_greedy_tokens(tmp_path, monkeypatch):
+    import checkpoints
+    import test_decoder
+
+    monkeypatch.setenv("LATENS_BACKEND", "sm100")
+    test_decoder.test_greedy_tokens_are_the_best_by_transformers(
+        lambda name: checkpoints.write(tmp_path, name), "llama3", "cuda"
+    )
+
+
 # A verdict lasts as long as its process, so each story has one of its own.
 PROLOGUE = """
 import os, pytest, torch, latens
-from cases import Backend, Case, gqa, mla
+from cases import MLA_FORMATS, Backend, Case, gqa, mla, query_dtypes
 from indexers import IndexCase, index
-from test_linear import check, operands
+from test_linear import PAIRS, check, operands
 auto = Backend("auto", "cuda")
 def chosen(shape):
     case = Case(auto, shape, [70, 5])
@@ -76,6 +107,25 @@ def warnings_of(story, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return [line for line in result.stderr.splitlines() if line.startswith("latens: warning")]
+
+
+@pytest.mark.gpu
+@needs_sm100
+def test_every_family_passes_its_first_use_check():
+    story = """
+for format in MLA_FORMATS:
+    for dtype in query_dtypes(format):
+        assert chosen(mla(format, dtype=dtype)) == "sm100"
+        if format != "fp8_block":
+            assert all(chosen(gqa(format, dim=dim, dtype=dtype)) == "sm100" for dim in (64, 128, 256))
+            IndexCase(auto, index(format, dtype=dtype), [300], 200).check_blocks()
+        if format in ("bf16", "fp16"):
+            assert chosen(gqa(format, dim=192, v_dim=128)) == "sm100"
+for pair in PAIRS:
+    for tokens in (40, 100):
+        check(auto, *operands(pair, tokens, 64, 256, "cuda"))
+"""
+    assert warnings_of(story) == []
 
 
 @pytest.mark.gpu

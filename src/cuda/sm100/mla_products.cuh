@@ -17,11 +17,13 @@ struct PairScale {
     return {high, __floats2half2_rn(first - __low2float(high), second - __high2float(high))};
   }
 
+  // With `rest`, what that rounding lost.
   template <Format kFormat>
-  [[nodiscard]] __device__ uint32_t expand(uint32_t word, int index) const {
+  [[nodiscard]] __device__ uint32_t expand(uint32_t word, int index, bool rest = false) const {
     if constexpr (kFormat == Format::kFP8Block) {
       const __half2 codes = tile::e4m3_pair(word, index);
-      const __half2 values = __hfma2(codes, high, __hmul2_rn(codes, low));
+      __half2 values = __hfma2(codes, high, __hmul2_rn(codes, low));
+      if (rest) values = __hfma2(codes, low, __hfma2(codes, high, __hneg2(values)));
       return reinterpret_cast<const uint32_t&>(values);
     } else {
       return tile::expand<kFormat>(word, index, high);
@@ -50,13 +52,13 @@ class MlaProducts {
       scores += handoffs.scores.wait_empty(progress.tiles) * Shared::kScoreColumns;
     }
     // keys(step) gives 16 of the channels that meet this panel of the queries.
-    const auto multiply = [&](DType type, int panel, auto keys) {
+    const auto multiply = [&](DType type, int panel, bool adds, auto keys) {
       const auto queries = ptx::SharedMatrix::swizzled(shared_.queries + panel * kRows * 128);
       const bool apart = Shared::kRopeApart && panel >= Shared::kRopePanel;
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
         ptx::mma(type, {kKeys, kRows}, apart ? scores + Shared::kRopeOffset : scores, keys(step),
-                 queries.at(32 * step), step > 0 || panel != (apart ? Shared::kRopePanel : 0));
+                 queries.at(32 * step), adds || step > 0);
       }
     };
     if constexpr (Shared::kNative) {
@@ -64,27 +66,29 @@ class MlaProducts {
       gather_scales(words, stage);
       pass_slab(0, words, [&](auto scales) { multiply_codes(scores, stage, scales(0)); });
       expand_rope(words, stage);
-      pass_slab(0, words, [&](auto keys) { multiply(Shared::kType, 0, keys); });
+      pass_slab(0, words, [&](auto keys) { multiply(Shared::kType, 0, false, keys); });
     } else if constexpr (Shared::kQuantized) {
       constexpr Format kRopeFormat = tile::rope_format(kFormat);
       uint32_t pairs[16];
+      const int slabs = expands_exactly(stage) ? kLatentPanels : 2 * kLatentPanels;
 #pragma unroll 1
-      for (int panel = 0; panel < kLatentPanels; ++panel) {
-        expand_keys<kFormat>(pairs, stage, tile::code_bytes(kFormat, 64) * panel, panel);
-        pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, keys); });
+      for (int slab = 0; slab < slabs; ++slab) {
+        const int panel = slab % kLatentPanels;
+        expand_keys<kFormat>(pairs, stage, tile::code_bytes(kFormat, 64) * panel, panel, slab >= kLatentPanels);
+        pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, slab > 0, keys); });
       }
-      expand_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0);
+      expand_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0, false);
       pass_slab<Shared::kRopeLanes>(0, pairs, [&](auto keys) {
 #pragma unroll
         for (int term = 0; term < Shared::kRopeTerms; ++term)
-          multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, keys);
+          multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, !Shared::kRopeApart || term > 0, keys);
       });
     } else {
       const auto keys = ptx::SharedMatrix::swizzled(shared_.stages[stage]);
 #pragma unroll 1
       for (int panel = 0; panel <= kLatentPanels; ++panel) {
         in_one_lane([&] {
-          multiply(Shared::kType, panel, [&](int step) { return keys.at(panel * kPanelBytes + 32 * step); });
+          multiply(Shared::kType, panel, panel > 0, [&](int step) { return keys.at(panel * kPanelBytes + 32 * step); });
         });
       }
     }
@@ -198,6 +202,21 @@ class MlaProducts {
     }
   }
 
+  // A rounded key would show in lse. So fp8_block's take two terms unless all the tile's scales are powers of
+  // two, as Latens writes them. Every warp comes to the same answer.
+  [[nodiscard]] __device__ bool expands_exactly([[maybe_unused]] unsigned stage) const {
+    uint32_t bits = 0;
+    if constexpr (kFormat == Format::kFP8Block) {
+#pragma unroll
+      for (int first = 0; first < kKeys; first += 32) {
+        const auto scales = shared_.template read<uint4>(stage, first + lane(), kRecord.scales);
+        bits |= scales.x | scales.y | scales.z | scales.w;
+      }
+      bits = __reduce_or_sync(~0U, bits);
+    }
+    return (bits & 0x7FFFFF) == 0;
+  }
+
   [[nodiscard]] __device__ float block_scale(unsigned stage, int key, int block) const {
     return shared_.template read<float>(stage, key, kRecord.scales + 4 * block) *
            power_of_two(-shared_.exponent(stage, key));
@@ -205,7 +224,7 @@ class MlaProducts {
 
   // A thread takes 16 neighbouring channels of two keys. The queries are staged in the order that results.
   template <Format kPart>
-  __device__ void expand_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel) const {
+  __device__ void expand_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel, bool rest) const {
     constexpr int kPairs = tile::pairs_per_word(kPart);
     struct alignas(kPairs == 4 ? 8 : 16) Words {
       uint32_t at[8 / kPairs];
@@ -224,7 +243,7 @@ class MlaProducts {
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        pairs[i / 2 * 4 + 2 * half + i % 2] = scale.expand<kPart>(words.at[i / kPairs], i % kPairs);
+        pairs[i / 2 * 4 + 2 * half + i % 2] = scale.expand<kPart>(words.at[i / kPairs], i % kPairs, rest);
     }
   }
 
