@@ -11,7 +11,7 @@ BUILD := $(VENV)/build
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include python src -type f -not -name '*.pyc')
 CXX_FILES = $(shell find examples include python src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format clean
+.PHONY: run test test-sm100 blackwell lint format clean
 
 run: $(VENV)/run.installed
 	$(BIN)/python -m latens.demo $(if $(MODEL),--model "$(MODEL)")
@@ -20,6 +20,14 @@ test: $(VENV)/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/python -m pytest
+
+# On Hopper, through a model of Blackwell's instructions.
+test-sm100: $(VENV)/test.installed
+	tests/tcgen05/run
+
+# On a B200. Any other card refuses the benchmarks.
+blackwell: test
+	LATENS_BACKEND=sm100 $(BIN)/latens bench --json $(BUILD)/blackwell.json
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check

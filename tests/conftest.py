@@ -11,7 +11,7 @@ from cases import Backend
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
 # The library is asked, because the build that tests/tcgen05 makes takes Hopper for Blackwell.
-BEST = latens._core.gpus()[0][2] if HAS_GPU and latens._core.gpus() else None
+BEST = next((backend for *_, backend in latens._core.gpus()), None)
 CPU = torch.backends.cpu.get_cpu_capability()
 
 

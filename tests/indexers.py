@@ -91,7 +91,9 @@ class IndexCase(Case):
             "sm90": format in PLAIN and size in (16, 32, 64, 128),
             "sm100": format != "fp8_block" and size % 16 == 0 and self.q.itemsize == 2,
         }
-        refuses = self.backend.tuned and (weights or self.shape.key_dim != 128 or not takes[self.backend.name])
+        refuses = self.backend.tuned and (
+            weights or self.shape.key_dim != 128 or not takes[self.backend.name]
+        )
         backend = "auto" if refuses else self.backend.name
         with poisoned_allocations():
             return getattr(latens, name)(

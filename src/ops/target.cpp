@@ -170,8 +170,8 @@ Backend Target::resolve_any(Backend requested, const Work& work) const {
   if (forced) {
     const auto& names = kNames<Backend>;
     backend = static_cast<Backend>(std::ranges::find(names, setting) - names.begin());
-    checks_.require(runs(backend), "LATENS_BACKEND must be auto", others, " or ", best_, " on ", checks_.device(),
-                    ", got ", setting);
+    checks_.require(runs(backend), "LATENS_BACKEND must be auto", others, " or ", best_, " on ",
+                    checks_.device(), ", got ", setting);
   }
   if (refusal_of(backend, work) != nullptr) return Backend::kPortable;
   if constexpr (kHasSm100) {
@@ -181,9 +181,15 @@ Backend Target::resolve_any(Backend requested, const Work& work) const {
   return backend;
 }
 
-Backend Target::resolve(Backend requested, const Problem& problem) const { return resolve_any(requested, problem); }
-Backend Target::resolve(Backend requested, const Product& product) const { return resolve_any(requested, product); }
-Backend Target::resolve(Backend requested, const Scoring& scoring) const { return resolve_any(requested, scoring); }
+Backend Target::resolve(Backend requested, const Problem& problem) const {
+  return resolve_any(requested, problem);
+}
+Backend Target::resolve(Backend requested, const Product& product) const {
+  return resolve_any(requested, product);
+}
+Backend Target::resolve(Backend requested, const Scoring& scoring) const {
+  return resolve_any(requested, scoring);
+}
 
 void Target::require_support(Backend backend, const AttentionKernel* kernel, const Problem& problem) const {
   const CacheView& cache = problem.cache;

@@ -64,6 +64,7 @@ class Target {
 
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
   [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] Backend best_backend() const { return best_; }
 
   // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
   [[nodiscard]] bool checks_indices() const;

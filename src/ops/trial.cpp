@@ -33,7 +33,9 @@ class Trial {
   [[nodiscard]] Stream stream() const { return sandbox_.stream(); }
 
   // Full of NaN.
-  Tensor empty(DType dtype, Sizes sizes) { return {sandbox_.allocate(count(sizes) * size_of(dtype)), dtype, device_, sizes}; }
+  Tensor empty(DType dtype, Sizes sizes) {
+    return {sandbox_.allocate(count(sizes) * size_of(dtype)), dtype, device_, sizes};
+  }
 
   Workspace workspace(std::size_t bytes) { return {sandbox_.allocate(bytes), bytes}; }
 
@@ -68,8 +70,8 @@ class Trial {
     if (like.mla) {
       const int64_t record = mla_record_bytes(format) / size_of(type);
       const MLACache cache{empty(type, {kPages, kPageSize, record}), format};
-      append(cache, random(DType::kBFloat16, {kSlots, like.a.dim}), random(DType::kBFloat16, {kSlots, like.b.dim}),
-             slots, Method::kNearest, stream());
+      append(cache, random(DType::kBFloat16, {kSlots, like.a.dim}),
+             random(DType::kBFloat16, {kSlots, like.b.dim}), slots, Method::kNearest, stream());
       return cache;
     }
     const bool is_nvfp4 = format == Format::kNVFP4;
@@ -96,10 +98,11 @@ class Trial {
 
   Matrix matrix(Encoding encoding, int rows, int columns) {
     if (!is_quantized(encoding)) return random(dtype_of(encoding), {rows, columns});
-    const QuantizedTensor out{
-        empty(DType::kUInt8, {rows, columns * bits_per_code(encoding) / 8}),
-        is_4_bit(encoding) ? empty(DType::kUInt8, {rows, columns / block_of(encoding)}) : empty(DType::kFloat32, {rows}),
-        encoding == Encoding::kNVFP4 ? empty(DType::kFloat32, {1}) : Tensor{}, static_cast<Quantization>(encoding)};
+    const QuantizedTensor out{empty(DType::kUInt8, {rows, columns * bits_per_code(encoding) / 8}),
+                              is_4_bit(encoding) ? empty(DType::kUInt8, {rows, columns / block_of(encoding)})
+                                                 : empty(DType::kFloat32, {rows}),
+                              encoding == Encoding::kNVFP4 ? empty(DType::kFloat32, {1}) : Tensor{},
+                              static_cast<Quantization>(encoding)};
     quantize(random(DType::kBFloat16, {rows, columns}), out, {Method::kNearest}, stream());
     return out;
   }
@@ -135,7 +138,7 @@ class Trial {
 
   Device device_;
   cuda::Sandbox sandbox_;
-  std::minstd_rand generator_;  // NOLINT(bugprone-random-generator-seed): the same problem every time
+  std::minstd_rand generator_;
 };
 
 // `family` is whatever tells the operation's kernels apart.
@@ -151,8 +154,8 @@ bool verdict(const char* operation, Device device, Stream stream, Run run, Trait
     Trial trial(device);
     run(trial);
   } catch (const Error& error) {
-    std::cerr << "latens: warning: an sm100 kernel for " << operation << " failed its first-use check on " << device
-              << ", so auto takes portable in its place: " << error.what() << '\n';
+    std::cerr << "latens: warning: an sm100 kernel for " << operation << " failed its first-use check on "
+              << device << ", so auto takes portable in its place: " << error.what() << '\n';
     return verdicts[key] = false;
   }
   return verdicts[key] = true;
@@ -173,7 +176,8 @@ bool passes_trial(const Problem& problem, Device device, Stream stream) {
       trial.compare({tokens, kHeads, like.values().dim}, 0.01, [&](Backend backend, const Tensor& out) {
         const Operands operands{.q = q, .cache = cache, .scale = 8 / std::sqrt(like.key_dim()), .out = out};
         const PlanOptions options{.splits = {1}, .backend = backend};
-        attention(operands, batch, options, trial.workspace(workspace_size(operands, batch, options)), trial.stream());
+        attention(operands, batch, options, trial.workspace(workspace_size(operands, batch, options)),
+                  trial.stream());
       });
     }
   };

@@ -16,7 +16,10 @@ from rewrite import rewrite
 def main(model, *command):
     with tempfile.TemporaryDirectory() as folder:
         listing = subprocess.run(
-            [*command, "--dryrun", "--keep", f"--keep-dir={folder}"], capture_output=True, text=True, check=True
+            [*command, "--dryrun", "--keep", f"--keep-dir={folder}"],
+            capture_output=True,
+            text=True,
+            check=True,
         )
         settings = ""
         for step in re.findall(r"(?m)^#\$ (.*)", listing.stderr):
@@ -25,7 +28,9 @@ def main(model, *command):
                 continue
             if step.startswith("-- Filter Dependencies"):  # which only nvcc itself can do
                 without_output = command[: command.index("-o")]
-                subprocess.run(["-M" if word == "-MD" else word for word in without_output if word != "-c"], check=True)
+                subprocess.run(
+                    ["-M" if word == "-MD" else word for word in without_output if word != "-c"], check=True
+                )
                 continue
             if step.startswith("ptxas"):
                 ptx = Path(re.search(r'"([^"]+\.ptx)"', step)[1])

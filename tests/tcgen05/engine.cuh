@@ -1,5 +1,6 @@
-// The warps that stand in for the tensor core. They run an operation at the latest legal moment: when a thread
-// is blocked on the barrier of a commit that follows it. So a kernel that does not wait gets wrong values.
+// The warps that stand in for the tensor core. They run an operation at the latest legal moment: when a
+// thread is blocked on the barrier of a commit that follows it. So a kernel that does not wait gets wrong
+// values.
 #pragma once
 
 #include "tensor_core.cuh"
@@ -8,10 +9,11 @@ namespace tcgen05 {
 
 __device__ inline bool has_passed(uint32_t barrier, uint32_t parity) {
   uint32_t passed;
-  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(passed)
-               : "r"(barrier), "r"(parity)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(passed)
+      : "r"(barrier), "r"(parity)
+      : "memory");
   return passed != 0;
 }
 
@@ -21,7 +23,8 @@ class Engine {
       : block_(block), kernel_threads_(kernel_threads), warp_((threadIdx.x - kernel_threads) / 32) {}
 
   __device__ void run() {
-    asm volatile("griddepcontrol.wait;" ::: "memory");  // or a long kernel before it would look like a deadlock
+    asm volatile("griddepcontrol.wait;" ::
+                     : "memory");  // or a long kernel before it would look like a deadlock
     for (unsigned cluster_barriers = 0;;) {
       if (warp_ == 0) block_.orders = next_orders(cluster_barriers);
       synchronize();
@@ -36,7 +39,8 @@ class Engine {
       }
     }
     if (threadIdx.x != kernel_threads_) return;
-    require(block_.allocated == 0, "the block ended without freeing its tensor memory", __popcll(block_.allocated) * 8);
+    require(block_.allocated == 0, "the block ended without freeing its tensor memory",
+            __popcll(block_.allocated) * 8);
     __threadfence();
     atomicExch(&block_.taken, 0);
   }
@@ -45,7 +49,8 @@ class Engine {
   // Any other order is the number of the warp whose queue is to advance.
   static constexpr int kLeave = -1;
   static constexpr int kJoinCluster = -2;
-  // In polls, of about a microsecond each. A clock would also count the time that other processes have the GPU.
+  // In polls, of about a microsecond each. A clock would also count the time that other processes have the
+  // GPU.
   static constexpr int kPatience = 8;
   static constexpr int kDeadline = 1 << 18;
 
@@ -70,9 +75,11 @@ class Engine {
       const unsigned retired = mine.retired;
       const unsigned issued = mine.issued;
       __threadfence_block();
-      const bool blocked = lane() < kMostWarps && awaited != 0 && !has_passed(in_this_block(awaited / 2), awaited % 2);
+      const bool blocked =
+          lane() < kMostWarps && awaited != 0 && !has_passed(in_this_block(awaited / 2), awaited % 2);
       const unsigned waiters = __ballot_sync(~0U, blocked);
-      for (unsigned busy = __ballot_sync(~0U, lane() < kMostWarps && retired != issued); busy != 0; busy &= busy - 1) {
+      for (unsigned busy = __ballot_sync(~0U, lane() < kMostWarps && retired != issued); busy != 0;
+           busy &= busy - 1) {
         const int warp = __ffs(busy) - 1;
         const unsigned end = __shfl_sync(~0U, issued, warp);
         for (unsigned first = __shfl_sync(~0U, retired, warp); first < end; first += 32) {
@@ -99,8 +106,9 @@ class Engine {
     if (lane() == 0) wait_unless_first_to_fail();
     __syncwarp();
     if (awaited != 0) {
-      printf("tcgen05 model: deadlock in block (%u, %u): warp %u awaits parity %u of the barrier at byte %u\n",
-             blockIdx.x, blockIdx.y, lane(), awaited % 2, awaited / 2 - local(shared_start()));
+      printf(
+          "tcgen05 model: deadlock in block (%u, %u): warp %u awaits parity %u of the barrier at byte %u\n",
+          blockIdx.x, blockIdx.y, lane(), awaited % 2, awaited / 2 - local(shared_start()));
     }
     __syncwarp();
     __trap();
@@ -111,7 +119,8 @@ class Engine {
       const Operation& operation = issuer.queue[index % kQueueDepth];
       if (operation.kind != Kind::kCommit) {
 #pragma unroll 1
-        for (uint32_t quarter = warp_; quarter < 4; quarter += kEngineThreads / 32) execute(block_, operation, quarter);
+        for (uint32_t quarter = warp_; quarter < 4; quarter += kEngineThreads / 32)
+          execute(block_, operation, quarter);
         continue;
       }
       __threadfence();
@@ -129,7 +138,8 @@ class Engine {
 
   __device__ static void signal(const Operation& commit) {
     const uint32_t barrier = in_this_block(commit.to);
-    if (commit.instruction == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+    if (commit.instruction == 0)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
     for (uint32_t ranks = commit.instruction; ranks != 0; ranks &= ranks - 1) {
       asm volatile(
           "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"

@@ -21,9 +21,10 @@ __device__ inline void enqueue(Block& block, const Operation& operation) {
     loading |= other.loading;
     storing |= other.storing;
   }
-  require((loading & operation.writes) == 0, "an MMA overwrites columns before tcgen05.wait::ld", operation.to);
-  require((storing & (operation.reads | operation.writes)) == 0, "an MMA uses columns before tcgen05.wait::st",
+  require((loading & operation.writes) == 0, "an MMA overwrites columns before tcgen05.wait::ld",
           operation.to);
+  require((storing & (operation.reads | operation.writes)) == 0,
+          "an MMA uses columns before tcgen05.wait::st", operation.to);
   warp.issuing_lane = lane();
   warp.queue[index % kQueueDepth] = operation;
   __threadfence_block();
@@ -31,7 +32,8 @@ __device__ inline void enqueue(Block& block, const Operation& operation) {
 }
 
 // For a whole warp. Two lanes share the search of each queue.
-__device__ inline void require_idle(const Block& block, ColumnSet columns, bool reads_count, uint32_t address) {
+__device__ inline void require_idle(const Block& block, ColumnSet columns, bool reads_count,
+                                    uint32_t address) {
   require((columns & ~block.allocated) == 0, "a warp uses columns that are not allocated", address);
   const Warp& warp = block.warps[lane() / 2];
   const unsigned retired = warp.retired;
@@ -52,7 +54,8 @@ extern "C" {
 // Every thread starts here.
 __device__ uint32_t tcgen05_enter(uint32_t kernel_threads) {
   if (threadIdx.x == 0) {
-    require(blockDim.x == kernel_threads + kEngineThreads, "the launch is not of the kernel's bounds", blockDim.x);
+    require(blockDim.x == kernel_threads + kEngineThreads, "the launch is not of the kernel's bounds",
+            blockDim.x);
     uint32_t place = blockIdx.x % kResidentBlocks;
     while (atomicCAS(&blocks[place].taken, 0, 1) != 0) place = (place + 1) % kResidentBlocks;
     __threadfence();
@@ -99,9 +102,10 @@ __device__ void tcgen05_await(uint32_t place, uint32_t barrier, uint32_t parity)
   Warp& warp = own_warp(blocks[place]);
   do {
     warp.awaited = 2 * local(barrier) + parity;
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 20000; }" ::"r"(barrier),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 20000; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
   } while (!has_passed(barrier, parity));
   warp.awaited = 0;
 }
@@ -115,7 +119,8 @@ __device__ void tcgen05_alloc(uint32_t place, uint32_t result, uint32_t count) {
   for (; (columns_from(first, count) & block.allocated) != 0; first -= count)
     require(first > 0, "an allocation would wait for ever", count);
   for (uint32_t i = 4 * lane(); i < kLanes * count; i += 4 * 32)
-    __stcg(reinterpret_cast<uint4*>(&block.memory[i / count][first + i % count]), uint4{kNaN, kNaN, kNaN, kNaN});
+    __stcg(reinterpret_cast<uint4*>(&block.memory[i / count][first + i % count]),
+           uint4{kNaN, kNaN, kNaN, kNaN});
   __syncwarp();
   if (lane() == 0) {
     block.allocated = block.allocated | columns_from(first, count);
@@ -168,10 +173,12 @@ __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_i
   SharedMatrix::check(b, instruction.n(), instruction.transposes(1));
   if (a_in_tensor_memory == 0) SharedMatrix::check(a, instruction.m(), instruction.transposes(0));
   const uint32_t a_address = a_in_tensor_memory != 0 ? static_cast<uint32_t>(a) : to;
-  require(lane_of(to) == 0 || (lane_of(to) == 16 && instruction.m() == 64), "an MMA starts at an illegal lane", to);
+  require(lane_of(to) == 0 || (lane_of(to) == 16 && instruction.m() == 64),
+          "an MMA starts at an illegal lane", to);
   require(lane_of(a_address) == lane_of(to) && lane_of(a_scales | b_scales) == 0,
           "an MMA's operands start at the wrong lane", a_address);
-  require((to | a_address | a_scales | b_scales) % 4 == 0, "not modelled: a column that is no multiple of 4", to);
+  require((to | a_address | a_scales | b_scales) % 4 == 0, "not modelled: a column that is no multiple of 4",
+          to);
   ColumnSet reads = a_in_tensor_memory != 0 ? columns_from(a_address, 8) : 0;
   if (kind == Kind::kFP4By16 || kind == Kind::kFP4By32)
     reads |= columns_from(a_scales, 4) | columns_from(b_scales, (instruction.n() + 31) / 32);

@@ -1,5 +1,6 @@
-// Usage: planted FAULT. One NVFP4 product, and a second of 16 bits from tensor memory, with a fault planted in
-// the kernel or `none`. It exits with 0 only if the model lets the kernel through and its values are right.
+// Usage: planted FAULT. One NVFP4 product, and a second of 16 bits from tensor memory, with a fault planted
+// in the kernel or `none`. It exits with 0 only if the model lets the kernel through and its values are
+// right.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -15,8 +16,8 @@ namespace {
 using namespace latens;
 
 constexpr auto kNames = std::to_array<std::string_view>(
-    {"none", "wrong_stride", "hopper_descriptor", "wrong_scale_column", "no_wait_for_mma", "no_wait_for_stores",
-     "stage_reused_early", "wrong_lanes", "leak", "no_commit"});
+    {"none", "wrong_stride", "hopper_descriptor", "wrong_scale_column", "no_wait_for_mma",
+     "no_wait_for_stores", "stage_reused_early", "wrong_lanes", "leak", "no_commit"});
 
 enum Fault : uint8_t {
   kNone,
@@ -113,12 +114,13 @@ int main(int count, char** words) {
   if (name == kNames.end()) return 2;
   Data* data = nullptr;
   if (cudaMallocHost(&data, sizeof(Data)) != cudaSuccess) return 2;
-  std::minstd_rand draw(kNames.size());  // NOLINT(bugprone-random-generator-seed): the same data every time
+  std::minstd_rand draw;
   for (Matrix& matrix : data->operands) {
     for (int i = 0; i < 128 * 32; ++i) matrix.codes[i / 32][i % 32] = draw() % 256;
     for (int i = 0; i < 128 * 4; ++i) matrix.scales[i / 4][i % 4] = 48 + draw() % 16;
   }
-  latens::cuda::launch(multiply, {dim3(1), 128, sizeof(Shared)}, data, static_cast<Fault>(name - kNames.begin()));
+  latens::cuda::launch(multiply, {dim3(1), 128, sizeof(Shared)}, data,
+                       static_cast<Fault>(name - kNames.begin()));
   if (cudaDeviceSynchronize() != cudaSuccess) return 1;
   int wrong = 0;
   for (int i = 0; i < 128 * 128; ++i) {

@@ -6,7 +6,9 @@ A form that the model lacks is refused here, and any other Blackwell instruction
 import re
 from pathlib import Path
 
-ENGINE_THREADS = int(re.search(r"kEngineThreads = (\d+)", Path(__file__).with_name("threads.h").read_text())[1])
+ENGINE_THREADS = int(
+    re.search(r"kEngineThreads = (\d+)", Path(__file__).with_name("threads.h").read_text())[1]
+)
 
 # In the order of state.cuh's Kind.
 MMA_FORMS = [
@@ -162,7 +164,9 @@ def rewrite_function(function):
 
 def rewrite(kernels, model):
     """Both are PTX, and the model's is for sm_90a."""
-    (header, kernels), (_, model) = (re.sub(r"//.*", "", ptx).split(".address_size 64") for ptx in (kernels, model))
+    (header, kernels), (_, model) = (
+        re.sub(r"//.*", "", ptx).split(".address_size 64") for ptx in (kernels, model)
+    )
     model = re.sub(r"\.(visible|weak) ", "", model).replace("$str", "$tc_str")
     functions = re.split(r"(?m)^(?=(?:\.visible |\.weak )?\.(?:entry|func))", kernels)
     header = header.replace("sm_100a", "sm_90a")

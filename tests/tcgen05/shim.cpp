@@ -7,7 +7,7 @@
 
 extern "C" {
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): the linker chooses these names
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names
 cudaError_t __real_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
 
 // A Hopper card says that it is sm_100, or with TCGEN05_MINOR another of that family.
@@ -18,7 +18,7 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   if (attribute == cudaDevAttrComputeCapabilityMinor && minor != nullptr) *value = *minor - '0';
   return status;
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(bugprone-reserved-identifier)
 
 // With TCGEN05_BROKEN, the rewritten kernels do nothing, which the library's first-use check must notice.
 cudaError_t launch_on_model(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {

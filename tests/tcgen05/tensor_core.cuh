@@ -26,14 +26,17 @@ class SharedMatrix {
     require(field(descriptor, 49, 12) == 0 && (field(descriptor, 61, 3) & ~2U) == 0,
             "not modelled: a base offset, or a swizzle of other than 128 bytes", high);
     const SharedMatrix matrix(descriptor);
-    const uint32_t last = transposed ? matrix.across_k(rows - 1, 15) : matrix.along_k(rows - 1, row_bytes - 1);
-    require(matrix.start_ >= local(shared_start()) && matrix.start_ + last < local(shared_start()) + shared_bytes(),
+    const uint32_t last =
+        transposed ? matrix.across_k(rows - 1, 15) : matrix.along_k(rows - 1, row_bytes - 1);
+    require(matrix.start_ >= local(shared_start()) &&
+                matrix.start_ + last < local(shared_start()) + shared_bytes(),
             "a matrix descriptor reaches outside shared memory", matrix.start_ + last);
   }
 
   // An offset, where a row's bytes lie together.
   [[nodiscard]] __device__ uint32_t along_k(uint32_t row, uint32_t byte) const {
-    return row / 8 * stride_ + (swizzled_ ? row % 8 * 128 + byte : row % 8 * 16 + byte / 16 * leading_ + byte % 16);
+    return row / 8 * stride_ +
+           (swizzled_ ? row % 8 * 128 + byte : row % 8 * 16 + byte / 16 * leading_ + byte % 16);
   }
 
   // And where the rows' 16-bit elements at one `k` do.
@@ -118,7 +121,8 @@ struct Piece {
       bytes = __ldcg(words) | uint64_t{__ldcg(words + 1)} << 32;
     } else if (kBits == 16 && instruction.transposes(operand)) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bytes |= uint64_t{matrix.read<uint16_t>(matrix.across_k(row, 4 * piece + i))} << 16 * i;
+      for (int i = 0; i < 4; ++i)
+        bytes |= uint64_t{matrix.read<uint16_t>(matrix.across_k(row, 4 * piece + i))} << 16 * i;
     } else {
       bytes = matrix.read<uint64_t>(matrix.along_k(row, 8 * piece));
     }
@@ -126,7 +130,8 @@ struct Piece {
     float scale = 1;
     if (kBits == 4) {
       const uint32_t column = (operand == 0 ? mma.a_scales : mma.b_scales) + row / 32;
-      const uint32_t index = instruction.scale_byte(operand) + (mma.kind == Kind::kFP4By16 ? piece : piece / 2);
+      const uint32_t index =
+          instruction.scale_byte(operand) + (mma.kind == Kind::kFP4By16 ? piece : piece / 2);
       const uint32_t byte = field(__ldcg(&block.memory[32 * quarter + row % 32][column]), 8 * index, 8);
       scale = instruction.scales_are_powers() ? e8m0(byte) : e4m3(byte & 0x7F);
     }
@@ -205,7 +210,8 @@ __device__ inline void copy(Block& block, const Operation& operation, uint32_t q
 __device__ inline void execute(Block& block, const Operation& operation, uint32_t quarter) {
   if (operation.kind == Kind::kF16) multiply<16>(block, operation, quarter);
   if (operation.kind == Kind::kF8) multiply<8>(block, operation, quarter);
-  if (operation.kind == Kind::kFP4By16 || operation.kind == Kind::kFP4By32) multiply<4>(block, operation, quarter);
+  if (operation.kind == Kind::kFP4By16 || operation.kind == Kind::kFP4By32)
+    multiply<4>(block, operation, quarter);
   if (operation.kind == Kind::kCopy) copy(block, operation, quarter);
   __syncwarp();
 }

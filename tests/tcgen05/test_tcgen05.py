@@ -1,4 +1,4 @@
-"""That the model catches faults, and that the library does not trust an sm100 kernel which it has not tried."""
+"""That the model catches faults, and that `auto` trusts no sm100 kernel which it has not tried."""
 
 import os
 import subprocess

@@ -10,7 +10,8 @@
 namespace latens::ptx {
 
 inline constexpr int kTensorColumns = 512;
-// Added to an address, the second 16 lanes of each quarter. An MMA of 64 rows may have its A and its result there.
+// Added to an address, the second 16 lanes of each quarter. An MMA of 64 rows may have its A and its result
+// there.
 inline constexpr uint32_t kUpperLanes = 16 << 16;
 
 // An operand in shared memory. The PTX ISA's "Shared memory descriptor" gives the fields.
@@ -26,7 +27,9 @@ class SharedMatrix {
     return {start, along_k, across_k, 0};
   }
 
-  [[nodiscard]] __device__ uint64_t at(int bytes) const { return uint64_t{high_} << 32 | (low_ + bytes / 16); }
+  [[nodiscard]] __device__ uint64_t at(int bytes) const {
+    return uint64_t{high_} << 32 | (low_ + bytes / 16);
+  }
 
  private:
   __device__ SharedMatrix(const void* start, int leading_bytes, int stride_bytes, uint32_t swizzle)
@@ -54,7 +57,8 @@ struct MmaShape {
 };
 
 // One thread issues these. A is a SharedMatrix's descriptor, or eight columns of tensor memory.
-__device__ __forceinline__ void mma(DType type, MmaShape shape, uint32_t to, uint64_t a, uint64_t b, bool add) {
+__device__ __forceinline__ void mma(DType type, MmaShape shape, uint32_t to, uint64_t a, uint64_t b,
+                                    bool add) {
   if (type == DType::kE4M3) {
     cccl::tcgen05_mma(cccl::kind_f8f6f4, cccl::cta_group_1, to, a, b, shape.into_float32(type), add);
   } else {
@@ -62,20 +66,21 @@ __device__ __forceinline__ void mma(DType type, MmaShape shape, uint32_t to, uin
   }
 }
 
-__device__ __forceinline__ void mma(DType type, MmaShape shape, uint32_t to, uint32_t a, uint64_t b, bool add) {
+__device__ __forceinline__ void mma(DType type, MmaShape shape, uint32_t to, uint32_t a, uint64_t b,
+                                    bool add) {
   cccl::tcgen05_mma_tmem_a(cccl::kind_f16, cccl::cta_group_1, to, a, b, shape.into_float32(type), add);
 }
 
 // Four scales of each of 128 rows take four columns. 64 NVFP4 values use them all.
-__device__ __forceinline__ void mma_nvfp4(MmaShape shape, uint32_t to, uint64_t a, uint64_t b, uint32_t a_scales,
-                                          uint32_t b_scales, bool add) {
+__device__ __forceinline__ void mma_nvfp4(MmaShape shape, uint32_t to, uint64_t a, uint64_t b,
+                                          uint32_t a_scales, uint32_t b_scales, bool add) {
   cccl::tcgen05_mma_block_scale_vec_4x(cccl::kind_mxf4nvf4, cccl::cta_group_1, to, a, b, shape.bits(1),
                                        a_scales, b_scales, add);
 }
 
 // 64 MXFP4 values use the first or second `half` of them.
-__device__ __forceinline__ void mma_mxfp4(MmaShape shape, uint32_t to, uint64_t a, uint64_t b, uint32_t a_scales,
-                                          uint32_t b_scales, uint32_t half, bool add) {
+__device__ __forceinline__ void mma_mxfp4(MmaShape shape, uint32_t to, uint64_t a, uint64_t b,
+                                          uint32_t a_scales, uint32_t b_scales, uint32_t half, bool add) {
   constexpr uint32_t kE8M0 = 1 << 23;
   cccl::tcgen05_mma_block_scale_vec_2x(cccl::kind_mxf4, cccl::cta_group_1, to, a, b,
                                        shape.bits(1) | kE8M0 | 2 * half << 4 | 2 * half << 29, a_scales,
@@ -88,7 +93,9 @@ __device__ __forceinline__ void copy_scales(uint32_t to, const uint32_t (&from)[
 }
 
 // One arrival, when all that this thread has issued is done.
-__device__ __forceinline__ void commit(Barrier& done) { cccl::tcgen05_commit(cccl::cta_group_1, &done.state); }
+__device__ __forceinline__ void commit(Barrier& done) {
+  cccl::tcgen05_commit(cccl::cta_group_1, &done.state);
+}
 
 // The same in both blocks of a cluster.
 __device__ __forceinline__ void commit_to_pair(Barrier& done) {

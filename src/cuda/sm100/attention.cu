@@ -21,8 +21,8 @@ std::string CacheKind::kernel_name(int rows) const {
 std::span<const AttentionKernel> attention_kernels() {
   static const auto table = [] {
     std::vector<AttentionKernel> rows;
-    for (const auto& part :
-         {mla_16_bit_kernels(), mla_quantized_kernels(), per_head_16_bit_kernels(), per_head_quantized_kernels()}) {
+    for (const auto& part : {mla_16_bit_kernels(), mla_quantized_kernels(), per_head_16_bit_kernels(),
+                             per_head_quantized_kernels()}) {
       rows.insert(rows.end(), part.begin(), part.end());
     }
     return rows;

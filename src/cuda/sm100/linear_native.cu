@@ -1,5 +1,6 @@
-// FP8 by FP8, NVFP4 by NVFP4 and MXFP4 by MXFP4, whose codes the tensor core reads as they lie. In a persistent
-// block, one warp fetches codes, four fetch block scales, one multiplies, and four write the tile before.
+// FP8 by FP8, NVFP4 by NVFP4 and MXFP4 by MXFP4, whose codes the tensor core reads as they lie. In a
+// persistent block, one warp fetches codes, four fetch block scales, one multiplies, and four write the tile
+// before.
 #include "cuda/ptx/stream.cuh"
 #include "cuda/sm100/linear.h"
 #include "cuda/sm100/linear_sums.cuh"
@@ -106,7 +107,8 @@ class NativeWarp {
       for (int i = 0; i < 2 * kWords; ++i) {
         const int first = 4 * (step * kWords + i % kWords);
         ptx::copy_async_ahead<4>(ptx::shared_address(&scales[i / kWords][i % kWords][lane()][quarter]),
-                                 rows[i / kWords] + (first < count ? first : 0), max(min(count - first, 4), 0));
+                                 rows[i / kWords] + (first < count ? first : 0),
+                                 max(min(count - first, 4), 0));
       }
       shared_.steps.full(steps_).hold_for_copies();
       shared_.steps.fill(steps_);
@@ -155,7 +157,7 @@ class NativeWarp {
     const tile::Epilogue epilogue(product, group, 1.0F);
     const uint32_t sums = columns_ + shared_.sums.wait_full(tiles_) * kTokens;
     visit_sums(sums, warp, first_token, min(kTokens, product.x.rows - first_token),
-               [&](const int(&tokens)[4], float4(&fours)[4]) {
+               [&](const int (&tokens)[4], float4(&fours)[4]) {
                  if (group < product.tiles(2)) epilogue.write(tokens, fours);
                });
     shared_.sums.release(tiles_);
@@ -169,7 +171,8 @@ class NativeWarp {
 };
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(Shared<kEncoding>::kThreads, 1) native_product(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(Shared<kEncoding>::kThreads, 1)
+    native_product(const __grid_constant__ Job job) {
   auto& shared = tile::shared_memory<Shared<kEncoding>>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
     ptx::wait_for_prior_kernel();
@@ -192,7 +195,8 @@ void launch(const Product& product, Stream stream) {
                 static_cast<int>(ceil_div<int64_t>(product.w.row_bytes(), kRowBytes))};
   cuda::prepare(native_product<kEncoding>, Memory::kThreads, sizeof(Memory));
   const dim3 grid(std::min(multiprocessors(), job.token_tiles * job.feature_tiles));
-  cuda::launch(native_product<kEncoding>, {grid, Memory::kThreads, sizeof(Memory), stream, /*overlap=*/true}, job);
+  cuda::launch(native_product<kEncoding>, {grid, Memory::kThreads, sizeof(Memory), stream, /*overlap=*/true},
+               job);
 }
 
 }  // namespace
@@ -204,8 +208,9 @@ bool suits_native(const Product& product) {
            (reinterpret_cast<uintptr_t>(matrix.codes) | matrix.stride) % 16 == 0 &&
            (reinterpret_cast<uintptr_t>(matrix.block_scales) | matrix.scale_stride) % 4 == 0;
   };
-  return product.x.encoding == product.w.encoding && is_quantized(product.w.encoding) && copyable(product.x) &&
-         copyable(product.w) && product.w.rows % 4 == 0 && product.x.rows >= kLeastTokens;
+  return product.x.encoding == product.w.encoding && is_quantized(product.w.encoding) &&
+         copyable(product.x) && copyable(product.w) && product.w.rows % 4 == 0 &&
+         product.x.rows >= kLeastTokens;
 }
 
 void multiply_native(const Product& product, Stream stream) {

@@ -12,7 +12,8 @@ inline constexpr int kGroups = kFeatures / 4;
 // A group's four features are eight lanes apart, so that one quad of the first warpgroup reads them all.
 // This calls visit(tokens, their sums) until it has passed `count` tokens.
 template <class Visit>
-__device__ __forceinline__ void visit_sums(uint32_t columns, int warp, int first_token, int count, Visit visit) {
+__device__ __forceinline__ void visit_sums(uint32_t columns, int warp, int first_token, int count,
+                                           Visit visit) {
 #pragma unroll 1
   for (int first = 0; first < count; first += 16) {
     float sums[2][8];

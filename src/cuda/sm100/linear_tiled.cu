@@ -43,7 +43,8 @@ __device__ __forceinline__ void expand(const TiledProduct& job, Shared<Weights>&
                                        int warp, int group, int first_step, int steps) {
   constexpr int kDepth = Shared<Weights>::kDepth;
   const int quad = lane() % 4;
-  tile::GroupFetch<Shared<Weights>> weights(job, group, first_step < job.steps ? first_step : first_step - job.steps);
+  tile::GroupFetch<Shared<Weights>> weights(job, group,
+                                            first_step < job.steps ? first_step : first_step - job.steps);
 #pragma unroll 1
   for (int step = 1 - kDepth; step < steps; ++step) {
     __syncwarp();  // a quad reads each other's scales
@@ -65,7 +66,8 @@ __device__ __forceinline__ void expand(const TiledProduct& job, Shared<Weights>&
         const uint32_t factors = Weights::factors(
             Weights::load_scales(&codes.scales[threadIdx.x - quad + feature][quad * Weights::kScaleBytes]));
 #pragma unroll
-        for (int i = 0; i < 4 * Weights::kOctets; ++i) pairs[2 * i + row] = Weights::pair(chunk, factors, i / 4, i % 4);
+        for (int i = 0; i < 4 * Weights::kOctets; ++i)
+          pairs[2 * i + row] = Weights::pair(chunk, factors, i / 4, i % 4);
       }
       ptx::store_operand(ptx::in_quarter(to, warp, half), pairs);
     }
@@ -96,7 +98,7 @@ __device__ __forceinline__ void write(const TiledProduct& job, uint32_t columns,
                                       int first_token) {
   const tile::Epilogue epilogue(job.product, group, job.factor);
   const int count = min(job.tile_tokens, job.product.x.rows - first_token);
-  visit_sums(columns, warp, first_token, count, [&](const int(&tokens)[4], float4(&sums)[4]) {
+  visit_sums(columns, warp, first_token, count, [&](const int (&tokens)[4], float4(&sums)[4]) {
     if (group >= job.groups()) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -132,8 +134,8 @@ __global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_con
         const uint32_t to = ptx::shared_address(&shared.tokens[shared.steps.wait_empty(step)]);
         in_one_lane([&] {
           shared.steps.full(step).arrive_expecting(bytes);
-          ptx::copy_bytes(to, job.image_of(place.token_tile, first_step + step), bytes, shared.steps.full(step),
-                          ptx::Eviction::kNormal);
+          ptx::copy_bytes(to, job.image_of(place.token_tile, first_step + step), bytes,
+                          shared.steps.full(step), ptx::Eviction::kNormal);
         });
       }
       shared.steps.drain(steps);

@@ -32,13 +32,14 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
       while (tasks.next(task)) weigher.run(tasks, task);
     } else if (warp < Warps::kFirstSummer) {
       MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstScorer);
-      while (tasks.next(task)) progress.for_each_tile<kKeys>(task.item, [&](int) { products.score(progress); });
+      while (tasks.next(task))
+        progress.for_each_tile<kKeys>(task.item, [&](int) { products.score(progress); });
       products.finish(0);
     } else if (warp < Warps::kFirstFetcher) {
       MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstSummer);
       while (tasks.next(task)) {
-        progress.for_each_tile<kKeys>(task.item,
-                               [&](int key) { products.sum(progress.tiles, key == task.item.key_begin, paired); });
+        progress.for_each_tile<kKeys>(
+            task.item, [&](int key) { products.sum(progress.tiles, key == task.item.key_begin, paired); });
       }
       products.finish(1);
     } else {
@@ -49,8 +50,8 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
           const tile::Fetch<kHalf> fetch(problem, source, task.item, key + half * kHalf);
           const std::byte* to = shared.stages[shared.records.wait_empty(progress.tiles)];
           ptx::Barrier& full = shared.records.full(progress.tiles);
-          fetch.template rows<Layout>(ptx::shared_address(to) + half * kHalf * Layout::kSpan, problem.cache.a.codes,
-                             0, 0, full, paired ? twin : tile::Twin::kNone);
+          fetch.template rows<Layout>(ptx::shared_address(to) + half * kHalf * Layout::kSpan,
+                                      problem.cache.a.codes, 0, 0, full, paired ? twin : tile::Twin::kNone);
           fetch.template commit<Layout>(full, 1);
         });
       }
@@ -67,8 +68,8 @@ AttentionKernel mla_kernel() {
   static constexpr int kThreads = Crew<kFormat>::kThreads;
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
-    const Geometry geometry =
-        team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4}, multiprocessors(), 1, rows);
+    const Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
+                                            multiprocessors(), 1, rows);
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, sizeof(Shared));
     return Configuration{geometry, {geometry.teams * geometry.row_tiles, resident, kThreads, sizeof(Shared)}};
   };
@@ -77,8 +78,10 @@ AttentionKernel mla_kernel() {
     const int cluster = geometry.row_tiles % 2 == 0 ? 2 : 1;
     const bool read_once = geometry.row_tiles == cluster && problem.gathered == nullptr;
     cuda::launch(mla_attention<Shared>,
-                 {dim3(geometry.row_tiles, geometry.teams), kThreads, sizeof(Shared), stream, true, cluster}, problem,
-                 work, tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once), cluster == 2);
+                 {dim3(geometry.row_tiles, geometry.teams), kThreads, sizeof(Shared), stream, true, cluster},
+                 problem, work,
+                 tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
+                 cluster == 2);
   };
   return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
 }

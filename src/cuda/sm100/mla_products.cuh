@@ -1,6 +1,6 @@
-// MLA's two products. The MMA reads a 16-bit record where it lies, and at few rows NVFP4 keys too. Other codes
-// are expanded, as keys and again as transposed values, and go from registers to tensor memory a slab at a time: so they cross shared memory only
-// as codes, and leave it room for more stages.
+// MLA's two products. The MMA reads a 16-bit record where it lies, and at few rows NVFP4 keys too. Other
+// codes are expanded, as keys and again as transposed values, and go from registers to tensor memory a slab
+// at a time: so they cross shared memory only as codes, and leave it room for more stages.
 #pragma once
 
 #include "cuda/sm100/mla_stage.cuh"
@@ -74,21 +74,24 @@ class MlaProducts {
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
         const int panel = slab % kLatentPanels;
-        expand_keys<kFormat>(pairs, stage, tile::code_bytes(kFormat, 64) * panel, panel, slab >= kLatentPanels);
+        expand_keys<kFormat>(pairs, stage, tile::code_bytes(kFormat, 64) * panel, panel,
+                             slab >= kLatentPanels);
         pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, slab > 0, keys); });
       }
       expand_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0, false);
       pass_slab<Shared::kRopeLanes>(0, pairs, [&](auto keys) {
 #pragma unroll
         for (int term = 0; term < Shared::kRopeTerms; ++term)
-          multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, !Shared::kRopeApart || term > 0, keys);
+          multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, !Shared::kRopeApart || term > 0,
+                   keys);
       });
     } else {
       const auto keys = ptx::SharedMatrix::swizzled(shared_.stages[stage]);
 #pragma unroll 1
       for (int panel = 0; panel <= kLatentPanels; ++panel) {
         in_one_lane([&] {
-          multiply(Shared::kType, panel, panel > 0, [&](int step) { return keys.at(panel * kPanelBytes + 32 * step); });
+          multiply(Shared::kType, panel, panel > 0,
+                   [&](int step) { return keys.at(panel * kPanelBytes + 32 * step); });
         });
       }
     }
@@ -108,7 +111,8 @@ class MlaProducts {
         const uint64_t rows = ptx::SharedMatrix::plain(&shared_.weights, 128, 16 * kKeys).at(256 * step);
 #pragma unroll
         for (int block = 0; block < 4; ++block)
-          ptx::mma(Shared::kType, kShape, columns_ + block * kRows, values(block), rows, !is_first || step > 0);
+          ptx::mma(Shared::kType, kShape, columns_ + block * kRows, values(block), rows,
+                   !is_first || step > 0);
       };
       if constexpr (Shared::kQuantized) {
         uint32_t pairs[32];
@@ -145,8 +149,8 @@ class MlaProducts {
   __device__ void pass_slab(int ring, const uint32_t (&pairs)[kCount], Multiply multiply) {
     auto& slabs = shared_.slabs[ring];
     const unsigned use = slabs_++;
-    const uint32_t slab =
-        columns_ + kLanes + Shared::kSlabsAt + (ring * Shared::kSlabs + slabs.wait_empty(use)) * Shared::kSlabColumns;
+    const uint32_t slab = columns_ + kLanes + Shared::kSlabsAt +
+                          (ring * Shared::kSlabs + slabs.wait_empty(use)) * Shared::kSlabColumns;
     if constexpr (kCount == Shared::kSlabColumns) {
       ptx::store_lane(ptx::in_quarter(slab, warp_), pairs);
     } else {
@@ -184,7 +188,8 @@ class MlaProducts {
 #pragma unroll
       for (int step = 0; step < kLatentPanels; ++step) {
         const auto two = [&](const uint4& from) {
-          return __byte_perm(step < 4 ? from.x : from.y, step < 4 ? from.z : from.w, step % 4 < 2 ? 0x5140 : 0x7362);
+          return __byte_perm(step < 4 ? from.x : from.y, step < 4 ? from.z : from.w,
+                             step % 4 < 2 ? 0x5140 : 0x7362);
         };
         words[4 * step + column] = __byte_perm(two(low), two(high), step % 2 == 0 ? 0x5410 : 0x7632);
       }
@@ -224,7 +229,8 @@ class MlaProducts {
 
   // A thread takes 16 neighbouring channels of two keys. The queries are staged in the order that results.
   template <Format kPart>
-  __device__ void expand_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel, bool rest) const {
+  __device__ void expand_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel,
+                              bool rest) const {
     constexpr int kPairs = tile::pairs_per_word(kPart);
     struct alignas(kPairs == 4 ? 8 : 16) Words {
       uint32_t at[8 / kPairs];
@@ -264,7 +270,8 @@ class MlaProducts {
       PairScale scale;
       uint32_t words[2];
       if constexpr (kFormat == Format::kNVFP4) {
-        scale.high = tile::e4m3_pair(join(uint8_t{}, kRecord.scales + thread / 4 % 4 * 8 + thread / 16, 0x40), 0);
+        scale.high =
+            tile::e4m3_pair(join(uint8_t{}, kRecord.scales + thread / 4 % 4 * 8 + thread / 16, 0x40), 0);
         words[0] = join(uint16_t{}, 2 * thread, 0x5410);
       } else {
         if constexpr (kFormat == Format::kFP8Block)

@@ -19,7 +19,8 @@ __device__ __forceinline__ void place_run(Shared& shared, int row, int panel, co
 
 // For a warpgroup. Eight lanes take a row, and each of them a run of every 64 channels.
 template <class Shared>
-__device__ __forceinline__ void stage_queries(Shared& shared, const Problem& problem, const tile::Task& task) {
+__device__ __forceinline__ void stage_queries(Shared& shared, const Problem& problem,
+                                              const tile::Task& task) {
   constexpr Format kFormat = Shared::kFormat;
   const tile::Factors factors = tile::factors_for<kFormat, true>(problem, 0);
   const int run = lane() % 8;
@@ -40,7 +41,8 @@ __device__ __forceinline__ void stage_queries(Shared& shared, const Problem& pro
       }
       constexpr Format kInOrder = Format::kFP8;
 #pragma unroll
-      for (auto& pairs : latent) tile::match_keys<Shared::kNative ? kInOrder : kFormat>(pairs, dtype, headroom);
+      for (auto& pairs : latent)
+        tile::match_keys<Shared::kNative ? kInOrder : kFormat>(pairs, dtype, headroom);
       tile::match_keys<kInOrder>(rope[0], dtype, headroom);
     }
     if constexpr (Shared::kNative) {

@@ -31,7 +31,7 @@ struct MlaShared {
   static constexpr bool kExpandsKeys = kQuantized && !kNative;
   static constexpr int kKeys = kNative ? 128 : kTileKeys;
   using Terms = std::conditional_t<kNative, QueryTerms<kRows, kLatent>, std::monostate>;
-  static constexpr int kRopePanel = kNative ? 0 : kLatentPanels;         // of `queries`
+  static constexpr int kRopePanel = kNative ? 0 : kLatentPanels;           // of `queries`
   static constexpr int kRopeTerms = kFormat == Format::kFP8Block ? 2 : 1;  // see tile::bf16_terms
 
   // Tensor memory: the sums, the terms' scales, two buffers of scores, and a ring of slabs for each product.
@@ -47,7 +47,8 @@ struct MlaShared {
   static constexpr uint32_t kRopeLanes = kRopeApart && !kNative ? ptx::kUpperLanes : 0;
   static constexpr uint32_t kRopeOffset = kNative ? kQueryTerms * kRows : kRopeLanes;
 
-  using Layout = std::conditional_t<kExpandsKeys, tile::Padded<kRecord.size>, SwizzledRecords<kRecord.size, kKeys>>;
+  using Layout =
+      std::conditional_t<kExpandsKeys, tile::Padded<kRecord.size>, SwizzledRecords<kRecord.size, kKeys>>;
   using QueryLayout = tile::Swizzled<128 * (kRopePanel + kRopeTerms), kRows>;
   using Weights = tile::Operand<kKeys, kRows>;
   static constexpr int kStages =

@@ -1,6 +1,7 @@
 // Queries for the block-scaled MMA, which takes only 4-bit operands. Each block of 16 channels is written in
-// fixed point, in base 8 with digits from -4 to 4, which E2M1 holds exactly. Each place is a term with columns of
-// its own among the scores. The error is at most 2^-17 of the block's largest value, and for most values zero.
+// fixed point, in base 8 with digits from -4 to 4, which E2M1 holds exactly. Each place is a term with
+// columns of its own among the scores. The error is at most 2^-17 of the block's largest value, and for most
+// values zero.
 #pragma once
 
 #include "cuda/sm100/pipeline.cuh"
@@ -30,7 +31,8 @@ struct alignas(1024) QueryTerms {
       uint32_t fields = 0;
 #pragma unroll
       for (const uint32_t pair : runs[step]) fields = __vmaxu2(fields, pair >> 10 & 0x001F001F);
-      exponents[step] = tile::across_lanes<1, 2>(static_cast<int>(max(fields >> 16, fields & 31)), tile::Larger{});
+      exponents[step] =
+          tile::across_lanes<1, 2>(static_cast<int>(max(fields >> 16, fields & 31)), tile::Larger{});
       top = max(top, exponents[step]);
     }
     top = tile::across_lanes<2, 8>(top, tile::Larger{});
@@ -48,7 +50,8 @@ struct alignas(1024) QueryTerms {
   __device__ void store_scales(uint32_t address) const {
     uint32_t words[4 * kSteps];
 #pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) words[i] = *reinterpret_cast<const uint32_t*>(scales[lane() % kRows][i / 4]);
+    for (int i = 0; i < 4 * kSteps; ++i)
+      words[i] = *reinterpret_cast<const uint32_t*>(scales[lane() % kRows][i / 4]);
     ptx::store_lane(address, words);
     ptx::wait_for_stores();
   }

@@ -1,5 +1,6 @@
-// MLA's softmax. A thread has two or four keys of a quarter of the rows, so a row lies across the whole warpgroup. Its
-// threads agree on references through shared memory, which they need to change only when one is outgrown.
+// MLA's softmax. A thread has two or four keys of a quarter of the rows, so a row lies across the whole
+// warpgroup. Its threads agree on references through shared memory, which they need to change only when one
+// is outgrown.
 #pragma once
 
 #include "cuda/sm100/mla_queries.cuh"
@@ -18,8 +19,13 @@ class MlaWeigher {
   using Scores = float[kCount];
 
  public:
-  __device__ MlaWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns, int warp)
-      : problem_(problem), work_(work), shared_(shared), columns_(ptx::in_quarter(columns, warp)), warp_(warp) {}
+  __device__ MlaWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
+                        int warp)
+      : problem_(problem),
+        work_(work),
+        shared_(shared),
+        columns_(ptx::in_quarter(columns, warp)),
+        warp_(warp) {}
 
   __device__ void run(const tile::Tasks& tasks, const tile::Task& task) {
     const int index = task.index;
@@ -66,7 +72,8 @@ class MlaWeigher {
       for (int i = 0; i < kFragment; ++i) {
         float sum = 0;
 #pragma unroll
-        for (int term = kQueryTerms - 1; term >= 0; --term) sum = fmaf(sum, 0.125F, products[term * kFragment + i]);
+        for (int term = kQueryTerms - 1; term >= 0; --term)
+          sum = fmaf(sum, 0.125F, products[term * kFragment + i]);
         scores[half * kFragment + i] =
             fmaf(sum, shared_.terms.units[row_of(held_of(i))], products[kQueryTerms * kFragment + i]);
       }
@@ -95,7 +102,8 @@ class MlaWeigher {
         ptx::load_fragment(rope, from + Shared::kRopeOffset + 2 * first);
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i)
-          scores[first + i] = fmaf(scores[first + i], latent_factor * power_of_two(exponents[i / 2 % 2]), rope[i]);
+          scores[first + i] =
+              fmaf(scores[first + i], latent_factor * power_of_two(exponents[i / 2 % 2]), rope[i]);
       }
     }
     channel.release(use);
@@ -123,7 +131,9 @@ class MlaWeigher {
     for (int i = 0; i < kCount / 2; ++i) {
       const int held = held_of(2 * i);
       const float inverse = power_of_two(-exponents[i % 2]);
-      const auto weight = [&](int j) { return Row{shared_.references[row_of(held + j)]}.weight(scores[2 * i + j]); };
+      const auto weight = [&](int j) {
+        return Row{shared_.references[row_of(held + j)]}.weight(scores[2 * i + j]);
+      };
       const float2 exact{weight(0), weight(1)};
       pairs[i] = tile::pack<Shared::kType>(exact.x, exact.y);
       const float2 rounded = tile::unpack<Shared::kType>(pairs[i]);
@@ -133,7 +143,8 @@ class MlaWeigher {
 
     shared_.handoffs.weights.wait_empty(progress_.tiles);
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) shared_.weights.pairs[held_of(i) / 2][key_of(i)][lane() % 4] = pairs[i / 2];
+    for (int i = 0; i < kCount; i += 2)
+      shared_.weights.pairs[held_of(i) / 2][key_of(i)][lane() % 4] = pairs[i / 2];
     ptx::fence_for_async();
     if (raised && !is_first) {
 #pragma unroll 1
@@ -188,7 +199,8 @@ class MlaWeigher {
         row.exact_total += of_warp[own].y;
       }
       const float shrink = row.add_sink(problem_.sink(task.item, 0, task.row_begin + own));
-      shared_.multipliers[own] = shrink * row.normalizer() * tile::factors_for<kFormat, true>(problem_, 0).out;
+      shared_.multipliers[own] =
+          shrink * row.normalizer() * tile::factors_for<kFormat, true>(problem_, 0).out;
       const Destination to = problem_.destination(work_, task.item, 0, task.row_begin + own);
       ending.destinations[own] = to;
       if (to.lse != nullptr) *to.lse = row.lse();
@@ -210,7 +222,9 @@ class MlaWeigher {
       for (int i = 0; i < 4; ++i) {
         if (first + i >= count) break;
         const float multiplier = shared_.multipliers[first + i];
-        const auto value = [&](int run, int channel) { return has_sums ? sums[run + channel][i] * multiplier : 0; };
+        const auto value = [&](int run, int channel) {
+          return has_sums ? sums[run + channel][i] * multiplier : 0;
+        };
         const Destination to = shared_.ending.destinations[first + i];
         if constexpr (Shared::kQuantized) {
           tile::store_runs<1, 4>(to, 4 * thread, 0, value);

@@ -36,7 +36,8 @@ class HeadWeigher {
   using Row = tile::SoftmaxRow<kFormat>;
 
  public:
-  __device__ HeadWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns, int warp)
+  __device__ HeadWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
+                         int warp)
       : problem_(problem), work_(work), shared_(shared), columns_(ptx::in_quarter(columns, warp)) {}
 
   __device__ void run(const tile::Tasks& tasks, const tile::Task& task) {
@@ -45,7 +46,8 @@ class HeadWeigher {
     const int own = task.row_begin + static_cast<int>(threadIdx.x);
     float factor = tile::factors_for<kFormat, false>(problem_, task.kv_head).score;
     if (first_key < task.item.key_end) {
-      const QueryRow source = own < task.row_end ? problem_.source_row(task.item, task.kv_head, own) : QueryRow{};
+      const QueryRow source =
+          own < task.row_end ? problem_.source_row(task.item, task.kv_head, own) : QueryRow{};
       const std::byte* query = own < task.row_end ? problem_.q.at(source.token, source.head) : nullptr;
       factor *= stage_query<kFormat, Shared::kKeyDim>(columns_ + Shared::kQueriesAt, query, problem_.q.dtype);
       shared_.handoffs.queries.fill(progress_.tasks);
@@ -67,7 +69,8 @@ class HeadWeigher {
         for (float& score : scores) score = tile::capped(problem_, score);
       }
       if (problem_.has_tree() && !unmasked.holds(key, kTileKeys)) {
-        tile::mask_by_tree(scores, problem_, tasks.at(index).item, [&](int i) { return int2{like, key + i}; });
+        tile::mask_by_tree(scores, problem_, tasks.at(index).item,
+                           [&](int i) { return int2{like, key + i}; });
       } else if (!unmasked.holds(key, kTileKeys)) {
 #pragma unroll
         for (int i = 0; i < kTileKeys; ++i) scores[i] = unmasked.holds(key + i) ? scores[i] : -kInfinity;
@@ -135,7 +138,8 @@ class HeadWeigher {
 };
 
 template <class Shared>
-__device__ __forceinline__ void sum_tile(Shared& shared, uint32_t columns, unsigned use, int warp, bool is_first) {
+__device__ __forceinline__ void sum_tile(Shared& shared, uint32_t columns, unsigned use, int warp,
+                                         bool is_first) {
   const auto values = ptx::SharedMatrix::swizzled(shared.values.take(use, warp), kPanelBytes);
   if (warp != 0) return;
   shared.handoffs.weights.wait_full(use);
@@ -160,8 +164,9 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
   auto& shared = tile::shared_memory<Shared>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
     tile::start_kernel(problem);
-    tile::Tasks tasks(problem, work,
-                      tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+    tile::Tasks tasks(
+        problem, work,
+        tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
     tile::Task task;
     Progress progress;
     const auto for_each_tile = [&](auto visit) {
@@ -182,9 +187,13 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
       });
       shared.values.drain(progress.tiles);
     } else if (warp == Warps::kFirstFetcher) {
-      for_each_tile([&](int key) { shared.keys.fetch(problem, source, 0, task.item, task.kv_head, key, progress.tiles); });
+      for_each_tile([&](int key) {
+        shared.keys.fetch(problem, source, 0, task.item, task.kv_head, key, progress.tiles);
+      });
     } else {
-      for_each_tile([&](int key) { shared.values.fetch(problem, source, 1, task.item, task.kv_head, key, progress.tiles); });
+      for_each_tile([&](int key) {
+        shared.values.fetch(problem, source, 1, task.item, task.kv_head, key, progress.tiles);
+      });
       tile::end_kernel();
     }
   });
@@ -206,12 +215,15 @@ AttentionKernel per_head_kernel() {
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const Geometry& geometry = work.geometry;
-    const auto source = tile::make_source<typename PlaneRing<kFormat, kKeyDim>::Layout,
-                                          typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
+    const auto source =
+        tile::make_source<typename PlaneRing<kFormat, kKeyDim>::Layout,
+                          typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
     const dim3 blocks(geometry.teams * problem.cache.heads * geometry.row_tiles);
-    cuda::launch(per_head_attention<Shared>, {blocks, kThreads, sizeof(Shared), stream, true}, problem, work, source);
+    cuda::launch(per_head_attention<Shared>, {blocks, kThreads, sizeof(Shared), stream, true}, problem, work,
+                 source);
   };
-  return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
+  return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem); }, configure,
+          run};
 }
 
 }  // namespace latens::sm100

@@ -16,7 +16,8 @@ struct alignas(1024) PlaneRing {
   using Layout = tile::Swizzled<tile::code_bytes(kFormat, kDim)>;
   using Expanded = tile::Swizzled<2 * kDim>;
   static constexpr int kExpandedBytes = kQuantized ? 2 * Expanded::kBytes : 0;
-  static constexpr int kStages = smaller((112 * 1024 - kExpandedBytes) / (Layout::kBytes + kTileKeys * kScales), 8);
+  static constexpr int kStages =
+      smaller((112 * 1024 - kExpandedBytes) / (Layout::kBytes + kTileKeys * kScales), 8);
 
   std::byte bytes[kExpandedBytes + kStages * (Layout::kBytes + kTileKeys * kScales)];
   Channel<kStages> fetched;
@@ -75,10 +76,11 @@ struct alignas(1024) PlaneRing {
 #pragma unroll
       for (int octet = 0; octet < kPairs; ++octet) {
         const auto pair = [&](int i) {
-          return tile::expand<kFormat>(words[(4 * octet + i) / kPairs], i % kPairs, tile::both(blocks, octet / 2));
+          return tile::expand<kFormat>(words[(4 * octet + i) / kPairs], i % kPairs,
+                                       tile::both(blocks, octet / 2));
         };
         *reinterpret_cast<uint4*>(to + Expanded::at(key, 16 * (chunk * kPairs + octet))) = {pair(0), pair(1),
-                                                                                           pair(2), pair(3)};
+                                                                                            pair(2), pair(3)};
       }
     }
   }
@@ -118,7 +120,8 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
 // A scoring warp's part in one tile. `queries` and `scores` are columns.
 template <Format kFormat, int kDim, int kBuffers>
 __device__ __forceinline__ void score_tile(PlaneRing<kFormat, kDim>& ring, Handoffs<kBuffers>& handoffs,
-                                           const Progress& progress, int warp, uint32_t queries, uint32_t scores) {
+                                           const Progress& progress, int warp, uint32_t queries,
+                                           uint32_t scores) {
   const auto keys = ptx::SharedMatrix::swizzled(ring.take(progress.tiles, warp));
   if (warp != 0) return;
   handoffs.queries.wait_full(progress.tasks);

@@ -27,12 +27,13 @@ struct Shared {
 };
 
 template <Format kFormat>
-__device__ __forceinline__ void score_row(const Scoring& scoring, const ScoringTask& task, Handoffs<4>& handoffs,
-                                          Progress& progress, uint32_t columns) {
+__device__ __forceinline__ void score_row(const Scoring& scoring, const ScoringTask& task,
+                                          Handoffs<4>& handoffs, Progress& progress, uint32_t columns) {
   const int row = task.item.row_begin + static_cast<int>(threadIdx.x);
   const QueryRow query = scoring.query_row(task.item, task.kv_head, smaller(row, task.item.row_end - 1));
-  const float factor = stage_query<kFormat, kDim>(columns, scoring.q.at(query.token, query.head), scoring.q.dtype) *
-                       (scoring.cache.a.global.of(task.kv_head) * tile::expansion_factor(kFormat));
+  const float factor =
+      stage_query<kFormat, kDim>(columns, scoring.q.at(query.token, query.head), scoring.q.dtype) *
+      (scoring.cache.a.global.of(task.kv_head) * tile::expansion_factor(kFormat));
   handoffs.queries.fill(progress.tasks);
   const int seen = row < task.item.row_end ? scoring.keys_of_row(task.item, row) : 0;
   float* const out = scoring.scores_of(query);

@@ -7,7 +7,8 @@
 
 namespace latens::tile {
 
-// Null where it can read every plane that the cache has. A tensor map's strides are unsigned and have 40 bits.
+// Null where it can read every plane that the cache has. A tensor map's strides are unsigned and have 40
+// bits.
 inline const char* why_not_fetched(const CacheView& cache) {
   const auto aligned = [&](const Paged& rows, int bytes) {
     bool fits = reinterpret_cast<uintptr_t>(rows.data) % bytes == 0;
@@ -21,10 +22,12 @@ inline const char* why_not_fetched(const CacheView& cache) {
   if (cache.num_pages == 0) return "the cache has no pages";
   for (const Plane& plane : {cache.a, cache.b}) {
     if (plane.dim == 0) continue;
-    if (!aligned(plane.codes, 16)) return "the cache's address and strides must be positive multiples of 16 bytes";
+    if (!aligned(plane.codes, 16))
+      return "the cache's address and strides must be positive multiples of 16 bytes";
     if (cache.mla || plane.format != Format::kNVFP4) continue;
     if (plane.order != ScaleOrder::kPlain) return "it does not read interleaved V scales";
-    if (!aligned(plane.scales, plane.dim / 16)) return "each head's block scales must be aligned to their size";
+    if (!aligned(plane.scales, plane.dim / 16))
+      return "each head's block scales must be aligned to their size";
   }
   return nullptr;
 }

@@ -19,8 +19,8 @@ struct RowAxis {
 inline CUtensorMap matrix_map(const MatrixView& matrix, const RowAxis (&axes)[3]) {
   static const auto encode = [] {
     PFN_cuTensorMapEncodeTiled_v12000 function = nullptr;
-    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", reinterpret_cast<void**>(&function),
-                                                 12000, cudaEnableDefault),
+    cuda::check(cudaGetDriverEntryPointByVersion(
+                    "cuTensorMapEncodeTiled", reinterpret_cast<void**>(&function), 12000, cudaEnableDefault),
                 "cudaGetDriverEntryPointByVersion");
     return function;
   }();
@@ -34,8 +34,8 @@ inline CUtensorMap matrix_map(const MatrixView& matrix, const RowAxis (&axes)[3]
   }
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, matrix.codes, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, matrix.codes, sizes, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status == CUDA_SUCCESS) return map;
   throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
