@@ -83,6 +83,11 @@ __device__ __forceinline__ void run_block(Shared& shared, bool paired, Work work
   if (ptx::warp_index() == 0) ptx::free_columns(shared.first_column, ptx::kTensorColumns);
 }
 
+// The shared memory to launch with. Over half an SM's keeps two such blocks apart: one that took tensor
+// memory and then waited for the kernel before it could otherwise shut that kernel out for ever.
+template <class Shared>
+inline constexpr int kBlockBytes = std::max<int>(sizeof(Shared), 116 * 1024);
+
 inline int multiprocessors() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
 
 }  // namespace latens::sm100

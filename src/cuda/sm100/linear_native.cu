@@ -193,10 +193,10 @@ void launch(const Product& product, Stream stream) {
                 ceil_div(product.x.rows, Memory::kTokens),
                 product.tiles(kFeatures / 2),
                 static_cast<int>(ceil_div<int64_t>(product.w.row_bytes(), kRowBytes))};
-  cuda::prepare(native_product<kEncoding>, Memory::kThreads, sizeof(Memory));
+  cuda::prepare(native_product<kEncoding>, Memory::kThreads, kBlockBytes<Memory>);
   const dim3 grid(std::min(multiprocessors(), job.token_tiles * job.feature_tiles));
-  cuda::launch(native_product<kEncoding>, {grid, Memory::kThreads, sizeof(Memory), stream, /*overlap=*/true},
-               job);
+  cuda::launch(native_product<kEncoding>,
+               {grid, Memory::kThreads, kBlockBytes<Memory>, stream, /*overlap=*/true}, job);
 }
 
 }  // namespace

@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_con
 
 TiledKernel tiled_kernel(const Product& product) {
   return tile::with_expansion(product, [&]<class Weights>(Weights) {
-    constexpr int kBytes = sizeof(Shared<Weights>);
+    constexpr int kBytes = kBlockBytes<Shared<Weights>>;
     const auto run = [](const TiledProduct& job, Stream stream) {
       const dim3 grid(job.token_tiles * job.feature_tiles, job.splits);
       cuda::launch(expanded_product<Weights>, {grid, kThreads, kBytes, stream, /*overlap=*/true}, job);

@@ -70,18 +70,19 @@ AttentionKernel mla_kernel() {
   const auto configure = [](const Problem&, int rows) {
     const Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
                                             multiprocessors(), 1, rows);
-    const int resident = cuda::prepare(mla_attention<Shared>, kThreads, sizeof(Shared));
-    return Configuration{geometry, {geometry.teams * geometry.row_tiles, resident, kThreads, sizeof(Shared)}};
+    const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);
+    return Configuration{geometry,
+                         {geometry.teams * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const Geometry& geometry = work.geometry;
     const int cluster = geometry.row_tiles % 2 == 0 ? 2 : 1;
     const bool read_once = geometry.row_tiles == cluster && problem.gathered == nullptr;
-    cuda::launch(mla_attention<Shared>,
-                 {dim3(geometry.row_tiles, geometry.teams), kThreads, sizeof(Shared), stream, true, cluster},
-                 problem, work,
-                 tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
-                 cluster == 2);
+    cuda::launch(
+        mla_attention<Shared>,
+        {dim3(geometry.row_tiles, geometry.teams), kThreads, kBlockBytes<Shared>, stream, true, cluster},
+        problem, work, tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
+        cluster == 2);
   };
   return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
 }

@@ -209,9 +209,9 @@ AttentionKernel per_head_kernel() {
     const int heads = problem.cache.heads;
     const Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
                                             multiprocessors(), heads, rows);
-    const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, sizeof(Shared));
-    return Configuration{geometry,
-                         {geometry.teams * heads * geometry.row_tiles, resident, kThreads, sizeof(Shared)}};
+    const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);
+    return Configuration{
+        geometry, {geometry.teams * heads * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const Geometry& geometry = work.geometry;
@@ -219,8 +219,8 @@ AttentionKernel per_head_kernel() {
         tile::make_source<typename PlaneRing<kFormat, kKeyDim>::Layout,
                           typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
     const dim3 blocks(geometry.teams * problem.cache.heads * geometry.row_tiles);
-    cuda::launch(per_head_attention<Shared>, {blocks, kThreads, sizeof(Shared), stream, true}, problem, work,
-                 source);
+    cuda::launch(per_head_attention<Shared>, {blocks, kThreads, kBlockBytes<Shared>, stream, true}, problem,
+                 work, source);
   };
   return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem); }, configure,
           run};

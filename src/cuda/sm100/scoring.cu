@@ -107,7 +107,7 @@ Tiling tiling(const Scoring& scoring) {
 template <Format kFormat>
 void launch(const Scoring& scoring, Stream stream) {
   constexpr int kThreads = Shared<kFormat>::kThreads;
-  constexpr int kBytes = sizeof(Shared<kFormat>);
+  constexpr int kBytes = kBlockBytes<Shared<kFormat>>;
   cuda::prepare(block_scores<kFormat>, kThreads, kBytes);
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(multiprocessors(), scoring.max_tasks()));
   cuda::launch(block_scores<kFormat>, {dim3(blocks), kThreads, kBytes, stream, /*overlap=*/true}, scoring,
