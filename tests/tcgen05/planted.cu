@@ -72,8 +72,9 @@ __global__ void __launch_bounds__(128) multiply(Data* data, Fault fault) {
   const uint32_t sums = shared.columns;
   const uint32_t scales = sums + 128;
   const uint32_t ones = sums + 136;
-  ptx::store_lane(ptx::in_quarter(ones, warp), {kOnes, kOnes, kOnes, kOnes, kOnes, kOnes, kOnes, kOnes});
-  if (fault != kNoWaitForStores) ptx::wait_for_stores();
+  const uint32_t lane[] = {kOnes, kOnes, kOnes, kOnes, kOnes, kOnes, kOnes, kOnes};
+  ptx::cccl::tcgen05_st_32x32b(ptx::in_quarter(ones, warp), lane);
+  if (fault != kNoWaitForStores) ptx::cccl::tcgen05_wait_st();
   __syncthreads();
   if (row == 0) {
     const auto operand = [&](const void* rows) {

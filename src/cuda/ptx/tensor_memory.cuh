@@ -106,7 +106,8 @@ __device__ __forceinline__ void commit_to_pair(Barrier& done) {
 __device__ __forceinline__ void fence_before_sync() { cccl::tcgen05_fence_before_thread_sync(); }
 __device__ __forceinline__ void fence_after_sync() { cccl::tcgen05_fence_after_thread_sync(); }
 
-// The rest is for whole warps.
+// The rest is for whole warps. Loads and stores are asynchronous and hold their registers meanwhile, so each
+// of these waits for its own.
 
 __device__ __forceinline__ void allocate_columns(uint32_t& first, uint32_t count) {
   cccl::tcgen05_alloc(cccl::cta_group_1, &first, count);
@@ -136,6 +137,7 @@ __device__ __forceinline__ void store_lane(uint32_t address, const T (&from)[kCo
   uint32_t words[kCount];
   memcpy(words, from, sizeof(words));
   cccl::tcgen05_st_32x32b(address, words);
+  cccl::tcgen05_wait_st();
 }
 
 // 16 lanes, spread over the threads as the rows of mma.sync's accumulators are.
@@ -152,14 +154,14 @@ __device__ __forceinline__ void load_fragment(float (&to)[kCount], uint32_t addr
 template <size_t kCount>
 __device__ __forceinline__ void store_fragment(uint32_t address, const uint32_t (&from)[kCount]) {
   cccl::tcgen05_st_16x256b(address, from);
+  cccl::tcgen05_wait_st();
 }
 
 // 16 lanes, spread as the rows of mma.sync's operand A are.
 template <size_t kCount>
 __device__ __forceinline__ void store_operand(uint32_t address, const uint32_t (&from)[kCount]) {
   cccl::tcgen05_st_16x128b(address, from);
+  cccl::tcgen05_wait_st();
 }
-
-__device__ __forceinline__ void wait_for_stores() { cccl::tcgen05_wait_st(); }
 
 }  // namespace latens::ptx

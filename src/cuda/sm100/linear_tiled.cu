@@ -71,7 +71,6 @@ __device__ __forceinline__ void expand(const TiledProduct& job, Shared<Weights>&
       }
       ptx::store_operand(ptx::in_quarter(to, warp, half), pairs);
     }
-    ptx::wait_for_stores();
     shared.steps.fill(step);
   }
 }

@@ -156,7 +156,6 @@ class MlaProducts {
     } else {
       ptx::store_fragment(ptx::in_quarter(slab, warp_), pairs);
     }
-    ptx::wait_for_stores();
     slabs.fill(use);
     if (warp_ != 0) return;
     slabs.wait_full(use);

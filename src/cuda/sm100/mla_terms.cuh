@@ -53,7 +53,6 @@ struct alignas(1024) QueryTerms {
     for (int i = 0; i < 4 * kSteps; ++i)
       words[i] = *reinterpret_cast<const uint32_t*>(scales[lane() % kRows][i / 4]);
     ptx::store_lane(address, words);
-    ptx::wait_for_stores();
   }
 
  private:

@@ -150,7 +150,6 @@ class MlaWeigher {
 #pragma unroll 1
       for (int first = 0; first < 4 * kRows; first += 16)
         rescale(columns_ + first, [&](int i) { return shared_.multipliers[first % kRows + i]; });
-      ptx::wait_for_stores();
     }
     shared_.handoffs.weights.fill(progress_.tiles);
   }

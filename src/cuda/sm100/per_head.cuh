@@ -100,7 +100,6 @@ class HeadWeigher {
       for (int first = 0; first < Shared::kValueDim; first += 16)
         rescale(columns_ + first, [&](int) { return shrink; });
     }
-    ptx::wait_for_stores();
     shared_.handoffs.weights.fill(progress_.tiles);
   }
 

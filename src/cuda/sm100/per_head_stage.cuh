@@ -113,7 +113,6 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
     __syncwarp();
     ptx::store_lane(to + first / 2, pairs);
   }
-  ptx::wait_for_stores();
   return power_of_two(-headroom);
 }
 
