@@ -86,9 +86,17 @@ class IndexCase(Case):
 
     def call(self, name, **options):
         weights = [self.weights] if "token" in name else []
-        on_sm90 = self.shape.heads <= 128 if weights else options.get("block_size", 128) in (16, 32, 64, 128)
-        on_sm90 = on_sm90 and self.shape.key_dim == 128 and self.q.data_ptr() % 16 == 0
-        backend = "auto" if self.backend.name == "sm90" and not on_sm90 else self.backend.name
+        size = options.get("block_size", 128)
+        takes = {
+            "sm90": (self.shape.heads <= 128 if weights else size in (16, 32, 64, 128))
+            and self.q.data_ptr() % 16 == 0,
+            "sm100": not weights
+            and self.shape.format != "fp8_block"
+            and size % 16 == 0
+            and self.q.itemsize == 2,
+        }
+        refuses = self.backend.tuned and (self.shape.key_dim != 128 or not takes[self.backend.name])
+        backend = "auto" if refuses else self.backend.name
         with poisoned_allocations():
             return getattr(latens, name)(
                 self.q, *weights, self.cache, *self.batch, **{"backend": backend} | options
