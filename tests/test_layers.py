@@ -25,7 +25,7 @@ LAYERS = {
     "src/cuda/ptx/": ["src/core/"],
     "src/cuda/tile/": ["src/schedule/", "src/cuda/", "src/cuda/ptx/"],
     "src/cuda/portable/": ["src/cuda/tile/", "src/rowwise/"],
-    "src/cuda/sm90/": ["src/cuda/tile/"],
+    "src/cuda/sm90/": ["src/cuda/tile/", "src/rowwise/"],
     "src/ops/": ["src/cpu/", "src/cuda/portable/", "src/cuda/sm90/"],
     "src/model/": ["src/ops/"],
     "python/": ["src/model/"],

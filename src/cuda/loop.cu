@@ -26,8 +26,8 @@ Loop::Loop()
           [](void** to) { return cudaHostAlloc(to, 2 * sizeof(int), cudaHostAllocMapped); })),
       marks_{make_event(), make_event()} {}
 
-void Loop::repeat(const std::function<void(Stream)>& step, Stream stream) {
-  if (!graph_) {
+void Loop::repeat(const std::function<void(Stream)>& step, bool changed, Stream stream) {
+  if (!graph_ || changed) {
     // The caller's stream may be the default one, which cannot be captured.
     const Handle side = own<cudaStream_t, cudaStreamDestroy>(
         "cudaStreamCreate", [](auto* to) { return cudaStreamCreateWithFlags(to, cudaStreamNonBlocking); });

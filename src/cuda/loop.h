@@ -20,8 +20,8 @@ class Loop {
   // Two ints that kernels write and the host reads.
   [[nodiscard]] int* replies() const { return static_cast<int*>(replies_.get()); }
 
-  // Captures what `step` queues the first time, and launches that graph every time.
-  void repeat(const std::function<void(Stream)>& step, Stream stream);
+  // Captures what `step` queues the first time or if it has `changed`, and launches that graph every time.
+  void repeat(const std::function<void(Stream)>& step, bool changed, Stream stream);
 
   // `wait` returns when all that was queued before the last `mark` of that reply has run.
   void mark(int reply, Stream stream);

@@ -86,6 +86,7 @@ std::size_t Decoder::lay_out(void* base) {
   qkv_ = rows(int64_t{all_heads_} * head_dim_);
   attended_ = rows(int64_t{network_.query_heads} * head_dim_);
   gated_ = rows(network_.mlp_width);
+  fused_.lay_out(arena, static_cast<int>(caches_.size()), network_.query_heads, head_dim_);
   for_products_.data = arena.take<std::byte>(static_cast<int64_t>(for_products_.bytes));
   for (Plans* plans : {&for_one_, &for_many_}) {
     for (auto& [window, planned] : *plans) {
@@ -96,9 +97,13 @@ std::size_t Decoder::lay_out(void* base) {
   return arena.used();
 }
 
-std::vector<std::string> Decoder::kernels() const { return for_one_.begin()->second.plan.kernels(); }
+std::vector<std::string> Decoder::kernels() const {
+  if (fused_.takes(0)) return {"sm90_layers"};
+  return for_one_.begin()->second.plan.kernels();
+}
 
 void Decoder::initialize(Workspace workspace, Stream stream) {
+  checks_.require(!loop_, "initialize must come once");
   const std::size_t bytes = workspace_size();
   checks_.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
                   workspace.bytes);
@@ -111,6 +116,11 @@ void Decoder::initialize(Workspace workspace, Stream stream) {
   for (Plans* plans : {&for_one_, &for_many_}) {
     for (auto& [window, planned] : *plans) planned.plan.initialize(planned.workspace, batch(), stream);
   }
+  for (std::size_t index = 0; index < caches_.size(); ++index) {
+    const Layer& layer = network_.layers[index];
+    fused_.add(products_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1), layer.window);
+  }
+  fused_.initialize(target, cursor_);
   loop_.emplace(target);
 }
 
@@ -144,6 +154,12 @@ std::array<Linear, 4> Decoder::products_of(const Layer& layer, int tokens) const
           Linear{gated, layer.down.weight, stream, layer.down.bias, Activation::kNone, stream}};
 }
 
+rowwise::Rotate Decoder::rotation_of(std::size_t layer, int tokens) const {
+  return {cursor_, rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_})), tokens, network_.query_heads,
+          floats_of(network_.layers[layer].query_gain), floats_of(network_.layers[layer].key_gain), network_.epsilon,
+          turns_, caches_[layer], network_.method};
+}
+
 Linear Decoder::head_of(const Tensor& logits) const {
   return {packed(normalized_, dtype_, {logits.shape[0], width_}), network_.head, logits};
 }
@@ -155,22 +171,20 @@ void Decoder::normalize(const Target& target, const Tensor& gain, int first, int
   run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon});
 }
 
-void Decoder::run_layers(const Target& target, int tokens) {
+void Decoder::run_layers(const Target& target, int position, int tokens) {
   Stream stream = target.stream();
   run(target, rowwise::Embed{cursor_, ids_, tokens, rows_of(network_.embedding), vocabulary_,
                              rows_of(packed(stream_, DType::kFloat32, {tokens, width_})), width_,
                              floats_of(network_.frequencies), head_dim_ / 2, network_.amplitude, turns_});
+  if (tokens == 1 && fused_.takes(position)) return fused_.run(stream);
   Plans& plans = tokens == 1 ? for_one_ : for_many_;
   for (auto& [window, planned] : plans) planned.plan.update(batch(), stream);
-  const Rows heads = rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_}));
   for (std::size_t index = 0; index < caches_.size(); ++index) {
     const Layer& layer = network_.layers[index];
     const auto [qkv, output, gate_up, down] = products_of(layer, tokens);
     normalize(target, layer.attention_gain, 0, tokens);
     linear(qkv, for_products_, stream);
-    run(target, rowwise::Rotate{cursor_, heads, tokens, network_.query_heads, floats_of(layer.query_gain),
-                                floats_of(layer.key_gain), network_.epsilon, turns_, caches_[index],
-                                network_.method});
+    run(target, rotation_of(index, tokens));
     plans.at(layer.window).plan.run(attention_of(layer, tokens), stream);
     linear(output, for_products_, stream);
     normalize(target, layer.mlp_gain, 0, tokens);
@@ -202,7 +216,7 @@ void Decoder::feed(std::span<const int> ids, const Tensor& logits, Stream stream
   for (int first = 0; first < count; first += chunk_) {
     const int tokens = std::min(chunk_, count - first);
     target.upload(std::array{fed_}, &cursor_->done);
-    run_layers(target, tokens);
+    run_layers(target, fed_, tokens);
     fed_ += tokens;
     last_row_ = tokens - 1;
     if (!logits) continue;
@@ -232,12 +246,12 @@ int Decoder::next(Stream stream) {
   const Target target(checks_, stream);
   const auto step = [&](Stream on) {
     const Target recorded(checks_, on);
-    run_layers(recorded, 1);
+    run_layers(recorded, queued_ - 1, 1);
     sample_after(recorded, 0);
   };
   // A GPU works on the token after this one while the host deals with this one.
   for (; queued_ < end_ && queued_ <= given_ + loop().lead(); ++queued_) {
-    loop().repeat(step, stream);
+    loop().repeat(step, fused_.takes(queued_ - 1) != fused_.takes(queued_ - 2), stream);
     loop().expect(queued_, stream);
   }
   const int token = loop().reply(given_++);

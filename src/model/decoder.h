@@ -79,12 +79,13 @@ class Decoder {
   [[nodiscard]] Batch batch() const;
   [[nodiscard]] Operands attention_of(const Layer& layer, int tokens) const;
   [[nodiscard]] std::array<Linear, 4> products_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] rowwise::Rotate rotation_of(std::size_t layer, int tokens) const;
   [[nodiscard]] Linear head_of(const Tensor& logits) const;
 
   [[nodiscard]] Loop& loop();
 
   void normalize(const Target& target, const Tensor& gain, int first, int tokens) const;
-  void run_layers(const Target& target, int tokens);
+  void run_layers(const Target& target, int position, int tokens);
   void sample_after(const Target& target, int row);
 
   Network network_;
@@ -100,6 +101,7 @@ class Decoder {
   std::vector<CacheView> caches_;
   Plans for_one_;
   Plans for_many_;
+  FusedLayers fused_;
 
   // In the workspace. `stream_` is the residual stream, in float32.
   rowwise::Cursor* cursor_ = nullptr;

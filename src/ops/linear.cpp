@@ -1,3 +1,5 @@
+#include "ops/linear.h"
+
 #include "cpu/weights.h"
 #include "ops/gpu_linear.h"
 #include "ops/matrices.h"
@@ -87,6 +89,8 @@ std::size_t workspace_size(const Checks& checks, const Product& product) {
 }
 
 }  // namespace
+
+Product product_of(const Linear& operands) { return product_of(checks_for(operands), operands); }
 
 std::size_t linear_workspace_size(const Linear& operands) {
   const Checks checks = checks_for(operands);

@@ -1,9 +1,14 @@
 // The decoder's private operations. Their caller has checked the arguments.
 #pragma once
 
+#include <latens/weights.h>
+
 #include <functional>
 #include <memory>
+#include <vector>
 
+#include "core/arena.h"
+#include "cuda/sm90/layers.h"
 #include "ops/target.h"
 #include "rowwise/kernel.h"
 
@@ -15,6 +20,28 @@ class Loop;
 
 void run(const Target& target, const rowwise::Kernel& kernel);
 
+// All the layers for one token as one kernel, where the device has one that takes them.
+class FusedLayers {
+ public:
+  // Past this, the public attention's speed makes up for the launches around it.
+  static constexpr int kMostKeys = 8192;
+
+  void lay_out(Arena& arena, int layers, int query_heads, int head_dim);
+  // The products are in the order in which they run. The second and the last add to the residual stream.
+  void add(const std::array<Linear, 4>& products, const Tensor& attention_gain, const Tensor& mlp_gain,
+           const rowwise::Rotate& rotate, std::optional<int> window);
+  // Follows the last `add`.
+  void initialize(const Target& target, rowwise::Cursor* cursor);
+
+  [[nodiscard]] bool takes(int position) const { return job_.count > 0 && position < kMostKeys; }
+  // It must follow rowwise::Embed.
+  void run(Stream stream) const;
+
+ private:
+  std::vector<sm90::Layer> layers_;
+  sm90::Layers job_;
+};
+
 // A step that runs again and again, and hands the host an int each time. On a GPU it is one graph launch.
 class Loop {
  public:
@@ -24,8 +51,8 @@ class Loop {
   [[nodiscard]] int* replies();
   [[nodiscard]] int lead() const { return gpu_ ? 1 : 0; }
 
-  // `step` must queue the same work every time, on the stream that it is given.
-  void repeat(const std::function<void(Stream)>& step, Stream stream);
+  // `step` must queue the same work as last time unless it has `changed`, on the stream that it is given.
+  void repeat(const std::function<void(Stream)>& step, bool changed, Stream stream);
   // Says that the work which writes `step`'s reply is queued.
   void expect(int step, Stream stream);
   [[nodiscard]] int reply(int step);

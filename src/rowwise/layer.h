@@ -15,6 +15,7 @@ struct Cursor {
   int done = 0;    // the tokens that the cache held before this step
   int length = 0;  // and after it
   int query_starts[2] = {};
+  unsigned arrivals = 0;  // at the barriers of a kernel that runs all the layers
 };
 
 // The cosine and sine of one RoPE angle.
@@ -78,6 +79,7 @@ struct Embed {
       cursor->length = position + tokens;
       cursor->query_starts[0] = 0;
       cursor->query_starts[1] = tokens;
+      cursor->arrivals = 0;
     }
   }
 };
@@ -143,12 +145,17 @@ struct Rotate {
   template <class Team>
   LATENS_HD void operator()(Team team, int job) const {
     const int token = job / all_heads();
-    const int head = job % all_heads() - query_heads;  // negative for a query
-    std::byte* row = heads.at(token, job % all_heads());
     team.await();
-    const int position = cursor->done + token;
+    apply(team, heads.at(token, job % all_heads()), job % all_heads(), cursor->done + token,
+          turns + token * (cache.a.dim / 2));
+  }
+
+  // To `row`, which holds head `index` of all.
+  template <class Team>
+  LATENS_HD void apply(Team team, std::byte* row, int index, int position, const Turn* angles) const {
+    const int head = index - query_heads;  // negative for a query
     const bool is_value = head >= cache.heads;
-    if (!is_value) turn(team, row, head < 0 ? query_gain : key_gain, turns + token * (cache.a.dim / 2));
+    if (!is_value) turn(team, row, head < 0 ? query_gain : key_gain, angles);
     if (head < 0) return;
     team.sync();
     const Place place{position / cache.page_size, position % cache.page_size, head % cache.heads};

@@ -7,12 +7,21 @@
 
 namespace latens {
 
-// An element of a plain matrix.
-LATENS_HD float element_of(const MatrixView& matrix, int row, int column) {
+// An element of a plain matrix, in two stages.
+LATENS_HD uint32_t bits_at(const MatrixView& matrix, int row, int column) {
   const std::byte* from = matrix.codes_of(row);
-  if (matrix.encoding == Encoding::kFP32) return reinterpret_cast<const float*>(from)[column];
-  const uint16_t bits = reinterpret_cast<const uint16_t*>(from)[column];
-  return matrix.encoding == Encoding::kBF16 ? BF16::decode(bits) : FP16::decode(bits);
+  if (matrix.encoding == Encoding::kFP32) return bits_of(reinterpret_cast<const float*>(from)[column]);
+  return reinterpret_cast<const uint16_t*>(from)[column];
+}
+
+LATENS_HD float decode(const MatrixView& matrix, uint32_t bits) {
+  if (matrix.encoding == Encoding::kFP32) return float_of(bits);
+  const auto half = static_cast<uint16_t>(bits);
+  return matrix.encoding == Encoding::kBF16 ? BF16::decode(half) : FP16::decode(half);
+}
+
+LATENS_HD float element_of(const MatrixView& matrix, int row, int column) {
+  return decode(matrix, bits_at(matrix, row, column));
 }
 
 LATENS_HD float silu(float x) {
@@ -50,6 +59,11 @@ struct Product {
     return smaller(column(tile, half, index), out.columns - 1) + (gated() && index >= half ? out.columns : 0);
   }
 
+  // The feature in the first row of one half of a tile, 0 or 1. It may be past the last.
+  [[nodiscard]] LATENS_HD int first_feature(int tile, int half, int which) const {
+    return gated() ? tile * half + which * out.columns : (2 * tile + which) * half;
+  }
+
   [[nodiscard]] LATENS_HD float bias_of(int feature) const {
     return bias.rows != 0 ? element_of(bias, 0, feature) : 0.0F;
   }
@@ -66,7 +80,10 @@ struct Product {
   }
 
   LATENS_HD void write(int token, int column, float value) const {
-    if (residual.rows != 0) value += element_of(residual, token, column);
+    store(token, column, residual.rows != 0 ? value + element_of(residual, token, column) : value);
+  }
+
+  LATENS_HD void store(int token, int column, float value) const {
     std::byte* to = out.codes_of(token);
     if (out.encoding == Encoding::kFP32) {
       reinterpret_cast<float*>(to)[column] = value;

@@ -1,5 +1,4 @@
-// How a GPU multiplies more than a few tokens: it lays x out for the tensor cores, multiplies tiles, and
-// sums the splits of K if there are any.
+// How a GPU multiplies more than a few tokens: it lays x out for the tensor cores, and multiplies tiles.
 #pragma once
 
 #include "schedule/product.h"
@@ -25,22 +24,41 @@ LATENS_HD constexpr int passes_of(const Product& product) {
   return product.x.encoding == Encoding::kFP16 && operand_type(product) == DType::kBFloat16 ? 2 : 1;
 }
 
+struct ByteRows {
+  std::byte* data = nullptr;
+  int64_t stride = 0;
+  int64_t bytes = 0;
+
+  [[nodiscard]] bool is_aligned(int alignment) const {
+    return bytes == 0 || (reinterpret_cast<std::uintptr_t>(data) | stride) % alignment == 0;
+  }
+};
+
+LATENS_HD ByteRows codes_of(const MatrixView& matrix) { return {matrix.codes, matrix.stride, matrix.row_bytes()}; }
+
+LATENS_HD ByteRows scales_of(const MatrixView& matrix) {
+  return {reinterpret_cast<std::byte*>(matrix.block_scales), matrix.scale_stride,
+          is_4_bit(matrix.encoding) ? matrix.columns / block_of(matrix.encoding) : 0};
+}
+
 // How much of w a kernel asks for while it waits for the one before it: a third of an H100's L2.
 inline constexpr int kEarlyBytes = 16 << 20;
 
 struct TiledProduct {
-  Product product;  // with w's codes aligned to a chunk, and its scales to a step's
+  Product product;  // with w's codes and scales aligned to a chunk
   // x, as [token tile][pass][step][octet][pair][token][thread of the quad] words. A word is two values.
-  uint32_t* image = nullptr;
+  uint32_t* image = nullptr;  // a backend that reads x itself makes it null
   float* partials = nullptr;  // [split][token][group of four features][4]
-  int tile_tokens = 0;
-  int token_tiles = 0;
-  int feature_tiles = 0;
-  int steps = 0;  // of one pass
-  int splits = 1;
-  float factor = 1;     // what the sums lack besides the rows' scales
-  int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
+  int most_splits = 1;        // that `partials` has room for
 
+  // A backend chooses these.
+  int tile_tokens = 0;
+  int tile_features = 0;
+  int steps = 0;  // of one pass, which may run one past K
+  int splits = 1;
+
+  [[nodiscard]] LATENS_HD int token_tiles() const { return ceil_div(product.x.rows, tile_tokens); }
+  [[nodiscard]] LATENS_HD int feature_tiles() const { return product.tiles(tile_features / 2); }
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
   [[nodiscard]] LATENS_HD int groups() const { return product.tiles(2); }
 
@@ -54,13 +72,8 @@ struct TiledProduct {
   }
 };
 
-struct TiledKernel {
-  int tokens;
-  int features;
-  int resident_blocks;  // on the whole device
-  float factor;
-  void (*run)(const TiledProduct&, Stream);
-};
+// Multiplies, once the image is there.
+using TiledKernel = void (*)(const TiledProduct&, Stream);
 
 inline constexpr int kMaxTileTokens = 128;
 

@@ -1,26 +1,14 @@
-// What comes before and after a tiled product. Each kernel lets the next start at once, so that a product can
-// fetch its weights meanwhile.
+// What comes before a tiled product.
+#include "core/knob.h"
 #include "cuda/portable/sweep.cuh"
 #include "cuda/portable/weights.h"
-#include "cuda/tile/epilogue.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/tile/expansion.cuh"
 
 namespace latens::portable {
 namespace {
 
-constexpr int kThreads = 256;
-
-template <class Kernel, class... Arguments>
-void launch(Kernel kernel, int64_t jobs, Stream stream, const Arguments&... arguments) {
-  // An SM shares out L1 anew only when it is idle, which would keep a product's blocks from starting beside
-  // these.
-  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                   cudaSharedmemCarveoutMaxShared),
-              "cudaFuncSetAttribute");
-  const int most = 4 * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
-  const dim3 grid(static_cast<unsigned>(std::min<int64_t>(most, ceil_div<int64_t>(jobs, kThreads))));
-  cuda::launch(kernel, {grid, kThreads, 0, stream, /*overlap=*/true}, arguments...);
-}
+constexpr int kThreads = 128;  // few enough to fit beside a product's block
 
 struct CopyRows {
   ByteRows from;
@@ -36,71 +24,69 @@ struct CopyRows {
   }
 };
 
-// A job is a run of a token. Four tokens go together, so that a warp writes whole sectors.
+// Asks L2 for the first steps of each split of w, so that memory has work while one product gives way to the
+// next.
+__device__ __forceinline__ void prefetch(const TiledProduct& job, int early_steps, int mode) {
+  const MatrixView& w = job.product.w;
+  if (early_steps == 0) return;
+  const auto ask = [&](const ByteRows& rows, int row, int step, int step_bytes) {
+    const int first = step * step_bytes;
+    const int bytes = min(early_steps * step_bytes, static_cast<int>(rows.bytes) - first);
+    const std::byte* from = rows.data + row * rows.stride + first;
+    if (mode == 0) ptx::prefetch_bytes(from, bytes);
+    else for (int i = 0; i < bytes; i += mode) ptx::prefetch_to_l2(from + i);
+  };
+  for (auto index = static_cast<int>(threadIdx.x * gridDim.x + blockIdx.x); index < w.rows * job.splits;
+       index += static_cast<int>(gridDim.x) * kThreads) {
+    const int step = job.steps / 2 * (index % job.splits) / job.splits * 2;
+    ask(codes_of(w), index / job.splits, step, kStepBytes);
+    ask(scales_of(w), index / job.splits, step, step_scales(w.encoding));
+  }
+}
+
+// A thread takes a run of a token. Four tokens go together, so that a warp writes whole sectors.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads)
-    stage_kernel(const __grid_constant__ TiledProduct job, int runs, int64_t jobs) {
-  ptx::let_next_kernel_start();
-  ptx::wait_for_prior_kernel();
+__global__ void __launch_bounds__(kThreads, 8)
+    stage_kernel(const __grid_constant__ TiledProduct job, int blocks_per_four, int early_steps, int mode, unsigned long long* trace) {
+  stamp(trace, 0);
   const MatrixView& x = job.product.x;
   const Encoding w = job.product.w.encoding;
   const int octets = step_values(w) / 32;  // in a chunk
   const int shift = __ffs(octets) - 1;
-  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x; index < jobs;
-       index += int64_t{gridDim.x} * kThreads) {
-    const int token = static_cast<int>(index / 4 / runs * 4 + index % 4);
-    const int run = static_cast<int>(index / 4 % runs);
-    Run values = token < x.rows && run * kRun < x.columns ? x.run(token, run * kRun) : Run{};
-    for (int pass = 0; pass < passes_of(job.product); ++pass) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          float* two = &values.at[8 * half + 2 * i];
-          // Nothing needs rounding: a second pass takes whatever the first leaves.
-          pairs[i] = kType == DType::kBFloat16 ? __byte_perm(bits_of(two[0]), bits_of(two[1]), 0x7632)
-                                               : tile::pack<DType::kFloat16>(two[0], two[1]);
-          const float2 taken = tile::unpack<kType>(pairs[i]);
-          two[0] -= taken.x;
-          two[1] -= taken.y;
-        }
-        const int chunk = (2 * run + half) >> shift;
-        const int octet = (2 * run + half) & (octets - 1);
-        uint32_t* to = job.image_of(token / job.tile_tokens, pass * job.steps + chunk / 4) +
-                       (4 * octet * job.tile_tokens + token % job.tile_tokens) * 4 + chunk % 4;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) to[4 * i * job.tile_tokens] = tile::matching_pair(w, pairs, i);
-      }
-    }
-  }
-}
-
-// A job is a group of a token. The sum's order is fixed.
-__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ TiledProduct job, int jobs) {
-  ptx::let_next_kernel_start();
+  const int token = static_cast<int>(blockIdx.x / blocks_per_four * 4 + threadIdx.x % 4);
+  const int run = static_cast<int>((blockIdx.x % blocks_per_four * kThreads + threadIdx.x) / 4);
+  uint32_t* image = job.image_of(token / job.tile_tokens, 0) + token % job.tile_tokens * 4;
+  const bool has_run = token < job.token_tiles() * job.tile_tokens && run < job.steps * 2 * octets;
+  prefetch(job, early_steps, mode);
+  stamp(trace, 1);
   ptx::wait_for_prior_kernel();
-  for (int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x); index < jobs;
-       index += static_cast<int>(gridDim.x) * kThreads) {
-    const int token = index / job.groups();
-    const int group = index % job.groups();
-    const tile::Epilogue epilogue(job.product, group, job.factor);
-    constexpr int kAtOnce = 8;
-    float4 sum{};
-    for (int first = 0; first < job.splits; first += kAtOnce) {
-      float4 parts[kAtOnce];
+  ptx::let_next_kernel_start();  // only now, so that the product may read w at once
+  stamp(trace, 2);
+  if (!has_run) return;
+
+  Run values = token < x.rows && run * kRun < x.columns ? x.run(token, run * kRun) : Run{};
+  for (int pass = 0; pass < passes_of(job.product); ++pass) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        parts[i] = first + i < job.splits
-                       ? *reinterpret_cast<const float4*>(job.partial(first + i, token, group))
-                       : float4{};
+    for (int half = 0; half < 2; ++half) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float* two = &values.at[8 * half + 2 * i];
+        // Nothing needs rounding: a second pass takes whatever the first leaves.
+        pairs[i] = kType == DType::kBFloat16 ? __byte_perm(bits_of(two[0]), bits_of(two[1]), 0x7632)
+                                             : tile::pack<DType::kFloat16>(two[0], two[1]);
+        const float2 taken = tile::unpack<kType>(pairs[i]);
+        two[0] -= taken.x;
+        two[1] -= taken.y;
       }
+      const int chunk = (2 * run + half) >> shift;
+      const int octet = (pass * job.steps + chunk / 4) * octets + ((2 * run + half) & (octets - 1));
+      uint32_t* to = image + int64_t{16} * octet * job.tile_tokens + chunk % 4;
 #pragma unroll
-      for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      for (int i = 0; i < 4; ++i) to[4 * i * job.tile_tokens] = tile::matching_pair(w, pairs, i);
     }
-    float4 sums[] = {sum};
-    epilogue.write({token}, sums);
   }
+  stamp(trace, 5);
 }
 
 }  // namespace
@@ -111,17 +97,19 @@ void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream
 }
 
 void stage_tokens(const TiledProduct& job, Stream stream) {
-  const int runs = job.steps * (step_values(job.product.w.encoding) / kRun);
-  const int64_t jobs = int64_t{job.token_tiles} * job.tile_tokens * runs;
-  if (jobs == 0) return;
+  const MatrixView& w = job.product.w;
+  const int blocks_per_four = std::max(1, ceil_div(job.steps * (step_values(w.encoding) / kRun), kThreads / 4));
+  const int blocks = std::max(job.token_tiles() * (job.tile_tokens / 4) * blocks_per_four,
+                              cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+  const int early_steps = job.token_tiles() > 1 ? 0 : std::min(job.steps / job.splits, (knob("WEARLY", 8) << 20) / kStepBytes / w.rows / job.splits / 2 * 2);
   const bool half = operand_type(job.product) == DType::kFloat16;
-  launch(half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>, jobs, stream, job, runs,
-         jobs);
-}
-
-void sum_splits(const TiledProduct& job, Stream stream) {
-  const int jobs = job.product.x.rows * job.groups();
-  launch(sum_kernel, jobs, stream, job, jobs);
+  const auto kernel = half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>;
+  // An SM shares out L1 anew only when it is idle, which would keep a product's blocks from starting beside
+  // these.
+  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                   cudaSharedmemCarveoutMaxShared),
+              "cudaFuncSetAttribute");
+  cuda::launch(kernel, {dim3(blocks), kThreads, 0, stream, /*overlap=*/true}, job, blocks_per_four, early_steps, knob("WMODE", 128), next_trace());
 }
 
 }  // namespace latens::portable

@@ -17,16 +17,10 @@ inline constexpr int kSkinnyTokens = 8;
 // x is of the operand type. Its rows and w's are whole, aligned chunks, and each chunk's scales are aligned.
 void multiply_skinny(const Product& product, Stream stream);
 
-struct ByteRows {
-  std::byte* data = nullptr;
-  int64_t stride = 0;
-  int64_t bytes = 0;
-};
-
 // The rows of `to` are aligned, and have room for whole chunks.
 void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream);
 void stage_tokens(const TiledProduct& job, Stream stream);
-TiledKernel tiled_kernel(const Product& product);
-void sum_splits(const TiledProduct& job, Stream stream);
+// Fills in what a backend chooses of `job`.
+TiledKernel plan_tiles(TiledProduct& job);
 
 }  // namespace latens::portable

@@ -1,13 +1,11 @@
 // FP8 tokens times FP8 features on the FP8 tensor cores, for large products. A persistent block takes tiles
 // of 256 features by 128 tokens, and the two blocks of a cluster share the features. One warp fetches, and
 // two warpgroups take turns to multiply and to add their short sums to float32 ones, as in DeepGEMM.
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
 #include "cuda/ptx/async.cuh"
 #include "cuda/ptx/warpgroup.cuh"
 #include "cuda/runtime.h"
 #include "cuda/sm90/linear.h"
+#include "cuda/sm90/linear_maps.h"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/layout.cuh"
 
@@ -159,38 +157,6 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_product(const __grid_constant
   ptx::cluster_sync();  // a block's barriers must outlive the other's arrivals
 }
 
-struct Axis {
-  int size;
-  int64_t rows_apart;
-  int box;
-};
-
-// The bytes of a row, and three more axes. Boxes read zeros past their ends.
-CUtensorMap map_of(const MatrixView& matrix, const Axis (&axes)[3]) {
-  static void* const encode = [] {
-    void* found = nullptr;
-    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
-                "cudaGetDriverEntryPointByVersion");
-    return found;
-  }();
-  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(matrix.columns)};
-  cuuint64_t strides[3];
-  cuuint32_t box[4] = {kDepth};
-  const cuuint32_t ones[4] = {1, 1, 1, 1};
-  for (int i = 0; i < 3; ++i) {
-    sizes[i + 1] = axes[i].size;
-    strides[i] = axes[i].rows_apart * matrix.stride;
-    box[i + 1] = axes[i].box;
-  }
-  CUtensorMap map;
-  const CUresult status = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, matrix.codes, sizes, strides, box, ones,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status == CUDA_SUCCESS) return map;
-  throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
-}
-
 int token_pairs(const Product& product) { return ceil_div(product.x.rows, 2 * kTokens); }
 int clusters() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / 2; }
 
@@ -198,8 +164,7 @@ int clusters() { return cuda::current_device_attribute(cudaDevAttrMultiProcessor
 
 bool suits_fp8_cores(const Product& product) {
   const auto copyable = [](const MatrixView& matrix) {
-    return matrix.encoding == Encoding::kFP8 && matrix.columns > 0 && matrix.stride > 0 &&
-           (reinterpret_cast<uintptr_t>(matrix.codes) | matrix.stride) % 16 == 0;
+    return matrix.encoding == Encoding::kFP8 && has_maps(matrix);
   };
   // With half of the GPU idle, 16-bit tensor cores and splits are as fast.
   return copyable(product.x) && copyable(product.w) && product.w.rows % 4 == 0 && product.x.rows > kTokens &&
@@ -207,10 +172,12 @@ bool suits_fp8_cores(const Product& product) {
 }
 
 void multiply_fp8(const Product& product, Stream stream) {
-  const int width = product.gated() ? 2 : 4;
-  const int half = product.gated() ? product.out.columns : 2;
-  Job job{map_of(product.w, {{product.w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 1}}),
-          map_of(product.x, {{product.x.rows, 1, kTokens}, {1, 1, 1}, {1, 1, 1}}),
+  const MatrixView& w = product.w;
+  const MatrixView& x = product.x;
+  const int64_t group_stride = (product.gated() ? 2 : 4) * w.stride;
+  const int64_t half_stride = (product.gated() ? product.out.columns : 2) * w.stride;
+  Job job{map_of(w.codes, w.columns, kDepth, {{w.rows / 4, group_stride, 8}, {2, w.stride, 2}, {2, half_stride, 1}}),
+          map_of(x.codes, x.columns, kDepth, {{x.rows, x.stride, kTokens}}),
           product,
           product.x.row_scales,
           token_pairs(product),

@@ -121,6 +121,22 @@ __device__ __forceinline__ float4 held_sums(const float (&sums)[2][kCount], int 
   return {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]};
 }
 
+// Adds part(0) to part(count - 1) in order, with several loads under way.
+template <class Part>
+__device__ __forceinline__ float4 sum_parts(int count, Part part) {
+  constexpr int kAtOnce = 4;
+  float4 sum{};
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAtOnce) {
+    float4 parts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) parts[i] = first + i < count ? part(first + i) : float4{};
+#pragma unroll
+    for (const float4& four : parts) sum = {sum.x + four.x, sum.y + four.y, sum.z + four.z, sum.w + four.w};
+  }
+  return sum;
+}
+
 // A block's tile. Neighbouring blocks take a band of token tiles through all the features, so that the band
 // stays in L2.
 struct TilePlace {

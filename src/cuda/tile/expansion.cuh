@@ -63,6 +63,12 @@ struct Expansion {
     }
   }
 
+  // Operand A for 16 columns, from the chunks and factors of a thread's two rows.
+  __device__ static void slice(uint32_t (&pairs)[4], const uint32_t (*chunks)[4], const uint32_t* factors, int index) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = pair(chunks[i % 2], factors[i % 2], index / 2, index % 2 * 2 + i / 2);
+  }
+
  private:
   __device__ static uint32_t bf16_times(uint32_t pair, const __nv_bfloat162& factor) {
     const __nv_bfloat162 product = __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(pair), factor);
@@ -103,17 +109,17 @@ auto with_expansion(const Product& product, Visit visit) {
   }
 }
 
-// Asks L2 for up to `steps` steps of a feature, from step `first`.
-template <Encoding kEncoding>
-__device__ __forceinline__ void prefetch_feature(const MatrixView& w, int feature, int first, int steps) {
-  constexpr int kMostSteps = 64;
-  const int values =
-      min(min(steps, kMostSteps) * step_values(kEncoding), w.columns - first * step_values(kEncoding));
-  ptx::prefetch_bytes(w.codes_of(feature) + int64_t{first} * kStepBytes,
-                      values / 8 * bits_per_code(kEncoding));
-  if constexpr (is_4_bit(kEncoding)) {
-    ptx::prefetch_bytes(w.scales_of(feature) + first * step_scales(kEncoding), values / block_of(kEncoding));
+// A place in a ring whose size is not a constant, and the parity of its lap.
+struct Cursor {
+  int stage = 0;
+  uint32_t lap = 0;
+
+  __device__ void advance(int by, int stages) {
+    stage += by;
+    if (stage < stages) return;
+    stage -= stages;
+    lap ^= 1;
   }
-}
+};
 
 }  // namespace latens::tile

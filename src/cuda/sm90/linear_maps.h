@@ -1,0 +1,55 @@
+// Describes a matrix to the copy engine.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "core/knob.h"
+#include "cuda/runtime.h"
+#include "schedule/tiled_product.h"
+
+namespace latens::sm90 {
+
+// Whether the copy engine can read its codes and block scales.
+inline bool has_maps(const MatrixView& matrix) {
+  const auto fits = [](const ByteRows& rows) { return rows.is_aligned(kChunkBytes) && rows.stride >= rows.bytes; };
+  return matrix.columns > 0 && fits(codes_of(matrix)) && fits(scales_of(matrix));
+}
+
+struct Axis {
+  int size = 1;
+  int64_t stride = 16;  // in bytes
+  int box = 1;
+};
+
+// The bytes of a row, and three more axes. Boxes read zeros past their ends, and a `span` of 64 or 128 bytes
+// is swizzled.
+inline CUtensorMap map_of(void* data, int64_t bytes, int span, const Axis (&axes)[3]) {
+  static void* const encode = [] {
+    void* found = nullptr;
+    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
+                "cudaGetDriverEntryPointByVersion");
+    return found;
+  }();
+  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(bytes)};
+  cuuint64_t strides[3];
+  cuuint32_t box[4] = {static_cast<cuuint32_t>(span)};
+  const cuuint32_t ones[4] = {1, 1, 1, 1};
+  for (int i = 0; i < 3; ++i) {
+    sizes[i + 1] = axes[i].size;
+    strides[i] = axes[i].stride;
+    box[i + 1] = axes[i].box;
+  }
+  const CUtensorMapSwizzle swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : span == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                  : CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMap map;
+  const CUresult status = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, sizes, strides, box, ones,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, (CUtensorMapL2promotion)(span == 16 ? knob("SPROMO", 2) : knob("PROMO", 3)),
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status == CUDA_SUCCESS) return map;
+  throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
+}
+
+}  // namespace latens::sm90
