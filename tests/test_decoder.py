@@ -9,6 +9,7 @@ import transformers
 import checkpoints
 import latens
 from checkpoints import ARCHITECTURES, VOCABULARY, distance, logits, some_ids, their_logits
+from latens._quality import logits_of
 from latens.bench import generate
 
 
@@ -91,6 +92,71 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
         their_logits(folder_of("qwen3"), ids),
     )
     assert 1e-2 < error < {"fp8": 0.1, "nvfp4": 0.3}[format]
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "cache", "sizes"),
+    [
+        ("llama2", "nvfp4", "bf16", {"hidden_size": 2304, "num_attention_heads": 36, "intermediate_size": 4352}),
+        ("llama3", "fp16", "fp16", {"head_dim": 256}),
+        ("qwen2", "mxfp4", "fp8", {}),
+        ("qwen3", "nvfp4", "nvfp4", {}),
+        ("biases", "fp8", "nvfp4", {"num_attention_heads": 8}),
+        ("mistral", "bf16", "fp8", {}),
+    ],
+)
+def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weights, cache, sizes):
+    """On Hopper a lone token's layers are one kernel, up to position 8,192."""
+    checkpoints.write(tmp_path, name, **{"hidden_size": 256, "intermediate_size": 768} | sizes)
+    network = latens.Model.load(tmp_path, weights, cache=cache, device=gpu)._network
+    config, ids = network.config, some_ids(8194)
+
+    def run(known, steps):
+        shape = -(-(known + 4) // 64), 64, config.kv_heads, config.head_dim
+        caches = tuple(latens.KVCache(*shape, format=cache, device=gpu) for _ in network.layers)
+        decoder = latens._core.Decoder(network, caches, "search", 512)
+        assert (decoder.kernels == ["sm90_layers"]) == (torch.cuda.get_device_capability() == (9, 0))
+        decoder.feed(ids[:known], None)
+        out = torch.full((4, VOCABULARY), torch.nan, device=gpu)
+        for part, rows in zip(torch.tensor(ids[known : known + 4]).split(steps), out.split(steps), strict=True):
+            decoder.feed(part.tolist(), rows)
+        return out, torch.cat(caches[0].read(torch.arange(known, known + 4, device=gpu))).float()
+
+    # A last bit may move a value to the next code.
+    tolerance = {"fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2, "nvfp4": 0.12}[cache]
+    for known in 0, 62, 300, 8190:
+        for alone, together in zip(run(known, 1), run(known, 4), strict=True):
+            print("DIST", name, known, distance(alone, together))
+            assert distance(alone, together) < tolerance
+
+
+def test_generation_goes_on_past_position_8192(tmp_path, gpu):
+    folder, ids = checkpoints.write(tmp_path, "llama3", intermediate_size=192), some_ids(8186)
+    network = latens.Model.load(folder, device=gpu)._network
+    decoder = network.decoder(8200)
+    decoder.feed(ids, None)
+    decoder.start(12, 0, 0, 1, 0)
+    tokens = [decoder.next() for _ in range(12)]
+    expected = torch.cat(list(logits_of(network, ids + tokens[:-1])))[-12:]
+    assert (expected.amax(1) - expected[range(12), tokens]).max() < 0.05 * expected.std()
+
+
+def test_sequences_on_two_streams_share_a_busy_gpu(gpu):
+    """A kernel whose blocks wait for each other would hang if only some of them started."""
+    network = generate.random_network(generate.parse("llama7b-nvfp4-l1"), torch.device(gpu))
+    square = torch.ones(4096, 4096, dtype=torch.bfloat16, device=gpu)
+
+    def started():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            decoder = network.decoder(64)
+        decoder.feed(some_ids(20), None)
+        decoder.start(40, 1, 0, 1, 7)
+        return decoder
+
+    alone, first, second = started(), started(), started()
+    for token in [alone.next() for _ in range(40)]:
+        square @ square
+        assert first.next() == second.next() == token
 
 
 def test_llama3_s_rope_at_position_9000_in_both_spellings(tmp_path, device):

@@ -8,7 +8,7 @@ inline unsigned long long* g_trace = nullptr;
 inline int g_trace_index = 0;
 inline int g_role = 9;
 inline int rknob(const char* name, int otherwise) { return knob(name + std::to_string(g_role), knob(name, otherwise)); }
-inline unsigned long long* next_trace() { return g_trace ? g_trace + (g_trace_index++ % 512) * 160 * 8 : nullptr; }
+inline unsigned long long* next_trace() { const char* v = std::getenv("TRACE"); g_trace = v ? (unsigned long long*)std::atoll(v) : nullptr; return g_trace ? g_trace + (g_trace_index++ % 512) * 160 * 8 : nullptr; }
 #ifdef __CUDACC__
 __device__ __forceinline__ void stamp(unsigned long long* t, int i, int thread = 0) {
   if (t != nullptr && threadIdx.x == thread && blockIdx.x < 160) { unsigned long long v; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(v) :: "memory");

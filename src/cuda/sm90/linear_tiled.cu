@@ -56,7 +56,7 @@ struct Job {
   int teams;
   int fetchers;
   int stages;  // in the ring. A stage always falls to the same team, and the same fetching warp
-  int early, ahead, touch;
+  int early, ahead, touch, skip;
   unsigned long long* trace;
 };
 
@@ -157,10 +157,10 @@ class Tiles {
         const auto fetch_weights = [&] {
           shared_.empty[cursor.stage].wait(cursor.lap ^ 1);
           if (ptx::elect_one()) {
-            full.arrive_expecting(features_ * (kSpan + kShape.scale_span));
+            full.arrive_expecting(features_ * (kSpan + (job_.skip & 2 ? 0 : kShape.scale_span)));
             for_each_box(place.feature_tile, step, [&](const CUtensorMap& map, ptx::Box box, int offset) {
               // The next stages want the rest of a line of scales.
-              const bool once = job_.token_tiles == 1 && &map == &job_.codes;
+              const bool once = !(job_.skip & 24) && job_.token_tiles == 1 && &map == &job_.codes;
               ptx::copy_box(ptx::shared_address(codes_in(cursor.stage)) + offset, &map, box, full, once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
             });
           }
@@ -177,7 +177,7 @@ class Tiles {
         } else {
 #pragma unroll 1
           for (int first = 0; first < kTokens; first += 16) {
-            const TokenCells<Weights> cells(tiled.product.x, place.token_tile * kTokens + first, step);
+            const TokenCells<Weights> cells(tiled.product.x, job_.skip & 4 ? 1000 : place.token_tile * kTokens + first, step);
             if (first == 0) fetch_weights();
             cells.store(tokens, first, tiled.product.x.encoding);
           }
@@ -214,7 +214,7 @@ class Tiles {
         for (int step = begin_ + team * kSteps; step < end_; step += job_.teams * kSteps) {
           shared_.full[cursor.stage].wait(cursor.lap);
           if (step == begin_) stamp(job_.trace, 3, 128);
-          add_stage(sums, cursor.stage, step, row, thread.quad);
+          if (!(job_.skip & 1)) add_stage(sums, cursor.stage, step, row, thread.quad);
           if (thread.lane == 0) shared_.empty[cursor.stage].arrive();
           __syncwarp();
           cursor.advance(job_.teams, job_.stages);
@@ -268,9 +268,9 @@ class Tiles {
     const int rows = features_ / 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int first = product.first_feature(feature_tile, rows, half);
+      const int first = product.first_feature(job_.skip & 8 ? feature_tile % 8 : feature_tile, rows, half);
       visit(job_.codes, {in_pass(step) * kStepBytes, first, 0, 0}, half * rows * kSpan);
-      if constexpr (kScales > 0)
+      if (kScales > 0 && !(job_.skip & 2))
         visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, features_ * kSpan + half * rows * kScaleSpan);
     }
   }
@@ -434,7 +434,7 @@ void run(const TiledProduct& tiled, Stream stream) {
   job.stages = std::min<int>(knob("STAGES", kMaxStages), sizeof(Shared::ring) / shape.bytes(features)) / job.teams * job.teams;
   while (job.stages % 3 != 0 && job.stages % 4 != 0) job.stages -= job.teams;
   job.fetchers = job.stages % 4 == 0 ? 4 : 3;
-  job.early = knob("WFIRST", 4); job.ahead = knob("AHEAD", 0); job.touch = knob("TOUCH", 0); job.trace = next_trace();
+  job.early = knob("WFIRST", 4); job.ahead = knob("AHEAD", 0); job.touch = knob("TOUCH", 0); job.skip = knob("SKIP", 0); job.trace = next_trace();
   if (knob("SAY", 0)) printf("[t%d f%d s%d st%d] ", kTokens, features, tiled.splits, job.stages);
   int clusters = job.token_tiles * job.feature_tiles;
   if (job.teams * tiled.splits == 1) clusters = std::min(clusters, resident_clusters()[1]);
