@@ -86,7 +86,7 @@ std::size_t Decoder::lay_out(void* base) {
   qkv_ = rows(int64_t{all_heads_} * head_dim_);
   attended_ = rows(int64_t{network_.query_heads} * head_dim_);
   gated_ = rows(network_.mlp_width);
-  fused_.lay_out(arena, static_cast<int>(caches_.size()), network_.query_heads, head_dim_);
+  fused_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width, network_.query_heads, all_heads_, head_dim_});
   for_products_.data = arena.take<std::byte>(static_cast<int64_t>(for_products_.bytes));
   for (Plans* plans : {&for_one_, &for_many_}) {
     for (auto& [window, planned] : *plans) {
@@ -120,7 +120,7 @@ void Decoder::initialize(Workspace workspace, Stream stream) {
     const Layer& layer = network_.layers[index];
     fused_.add(products_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1), layer.window);
   }
-  fused_.initialize(target, cursor_);
+  fused_.initialize(target);
   loop_.emplace(target);
 }
 

@@ -27,30 +27,48 @@ struct Layout {
   TiledProduct job;
   ByteRows codes;  // w's own if they are aligned, or else room for a copy
   ByteRows scales;
+  int64_t partials;
   std::size_t bytes;
 
   Layout(const Product& product, void* workspace) : job{product} {
     const MatrixView& w = product.w;
     Arena arena(workspace);
-    const auto aligned = [&](const ByteRows& rows) {
-      if (rows.is_aligned(kChunkBytes)) return rows;
+    const auto aligned = [&](const ByteRows& rows, int alignment) {
+      if (rows.is_aligned(alignment) && rows.stride >= rows.bytes) return rows;
       const auto stride = round_up<int64_t>(rows.bytes, kChunkBytes);
       return ByteRows{arena.take<std::byte>(w.rows * stride), stride, rows.bytes};
     };
-    codes = aligned(codes_of(w));
-    scales = aligned(scales_of(w));
+    codes = aligned(codes_of(w), kChunkBytes);
+    scales = aligned(scales_of(w), step_scales(w.encoding));
     job.product.w.codes = codes.data;
     job.product.w.stride = codes.stride;
     job.product.w.block_scales = reinterpret_cast<uint8_t*>(scales.data);
     job.product.w.scale_stride = scales.stride;
-    const int steps = passes_of(product) * round_up(ceil_div(w.columns, step_values(w.encoding)), 2);
-    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * steps *
+    job.steps = ceil_div(w.columns, step_values(w.encoding));
+    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * passes_of(product) * round_up(job.steps, 2) *
                                      (step_values(w.encoding) / 2));
-    const int64_t split_size = std::clamp<int64_t>(int64_t{product.x.rows} * job.groups() * 4, 1, kMaxPartials);
-    const int64_t partials = std::min(split_size * std::min(kMaxSplits, steps), kMaxPartials);
+    partials = std::min<int64_t>(std::min(split_size(), kMaxPartials) * std::min(kMaxSplits, job.all_steps()),
+                                 kMaxPartials);
     job.partials = arena.take<float>(partials);
-    job.most_splits = static_cast<int>(partials / split_size);
     bytes = arena.used();
+  }
+
+  [[nodiscard]] int64_t split_size() const { return int64_t{job.product.x.rows} * job.groups() * 4; }
+
+  // The count that ends soonest, where blocks run in waves and time is counted in steps.
+  [[nodiscard]] int best_splits(int resident_blocks) const {
+    constexpr int kBlockCost = 3;  // to fill the ring and write the sums
+    constexpr int kSumCost = 3;
+    const auto cost = [&](int splits) {
+      const auto waves =
+          ceil_div<int64_t>(int64_t{job.token_tiles} * job.feature_tiles * splits, resident_blocks);
+      return waves * (ceil_div(job.all_steps(), splits) + kBlockCost) + (splits > 1 ? kSumCost : 0);
+    };
+    int best = 1;
+    for (int splits = 2; splits <= kMaxSplits && splits * split_size() <= partials; ++splits) {
+      if (cost(splits) < cost(best)) best = splits;
+    }
+    return best;
   }
 };
 
@@ -64,24 +82,33 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
                 [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
     if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::multiply_vector(product, stream)) return;
+      if (backend == Backend::kSm90 && sm90::suits_vector(product)) return sm90::multiply_vector(product, stream);
     }
     if (is_skinny(product)) return portable::multiply_skinny(product, stream);
-    Layout layout(product, workspace);
-    TiledKernel multiply = nullptr;
+    auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {
       if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))
         return sm90::multiply_fp8(product, stream);
-      if (backend == Backend::kSm90) multiply = sm90::plan_tiles(layout.job);
+      if (backend == Backend::kSm90) choose = sm90::tiled_kernel;
     }
-    if (multiply == nullptr) multiply = portable::plan_tiles(layout.job);
+    const TiledKernel kernel = choose(product);
+    Layout layout(product, workspace);
+    TiledProduct& job = layout.job;
+    job.factor = kernel.factor;
+    job.tile_tokens = kernel.tokens;
+    job.tile_features = kernel.features;
+    job.token_tiles = ceil_div(product.x.rows, kernel.tokens);
+    job.feature_tiles = product.tiles(kernel.features / 2);
+    if (kernel.pairs_steps) job.steps = round_up(job.steps, 2);
+    job.splits = kernel.own_splits > 0 ? kernel.own_splits : layout.best_splits(kernel.resident_blocks);
 
     const MatrixView& w = product.w;
     if (layout.codes.data != w.codes) portable::copy_rows(codes_of(w), layout.codes, w.rows, stream);
     if (layout.scales.data != scales_of(w).data)
       portable::copy_rows(scales_of(w), layout.scales, w.rows, stream);
-    if (layout.job.image != nullptr) portable::stage_tokens(layout.job, stream);
-    multiply(layout.job, stream);
+    portable::stage_tokens(job, stream);
+    kernel.run(job, stream);
+    if (job.splits > 1 && kernel.own_splits == 0) portable::sum_splits(job, stream);
   }
 }
 

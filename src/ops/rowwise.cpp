@@ -15,24 +15,43 @@ void run(const Target& target, const rowwise::Kernel& kernel) {
   }
 }
 
-void FusedLayers::lay_out(Arena& arena, int layers, int query_heads, int head_dim) {
-  job_.layers = arena.take<sm90::Layer>(layers);
-  job_.maps = arena.take<std::byte>(int64_t{layers} * sm90::kMapBytes);
-  job_.parts = arena.take<float>(int64_t{sm90::kMostHeadSplits} * query_heads * head_dim);
-  job_.totals = arena.take<float>(int64_t{sm90::kMostHeadSplits} * query_heads * 2);
+void FusedLayers::lay_out(Arena& arena, const Sizes& sizes) {
+  job_.layers = arena.take<sm90::Layer>(sizes.layers);
+  job_.maps = arena.take<std::byte>(int64_t{sizes.layers} * sm90::kMapBytes);
+  const std::size_t before = arena.used();
+  const auto row = [&](int64_t count, int element_bytes) { return arena.take<std::byte>(count * element_bytes); };
+  const int64_t parts = int64_t{sm90::kMostHeadSplits} * sizes.query_heads;
+  mail_.resize(sizes.layers);
+  for (Mail& mail : mail_) {
+    mail = {row(int64_t{sizes.all_heads} * sizes.head_dim, 2), row(parts * sizes.head_dim, 2), arena.take<float>(parts),
+            row(sizes.width, 4), row(sizes.mlp_width, 2), row(sizes.width, 4)};
+  }
+  job_.mail = mail_.front().qkv;
+  job_.mail_bytes = arena.used() - before;
 }
 
 void FusedLayers::add(const std::array<Linear, 4>& products, const Tensor& attention_gain, const Tensor& mlp_gain,
                       const rowwise::Rotate& rotate, std::optional<int> window) {
-  layers_.push_back({{product_of(products[0]), product_of(products[1]), product_of(products[2]), product_of(products[3])},
-                     {static_cast<const float*>(attention_gain.data), static_cast<const float*>(mlp_gain.data)},
-                     rotate,
-                     window.value_or(kMostKeys)});
+  const std::size_t index = layers_.size();
+  const Mail& mail = mail_.at(index);
+  sm90::Layer layer{{product_of(products[0]), product_of(products[1]), product_of(products[2]), product_of(products[3])},
+                    mail.weights,
+                    {static_cast<const float*>(attention_gain.data), static_cast<const float*>(mlp_gain.data)},
+                    rotate,
+                    window.value_or(kMostKeys)};
+  auto& [qkv, output, gate_up, down] = layer.products;
+  if (index > 0) output.residual.codes = mail_[index - 1].result;
+  if (index + 1 < mail_.size()) down.out.codes = mail.result;
+  qkv.x = output.residual;
+  qkv.out.codes = layer.rotate.heads.data = mail.qkv;
+  output.x.codes = mail.attended;
+  output.out.codes = mail.middle;
+  gate_up.x = down.residual = output.out;
+  gate_up.out.codes = down.x.codes = mail.gated;
+  layers_.push_back(layer);
 }
 
-void FusedLayers::initialize([[maybe_unused]] const Target& target, rowwise::Cursor* cursor) {
-  job_.cursor = cursor;
-  job_.stream = reinterpret_cast<const float*>(layers_[0].products[1].out.codes);
+void FusedLayers::initialize([[maybe_unused]] const Target& target) {
   if constexpr (kHasSm90) {
     if (target.best_backend() == Backend::kSm90) sm90::prepare(job_, layers_, target.stream());
   }

@@ -26,18 +26,38 @@ class FusedLayers {
   // Past this, the public attention's speed makes up for the launches around it.
   static constexpr int kMostKeys = 8192;
 
-  void lay_out(Arena& arena, int layers, int query_heads, int head_dim);
+  struct Sizes {
+    int layers;
+    int width;
+    int mlp_width;
+    int query_heads;
+    int all_heads;
+    int head_dim;
+  };
+
+  void lay_out(Arena& arena, const Sizes& sizes);
   // The products are in the order in which they run. The second and the last add to the residual stream.
   void add(const std::array<Linear, 4>& products, const Tensor& attention_gain, const Tensor& mlp_gain,
            const rowwise::Rotate& rotate, std::optional<int> window);
   // Follows the last `add`.
-  void initialize(const Target& target, rowwise::Cursor* cursor);
+  void initialize(const Target& target);
 
   [[nodiscard]] bool takes(int position) const { return job_.count > 0 && position < kMostKeys; }
   // It must follow rowwise::Embed.
   void run(Stream stream) const;
 
  private:
+  // Where a layer's activations go, in place of the buffers that all layers share.
+  struct Mail {
+    std::byte* qkv;
+    std::byte* attended;
+    float* weights;
+    std::byte* middle;  // the residual stream, after attention
+    std::byte* gated;
+    std::byte* result;
+  };
+
+  std::vector<Mail> mail_;
   std::vector<sm90::Layer> layers_;
   sm90::Layers job_;
 };

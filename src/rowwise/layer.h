@@ -15,7 +15,6 @@ struct Cursor {
   int done = 0;    // the tokens that the cache held before this step
   int length = 0;  // and after it
   int query_starts[2] = {};
-  unsigned arrivals = 0;  // at the barriers of a kernel that runs all the layers
 };
 
 // The cosine and sine of one RoPE angle.
@@ -79,7 +78,6 @@ struct Embed {
       cursor->length = position + tokens;
       cursor->query_starts[0] = 0;
       cursor->query_starts[1] = tokens;
-      cursor->arrivals = 0;
     }
   }
 };

@@ -1,4 +1,5 @@
-// How a GPU multiplies more than a few tokens: it lays x out for the tensor cores, and multiplies tiles.
+// How a GPU multiplies more than a few tokens: it lays x out for the tensor cores, multiplies tiles, and
+// sums the splits of K if there are any.
 #pragma once
 
 #include "schedule/product.h"
@@ -45,20 +46,18 @@ LATENS_HD ByteRows scales_of(const MatrixView& matrix) {
 inline constexpr int kEarlyBytes = 16 << 20;
 
 struct TiledProduct {
-  Product product;  // with w's codes and scales aligned to a chunk
+  Product product;  // with w's codes aligned to a chunk, and its scales to a step's
   // x, as [token tile][pass][step][octet][pair][token][thread of the quad] words. A word is two values.
-  uint32_t* image = nullptr;  // a backend that reads x itself makes it null
+  uint32_t* image = nullptr;
   float* partials = nullptr;  // [split][token][group of four features][4]
-  int most_splits = 1;        // that `partials` has room for
-
-  // A backend chooses these.
   int tile_tokens = 0;
   int tile_features = 0;
-  int steps = 0;  // of one pass, which may run one past K
+  int token_tiles = 0;
+  int feature_tiles = 0;
+  int steps = 0;  // of one pass
   int splits = 1;
+  float factor = 1;  // what the sums lack besides the rows' scales
 
-  [[nodiscard]] LATENS_HD int token_tiles() const { return ceil_div(product.x.rows, tile_tokens); }
-  [[nodiscard]] LATENS_HD int feature_tiles() const { return product.tiles(tile_features / 2); }
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
   [[nodiscard]] LATENS_HD int groups() const { return product.tiles(2); }
 
@@ -72,8 +71,15 @@ struct TiledProduct {
   }
 };
 
-// Multiplies, once the image is there.
-using TiledKernel = void (*)(const TiledProduct&, Stream);
+struct TiledKernel {
+  int tokens;
+  int features;
+  int resident_blocks;  // on the whole device
+  float factor;
+  void (*run)(const TiledProduct&, Stream);
+  int own_splits = 0;        // where it chooses the splits, and sums them itself
+  bool pairs_steps = false;  // whether a pass must have an even number, the last of which may lie past K
+};
 
 inline constexpr int kMaxTileTokens = 128;
 

@@ -20,7 +20,7 @@ void multiply_skinny(const Product& product, Stream stream);
 // The rows of `to` are aligned, and have room for whole chunks.
 void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream);
 void stage_tokens(const TiledProduct& job, Stream stream);
-// Fills in what a backend chooses of `job`.
-TiledKernel plan_tiles(TiledProduct& job);
+TiledKernel tiled_kernel(const Product& product);
+void sum_splits(const TiledProduct& job, Stream stream);
 
 }  // namespace latens::portable

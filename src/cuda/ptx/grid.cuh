@@ -23,20 +23,33 @@ __device__ __forceinline__ void cluster_meet() {
   cccl::barrier_cluster_wait();
 }
 
-// `id` is from 1 to 15, and is these warps' own.
-__device__ __forceinline__ void warps_sync(int id, int warps) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
+// Shows this thread's stores in shared memory to all who pass the next cluster_meet.
+__device__ __forceinline__ void release_shared_memory() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
-// Whoever sees the count through `load_acquiring` also sees all that this thread has seen.
-__device__ __forceinline__ void count_releasing(unsigned* count) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+// These are for memory that other blocks read or write meanwhile. Each word is seen whole, in no order.
+__device__ __forceinline__ void store_relaxed(uint16_t* to, uint16_t bits) {
+  asm volatile("st.relaxed.gpu.global.b16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
 }
 
-__device__ __forceinline__ unsigned load_acquiring(const unsigned* count) {
-  unsigned value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
-  return value;
+__device__ __forceinline__ void store_relaxed(uint32_t* to, uint32_t bits) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(bits) : "memory");
+}
+
+__device__ __forceinline__ uint32_t load_relaxed(const uint32_t* from) {
+  uint32_t bits;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  return bits;
+}
+
+__device__ __forceinline__ uint4 load_relaxed(const uint4* from) {
+  uint4 bits;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(from)
+               : "memory");
+  return bits;
 }
 
 // Before the first use of a tensor map that is not a kernel's parameter.

@@ -11,16 +11,17 @@
 namespace latens::sm90 {
 namespace {
 
-constexpr int kPhases = 5;  // of a layer: QKV, attention, and the other three products
 constexpr int kTeams = 2;
 constexpr int kWarps = kTeams * vector::kTeamWarps;
-constexpr int kThreads = 32 * (kWarps + 2);  // one more fetches, and one keeps the barriers
+constexpr int kThreads = 32 * (kWarps + 1);  // one more fetches
 
 template <Encoding kEncoding>
 using Multiplier = vector::Multiplier<kEncoding, kWarps>;
 template <Encoding kEncoding>
 using Attention = HeadAttention<Multiplier<kEncoding>>;
 constexpr int kMaxDim = Attention<Encoding::kBF16>::kMaxDim;
+
+enum class Role : uint8_t { kQkv, kOutput, kGateAndUp, kDown };
 
 struct Shared {
   Layer layers[2];  // this one and the next
@@ -29,24 +30,57 @@ struct Shared {
   vector::Control control;
 };
 
-struct Knobs { int window, policy, least, prefetch, fence; unsigned long long* trace; };
+struct Knobs { int window, least, prefetch, sleep; unsigned long long* trace; };
 
-// The computing warps call it as a phase ends, and again before the next reads anything.
-__device__ __forceinline__ void meet_keeper() { ptx::warps_sync(2, kWarps + 1); }
-
-// Holds each phase until all blocks have ended the one before. The launch is cooperative, so all are running.
-__device__ __forceinline__ void keep_barriers(const Layers& job) {
-#pragma unroll 1
-  for (unsigned step = 1; step < kPhases * job.count; ++step) {
-    meet_keeper();
-    if (ptx::elect_one()) {
-      ptx::count_releasing(&job.cursor->arrivals);
-      while (ptx::load_acquiring(&job.cursor->arrivals) < step * gridDim.x) {
-      }
+// Takes the residual stream times the gains, and returns this thread's squares of it.
+template <class Team>
+__device__ __forceinline__ float take_stream(const Team& team, const MatrixView& x, const float* gain, int sleep) {
+  float squares = 0;
+  team.take(x.columns, [&](int octet, float (&values)[8]) {
+    const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
+    uint4 fours[2];
+    while (true) {
+      for (int i = 0; i < 2; ++i) fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
+      if (!mail::lacks_float(fours[0]) && !mail::lacks_float(fours[1])) break;
+      if (sleep) __nanosleep(sleep);
     }
-    __syncwarp();
-    meet_keeper();
+    const auto& in = reinterpret_cast<const Pack<float, 8>&>(fours);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      squares = fmaf(in.at[i], in.at[i], squares);
+      values[i] = in.at[i] * gains.at[i];
+    }
+  });
+  return squares;
+}
+
+// The MLP's x is long, so a thread awaits several octets at once.
+template <class Team>
+__device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x, int sleep) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * Team::kThreads) {
+    const auto index = [&](int i) { return first + i * Team::kThreads; };
+    uint4 octets[kAtOnce] = {};
+    bool awaited[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) awaited[i] = index(i) < x.columns / 8;
+    for (bool any = true; any;) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (awaited[i]) octets[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + index(i));
+      }
+      any = false;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) any |= awaited[i] = mail::lacks_half(octets[i]);
+      if (any && sleep) __nanosleep(sleep);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (index(i) < x.columns / 8) team.octets()[index(i)] = octets[i];
+    }
   }
+  team.take_in_place(x);
 }
 
 template <Encoding kEncoding>
@@ -58,78 +92,67 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
     if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
       ptx::copy_async_or_zero<16>(ptx::shared_address(&shared.layers[index % 2]) + 16 * thread, reinterpret_cast<const uint4*>(job.layers + index) + thread, true);
   };
-  const int position = job.cursor->done;
   copy_layer(0);
-  if (const rowwise::Rotate& rotate = job.layers->rotate; thread < rotate.cache.a.dim / 2) shared.turns[thread] = rotate.turns[thread];
+  const rowwise::Rotate& rotate = job.layers->rotate;
+  const int position = rotate.cursor->done;
+  if (thread < rotate.cache.a.dim / 2) shared.turns[thread] = rotate.turns[thread];
   ptx::wait_for_async_copies();
   Team::sync();
 
-  // As one loop, the phases share their code.
+  // As one loop, the products share their code.
 #pragma unroll 1
-  for (int step = 0; step < kPhases * job.count; ++step) {
-    if (step > 0) meet_keeper();
-    unsigned long long* trace = k.trace && step >= 50 && step < 60 ? k.trace + (step - 50) * 1280 : nullptr;
-    stamp(trace, 0);
-    const int phase = step % kPhases;
-    const Layer& layer = shared.layers[step / kPhases % 2];
-    const Product& product = layer.products[max(phase - 1, 0)];
-    const Attention<kEncoding> attention(job, layer, position, k.least);
-    const bool normalizes = phase == 0 || phase == 3;
-    const float* gain = layer.gains[phase / 3];
-    if (phase == 0) copy_layer(step / kPhases + 1);
-    if (phase == k.prefetch) attention.prefetch();
-    if (normalizes && 32 * thread < product.w.columns) ptx::prefetch_to_l2(gain + 32 * thread);
-    stamp(trace, 1);
-    if (step > 0) meet_keeper();
-    stamp(trace, 2);
-
-    if (phase == 1) {
-      attention.run(*reinterpret_cast<typename Attention<kEncoding>::Scratch*>(ring.scratch()), shared.turns, trace);
-    } else {
-      if (normalizes) {
-        // RMSNorm's division is left to the sums.
-        float squares = 0;
-        team.take(product.w.columns, [&](int octet, float (&values)[8]) {
-          const auto in = reinterpret_cast<const Pack<float, 8>*>(job.stream)[octet];
-          const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            squares = fmaf(in.at[i], in.at[i], squares);
-            values[i] = in.at[i] * gains.at[i];
-          }
-        });
-        shared.squares[warp] = Warp::reduce(squares, std::plus{});
-      } else if (phase == 2) {
-        team.take(product.w.columns, [&](int octet, float (&values)[8]) { attention.merge(octet, values); });
-      } else {
-        team.take(product.x);  // which also waits for the next layer's copy
-      }
-      team.multiply(product, [&] {
-        if (!normalizes) return 1.0F;
-        float squares = 0;
-#pragma unroll
-        for (const float of_warp : shared.squares) squares += of_warp;
-        return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
-      }, trace);
+  for (int step = 0; step < 4 * job.count; ++step) {
+    unsigned long long* trace = k.trace && step >= 40 && step < 48 ? k.trace + (step - 40) * 2560 : nullptr;
+    const auto role = static_cast<Role>(step % 4);
+    const Layer& layer = shared.layers[step / 4 % 2];
+    const Product& product = layer.products[step % 4];
+    const bool normalizes = role == Role::kQkv || role == Role::kGateAndUp;
+    if (role == Role::kOutput) {
+      stamp(trace, 0);
+      copy_layer(step / 4 + 1);  // all are done with the last one
+      const Attention<kEncoding> attention(layer, position, k.least);
+      attention.run(*reinterpret_cast<typename Attention<kEncoding>::Scratch*>(ring.scratch()), shared.turns, k.prefetch, trace);
     }
+    if (role == Role::kDown) ptx::wait_for_async_copies();
+    if (trace) trace += 1280;
+    stamp(trace, 0);
+    const auto take = [&] {
+      if (normalizes) {
+        const float squares = take_stream(team, product.x, layer.gains[step % 4 / 2], k.sleep);
+        shared.squares[warp] = Warp::reduce(squares, std::plus{});
+      } else if (role == Role::kOutput) {
+        const int splits = head_splits(layer, position, k.least);
+        team.take(product.x.columns, [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values, k.sleep); });
+      } else {
+        take_gated(team, product.x, k.sleep);
+      }
+    };
+    // RMSNorm's division is left to the sums.
+    const auto factor = [&] {
+      if (!normalizes) return 1.0F;
+      float squares = 0;
+#pragma unroll
+      for (const float of_warp : shared.squares) squares += of_warp;
+      return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
+    };
+    team.multiply(product, take, factor, trace);
   }
 }
 
 template <Encoding kEncoding>
 __global__ void __launch_bounds__(kThreads, 1) layers_kernel(const __grid_constant__ Layers job, const __grid_constant__ Knobs k) {
   Shared& shared = tile::shared_memory<Shared>();
-  const vector::Ring ring{&shared.control, job.stages};
+  const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
   const int warp = ptx::warp_index();
   if (warp < kWarps) return compute<kEncoding>(job, shared, ring, warp, k);
-  if (warp == kWarps) return keep_barriers(job);
   if (!ptx::elect_one()) return;
-  vector::Fetcher<kEncoding> fetcher(ring, k.window, k.policy);
+  vector::Fetcher<kEncoding> fetcher(ring, k.window);
   const auto* maps = reinterpret_cast<const vector::Maps*>(job.maps);
   // Each product is looked up one turn ahead.
   const auto look_up = [&](int index) {
     for (const CUtensorMap* map : {&maps[index].codes, &maps[index].scales}) {
-      if (k.fence) ptx::acquire_tensor_map(map);
+      ptx::acquire_tensor_map(map);
       if (is_4_bit(kEncoding) || map == &maps[index].codes) ptx::prefetch_tensor_map(map);
     }
     return job.layers[index / 4].products[index % 4];
@@ -170,15 +193,17 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
   static_assert(kMapBytes == 4 * sizeof(vector::Maps));
   std::vector<vector::Maps> maps;
   job.encoding = layers[0].products[0].w.encoding;
-  int64_t scratch = sizeof(Attention<Encoding::kBF16>::Scratch);
+  job.scratch_bytes = sizeof(Attention<Encoding::kBF16>::Scratch);
+  int64_t partials = 0;
   for (const Layer& layer : layers) {
     if (!suits(layer, job.encoding)) return;
     for (const Product& product : layer.products) {
-      scratch = std::max(scratch, vector::scratch_bytes(product, blocks(), kWarps));
+      job.scratch_bytes = std::max(job.scratch_bytes, 2 * product.x.columns);
+      partials = std::max(partials, vector::partial_bytes(product, blocks(), kWarps));
       maps.emplace_back(product.w);
     }
   }
-  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - scratch) / int64_t{sizeof(vector::Stage)};
+  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) / int64_t{sizeof(vector::Stage)};
   job.stages = static_cast<int>(std::min<int64_t>(room, knob("LSTAGES", vector::kMaxStages))) / kTeams * kTeams;
   if (job.stages < 2 * kTeams || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0 || !knob("FUSED", 1)) return;
   // From pageable memory, a copy has read its source when it returns.
@@ -190,10 +215,12 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
   job.count = static_cast<int>(layers.size());
 }
 
+// The launch is cooperative, so it waits until all its blocks fit the GPU at once.
 void run(const Layers& job, Stream stream) {
+  cuda::check(cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
   vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(layers_kernel<kEncoding>, kThreads, tile::kSharedBytes);
-    Knobs k{std::min(job.stages, knob("LWINDOW", 3)), knob("LPOLICY", 1), knob("LEAST", 64), knob("LPREFETCH", 1), knob("FENCE", 1), next_trace()};
+    Knobs k{std::min(job.stages, knob("LWINDOW", 2)), knob("LEAST", 64), knob("LPREFETCH", 1), knob("SLEEP", 0), next_trace()};
     const void* arguments[] = {&job, &k};
     cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), kThreads, const_cast<void**>(arguments), tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
   });

@@ -11,25 +11,29 @@ namespace latens::sm90 {
 inline constexpr int kMostHeadSplits = 4;
 inline constexpr int kMapBytes = 1024;
 
+// Every activation lies in the mail, apart from the first layer's input and the last one's result.
 struct alignas(16) Layer {
-  Product products[4];    // QKV, output, gate and up, down. Only the last reads its x
-  const float* gains[2];  // of the norms before the first and the third
+  // QKV, output, gate and up, down. The first and the third take the residual stream as x. The second takes
+  // each split's attention, as [kMostHeadSplits][query heads * head dim].
+  Product products[4];
+  float* weights;         // [kMostHeadSplits][query heads]: log2 of each split's total
+  const float* gains[2];  // of the norms before the first product and the third
   rowwise::Rotate rotate;
   int window;
 };
 
+// These point to the device.
 struct Layers {
-  Layer* layers = nullptr;    // on the device
+  Layer* layers = nullptr;
   std::byte* maps = nullptr;  // kMapBytes for each layer
-  rowwise::Cursor* cursor = nullptr;
-  const float* stream = nullptr;  // the residual one
-  float* parts = nullptr;         // [kMostHeadSplits][query heads * head dim]: attention's sums
-  float* totals = nullptr;        // [kMostHeadSplits][query heads][2]: their references and total weights
+  std::byte* mail = nullptr;
+  std::size_t mail_bytes = 0;
 
   // `prepare` sets these.
   int count = 0;
   Encoding encoding{};
   int stages = 0;
+  int scratch_bytes = 0;
 };
 
 // Copies the layers to the device, unless the kernel cannot take them. `count` then stays 0.

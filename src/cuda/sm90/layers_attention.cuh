@@ -7,7 +7,7 @@
 #include "core/knob.h"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/layers.h"
-#include "cuda/tile/pairs.cuh"
+#include "cuda/sm90/vector.cuh"
 
 namespace latens::sm90 {
 
@@ -57,11 +57,53 @@ class Channels {
   uint32_t scale_ = 0;
 };
 
+__device__ __forceinline__ int head_splits(const Layer& layer, int position, int least) {
+  const int most = min(kMostHeadSplits, static_cast<int>(gridDim.x) / layer.rotate.query_heads);
+  return min(most, ceil_div(min(position + 1, layer.window), least));
+}
+
+// Awaits an octet of all heads' results.
+__device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8], int sleep) {
+  const MatrixView& x = layer.products[1].x;
+  const auto* weight = reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
+  uint4 parts[kMostHeadSplits] = {};
+  float weights[kMostHeadSplits];
+  bool awaited[kMostHeadSplits];
+#pragma unroll
+  for (int i = 0; i < kMostHeadSplits; ++i) {
+    weights[i] = -kInfinity;
+    awaited[i] = i < splits;
+  }
+  for (bool any = true; any;) {
+#pragma unroll
+    for (int i = 0; i < kMostHeadSplits; ++i) {
+      if (!awaited[i]) continue;
+      parts[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + i * (x.columns / 8) + octet);
+      weights[i] = float_of(ptx::load_relaxed(weight + i * layer.rotate.query_heads));
+    }
+    any = false;
+#pragma unroll
+    for (int i = 0; i < kMostHeadSplits; ++i) any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
+    if (any && sleep) __nanosleep(sleep);
+  }
+  float largest = -kInfinity;
+  for (const float of_split : weights) largest = fmaxf(largest, of_split);
+  float total = 0;
+  for (float& of_split : weights) total += of_split = ptx::exp2(of_split - largest);
+#pragma unroll
+  for (int i = 0; i < kMostHeadSplits; ++i) {
+    float part[8];
+    vector::unpack(parts[i], dtype_of(x.encoding), part);
+    const float share = __fdividef(weights[i], total);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] = fmaf(share, part[j], values[j]);
+  }
+}
+
 template <class Team>
 class HeadAttention {
   static constexpr int kWarps = Team::kThreads / 32;
   static constexpr int kAtOnce = 4;      // keys that a thread loads
-  static constexpr int kLeastKeys = 64;  // that are worth another split
 
  public:
   static constexpr int kMaxDim = 256;
@@ -72,29 +114,35 @@ class HeadAttention {
     float2 totals[kWarps];
   };
 
-  __device__ HeadAttention(const Layers& job, const Layer& layer, int position, int least)
-      : job_(job), rotate_(layer.rotate), position_(position), keys_(min(position + 1, layer.window)),
-        splits_(min(min(kMostHeadSplits, static_cast<int>(gridDim.x) / rotate_.query_heads), ceil_div(keys_, least))) {}
-
-  // Asks L2 for the block's first keys and values.
-  __device__ void prefetch() const {
-    if (!has_work()) return;
-    const Plane& plane = threadIdx.x % 2 == 0 ? rotate_.cache.a : rotate_.cache.b;
-    const int key = first_key(split()) + static_cast<int>(threadIdx.x / 2);
-    if (key >= min(first_key(split() + 1), position_)) return;
-    for (int byte = 0; byte < code_bytes(plane); byte += 128) ptx::prefetch_to_l2(plane.codes.at(0, key, kv_head()) + byte);
-    if (plane.format == Format::kNVFP4) ptx::prefetch_to_l2(plane.scales.at(0, key, kv_head()));
+  __device__ HeadAttention(const Layer& layer, int position, int least)
+      : layer_(layer), rotate_(layer.rotate), position_(position), head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
+        kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads), split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
+    const int splits = head_splits(layer, position, least);
+    const int keys = min(position + 1, layer.window);
+    const auto first_key = [&](int split) { return position + 1 - keys + keys * min(split, splits) / splits; };
+    begin_ = first_key(split_);
+    end_ = first_key(split_ + 1);
   }
 
-  __device__ void run(Scratch& scratch, const rowwise::Turn* turns, unsigned long long* trace) const {
-    if (!has_work()) return;
-    // Each block that needs the token's key and value appends them, so a group's heads write the same bytes.
-    const int warp = ptx::warp_index();
-    if (warp < (split() == splits_ - 1 ? 3 : 1)) {
-      const int index = warp == 0 ? head() : rotate_.query_heads + (warp - 1) * rotate_.cache.heads + kv_head();
-      if (8 * Warp::rank() < dim()) scratch.heads[warp][Warp::rank()] = reinterpret_cast<const uint4*>(rotate_.heads.at(0, index))[Warp::rank()];
+  // It leaves `scratch` free.
+  __device__ void run(Scratch& scratch, const rowwise::Turn* turns, int early, unsigned long long* trace) const {
+    if (begin_ == end_) return;
+    // The first warps are still writing the product's results, so the last ones await the token's heads. Each
+    // block that needs its key and value appends them, so a group's heads write the same bytes.
+    const int which = kWarps - 1 - ptx::warp_index();
+    if (which < (end_ > position_ ? 3 : 1)) {
+      const int index = which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
+      if (8 * Warp::rank() < dim()) {
+        const uint4* from = reinterpret_cast<const uint4*>(rotate_.heads.at(0, index)) + Warp::rank();
+        uint4 octet = ptx::load_relaxed(from);
+        while (mail::lacks_half(octet)) octet = ptx::load_relaxed(from);
+        scratch.heads[which][Warp::rank()] = octet;
+      }
       __syncwarp();
-      rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[warp]), index, position_, turns);
+      stamp(trace, 1, 480);
+      rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
+    } else if (early) {
+      prefetch();
     }
     Team::sync();
     stamp(trace, 3);
@@ -105,9 +153,24 @@ class HeadAttention {
     if (format == Format::kFP16) attend<Format::kFP16>(scratch);
     Team::sync();
     stamp(trace, 4);
+    if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
+    stamp(trace, 5);
+    Team::sync();
+  }
 
-    const int channel = static_cast<int>(threadIdx.x);
-    if (channel >= dim()) return;
+ private:
+  [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
+
+  // Asks L2 for the block's first keys and values.
+  __device__ void prefetch() const {
+    const Plane& plane = threadIdx.x % 2 == 0 ? rotate_.cache.a : rotate_.cache.b;
+    const int key = begin_ + static_cast<int>(threadIdx.x / 2);
+    if (key >= end_) return;
+    for (int byte = 0; byte < code_bytes(plane); byte += 128) ptx::prefetch_to_l2(plane.codes.at(0, key, kv_head_) + byte);
+    if (plane.format == Format::kNVFP4) ptx::prefetch_to_l2(plane.scales.at(0, key, kv_head_));
+  }
+
+  __device__ void post(const Scratch& scratch, int channel) const {
     float reference = -kInfinity;
 #pragma unroll
     for (const float2& of_warp : scratch.totals) reference = fmaxf(reference, of_warp.x);
@@ -119,46 +182,11 @@ class HeadAttention {
       sum = fmaf(weight, scratch.sums[i][channel], sum);
       total = fmaf(weight, scratch.totals[i].y, total);
     }
-    const int part = split() * rotate_.query_heads + head();
-    job_.parts[part * dim() + channel] = sum * tile::expansion_factor(format) * rotate_.cache.b.global.of(kv_head());
-    if (channel == 0) reinterpret_cast<float2*>(job_.totals)[part] = {reference, total};
-    stamp(trace, 5);
+    const float factor = tile::expansion_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
+    const int part = split_ * rotate_.query_heads + head_;
+    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel, __fdividef(sum, total) * factor);
+    if (channel == 0) mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part, reference + __log2f(total));
   }
-
-  // An octet of all heads' results, once every block has run.
-  __device__ void merge(int octet, float (&values)[8]) const {
-    const int octets = rotate_.query_heads * dim() / 8;
-    float2 totals[kMostHeadSplits];
-    Pack<float, 8> parts[kMostHeadSplits];
-    float reference = -kInfinity;
-#pragma unroll
-    for (int i = 0; i < kMostHeadSplits; ++i) {
-      totals[i] = {-kInfinity, 0};
-      parts[i] = {};
-      if (i < splits_) totals[i] = reinterpret_cast<const float2*>(job_.totals)[i * rotate_.query_heads + 8 * octet / dim()];
-      if (i < splits_) parts[i] = reinterpret_cast<const Pack<float, 8>*>(job_.parts)[i * octets + octet];
-    }
-#pragma unroll
-    for (const float2& part : totals) reference = fmaxf(reference, part.x);
-    float total = 0;
-#pragma unroll
-    for (int i = 0; i < kMostHeadSplits; ++i) {
-      const float weight = ptx::exp2(totals[i].x - reference);
-      total = fmaf(weight, totals[i].y, total);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) values[j] = fmaf(weight, parts[i].at[j], values[j]);
-    }
-#pragma unroll
-    for (float& value : values) value = __fdividef(value, total);
-  }
-
- private:
-  [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
-  [[nodiscard]] __device__ int head() const { return static_cast<int>(blockIdx.x) % rotate_.query_heads; }
-  [[nodiscard]] __device__ int split() const { return static_cast<int>(blockIdx.x) / rotate_.query_heads; }
-  [[nodiscard]] __device__ int kv_head() const { return head() * rotate_.cache.heads / rotate_.query_heads; }
-  [[nodiscard]] __device__ bool has_work() const { return split() < splits_; }
-  [[nodiscard]] __device__ int first_key(int split) const { return position_ + 1 - keys_ + keys_ * split / splits_; }
 
   // Neighbouring lanes share a key, and keep a softmax of their own. It leaves each warp's sums in `scratch`.
   template <Format kFormat>
@@ -167,11 +195,10 @@ class HeadAttention {
     const int lanes = 1 << lane_bits;
     const bool idle = 8 * (Warp::rank() & (lanes - 1)) >= dim();
     const int octet = idle ? 0 : Warp::rank() & (lanes - 1);
-    const float factor = idle ? 0 : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) * rotate_.cache.a.global.of(kv_head());
+    const float factor = idle ? 0 : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) * rotate_.cache.a.global.of(kv_head_);
     float query[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      query[i] = factor * rowwise::value_at(reinterpret_cast<const std::byte*>(scratch.heads[0] + octet), rotate_.heads.dtype, i);
+    vector::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
+    for (float& channel : query) channel *= factor;
     float sums[8] = {};
     float reference = -0x1p126F;
     float total = 0;
@@ -182,17 +209,16 @@ class HeadAttention {
 #pragma unroll
       for (float& sum : sums) sum *= shrink;
     };
-    const int end = first_key(split() + 1);
-    const int apart = Team::kThreads >> lane_bits;
+    const int apart = 32 >> lane_bits;
 #pragma unroll 1
-    for (int first = first_key(split()) + (32 * ptx::warp_index() >> lane_bits); first < end; first += kAtOnce * apart) {
+    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_; first += kWarps * kAtOnce * apart) {
       const auto key = [&](int i) { return first + (Warp::rank() >> lane_bits) + i * apart; };
       Channels<kFormat> keys[kAtOnce];
       Channels<kFormat> values[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (key(i) < end) keys[i].load(rotate_.cache.a, key(i), kv_head(), octet);
-        if (key(i) < end) values[i].load(rotate_.cache.b, key(i), kv_head(), octet);
+        if (key(i) < end_) keys[i].load(rotate_.cache.a, key(i), kv_head_, octet);
+        if (key(i) < end_) values[i].load(rotate_.cache.b, key(i), kv_head_, octet);
       }
       float scores[kAtOnce] = {};
 #pragma unroll
@@ -205,7 +231,7 @@ class HeadAttention {
       float largest = reference;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (key(i) >= end) scores[i] = -kInfinity;
+        if (key(i) >= end_) scores[i] = -kInfinity;
         largest = fmaxf(largest, scores[i]);
       }
       raise(largest);
@@ -230,11 +256,14 @@ class HeadAttention {
     }
   }
 
-  const Layers& job_;
+  const Layer& layer_;
   const rowwise::Rotate& rotate_;
   int position_;
-  int keys_;
-  int splits_;
+  int head_;
+  int kv_head_;
+  int split_;
+  int begin_;  // keys
+  int end_;
 };
 
 }  // namespace latens::sm90

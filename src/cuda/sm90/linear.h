@@ -5,11 +5,11 @@
 
 namespace latens::sm90 {
 
-// Returns false unless there is one plain token, and bulk copies can read w.
-bool multiply_vector(const Product& product, Stream stream);
+// Whether there is one plain token, and bulk copies can read w.
+bool suits_vector(const Product& product);
+void multiply_vector(const Product& product, Stream stream);
 
-// Fills in what a backend chooses of `job`, or returns null if bulk copies cannot read w.
-TiledKernel plan_tiles(TiledProduct& job);
+TiledKernel tiled_kernel(const Product& product);
 
 // Whether both operands are FP8, laid out for bulk copies, and large enough.
 bool suits_fp8_cores(const Product& product);

@@ -46,7 +46,7 @@ inline CUtensorMap map_of(void* data, int64_t bytes, int span, const Axis (&axes
   CUtensorMap map;
   const CUresult status = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, sizes, strides, box, ones,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, (CUtensorMapL2promotion)(span == 16 ? knob("SPROMO", 2) : knob("PROMO", 3)),
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, (CUtensorMapL2promotion)(knob("PROMO", 2)),
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status == CUDA_SUCCESS) return map;
   throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));

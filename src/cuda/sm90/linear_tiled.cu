@@ -1,12 +1,14 @@
-// `linear` for more than a few tokens, on wgmma. Four warps take turns to fetch, and up to four warpgroups each expand 64
-// features into registers, as operand A. Where there are too few tiles for the GPU, K is shared out among
-// warpgroups and among the blocks of a cluster, which then add their sums through shared memory.
+// `linear` for more than a few tokens, on wgmma. One warpgroup fetches, and up to four each expand 64 features
+// into registers, as operand A. Where there are too few tiles for the GPU, K is shared out among warpgroups and
+// among the blocks of a cluster, which then add their sums through shared memory.
 #include <array>
+#include <bit>
 #include <map>
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/linear.h"
 #include "cuda/sm90/linear_maps.h"
+#include "cuda/sm90/linear_ring.cuh"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/expansion.cuh"
 #include "cuda/tile/layout.cuh"
@@ -19,7 +21,7 @@ constexpr int kWarpgroups = 4;
 constexpr int kThreads = (kWarpgroups + 1) * ptx::kWarpgroup;
 constexpr int kMaxStages = 16;
 constexpr int kMaxCluster = 8;
-constexpr int kScaleSpan = 16;  // the narrowest box
+constexpr int kScaleSpan = 16;  // a feature's bytes in a stage
 
 struct Shared {
   std::byte ring[224 * 1024];  // which leaves room for the next staging kernel's block
@@ -47,69 +49,20 @@ struct StageShape {
 // Warpgroups form teams that take turns at the stages.
 constexpr int teams_for(int features) { return kWarpgroups * kRows / features; }
 
+int stages_for(int tokens, int features, Encoding w) {
+  const int room = static_cast<int>(sizeof(Shared::ring)) / StageShape(tokens, w).bytes(features);
+  return std::min(room, knob("STAGES", kMaxStages)) / teams_for(features) * teams_for(features);
+}
+
 struct Job {
   CUtensorMap codes;
   CUtensorMap scales;
   TiledProduct tiled;
-  int token_tiles;
-  int feature_tiles;
   int teams;
-  int fetchers;
-  int stages;  // in the ring. A stage always falls to the same team, and the same fetching warp
-  int early, ahead, touch, skip;
+  int stages;  // in the ring. A stage always falls to the same team
+  int window;
+  int skip, boxed;
   unsigned long long* trace;
-};
-
-// Whether TokenCells can read x.
-bool is_readable(const Product& product) {
-  const MatrixView& x = product.x;
-  const bool fp8 = x.encoding == Encoding::kFP8 && product.w.encoding == Encoding::kFP8;
-  return (fp8 || !is_quantized(x.encoding)) && passes_of(product) == 1 && x.columns % 8 == 0 && codes_of(x).is_aligned(kChunkBytes);
-}
-
-// A lane's part of two steps of 16 tokens, on their way from x to their order in the image. A cell is one octet
-// of each of a step's four chunks.
-template <class Weights>
-class TokenCells {
-  static constexpr int kOctets = Weights::kOctets;
-
- public:
-  __device__ TokenCells(const MatrixView& x, int first_token, int step) {
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      const std::byte* row = x.codes_of(first_token + token(i));
-      const int first = (step + cell(i) / kOctets) * 4 * kOctets + cell(i) % kOctets;
-#pragma unroll
-      for (int chunk = 0; chunk < 4; ++chunk) {
-        const int octet = first + chunk * kOctets;
-        const bool inside = first_token + token(i) < x.rows && octet < x.columns / 8;
-        uint4& to = *reinterpret_cast<uint4*>(octets_[i][chunk]);
-        to = {};
-        if (inside && is_fp8(x.encoding)) reinterpret_cast<uint2&>(to) = reinterpret_cast<const uint2*>(row)[octet];
-        if (inside && !is_fp8(x.encoding)) to = reinterpret_cast<const uint4*>(row)[octet];
-      }
-    }
-  }
-
-  template <class Tokens>
-  __device__ void store(Tokens& to, int first_token, Encoding x) const {
-#pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
-      const auto pair = [&](int chunk) {
-        const auto& octet = octets_[i / 4][chunk];
-        return is_fp8(x) ? Weights::pair(octet, 0, 0, i % 4) : tile::matching_pair(Weights::kEncoding, octet, i % 4);
-      };
-      *reinterpret_cast<uint4*>(to.pairs[4 * cell(i / 4) + i % 4][first_token + token(i / 4)]) = {pair(0), pair(1), pair(2), pair(3)};
-    }
-  }
-
- private:
-  __device__ static bool is_fp8(Encoding x) { return Weights::kEncoding == Encoding::kFP8 && x == Encoding::kFP8; }
-  __device__ static int eighth(int i) { return 4 * i + static_cast<int>(threadIdx.x % 32 / 8); }
-  __device__ static int cell(int i) { return eighth(i) % (2 * kOctets); }
-  __device__ static int token(int i) { return eighth(i) / (2 * kOctets) * 8 + static_cast<int>(threadIdx.x % 8); }
-
-  alignas(16) uint32_t octets_[kOctets][4][4];
 };
 
 template <int kTokens, class Weights>
@@ -130,67 +83,57 @@ class Tiles {
     end_ = all * (split_ + 1) / job.tiled.splits * kSteps;
   }
 
-  // The staging kernel starts this one only when all before it have ended, so w then needs no wait.
-  __device__ void fetch(int warp) const {
-    const TiledProduct& tiled = job_.tiled;
-    const bool staged = kTokens == kMaxTileTokens || tiled.image != nullptr;
-    const int apart = job_.fetchers * kSteps;
-    const auto prefetch = [&](int feature_tile, int step) {
-      if (step < end_ && ptx::elect_one())
-        for_each_box(feature_tile, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) { ptx::prefetch_box(&map, box); });
-      __syncwarp();
-    };
-    if (!staged) {
-      const tile::TilePlace first(static_cast<int>(blockIdx.x / tiled.splits), job_.token_tiles, job_.feature_tiles);
-      for (int i = warp; i < job_.early; i += job_.fetchers) prefetch(first.feature_tile, begin_ + i * kSteps);
-      ptx::wait_for_prior_kernel();
-      ptx::let_next_kernel_start();
-      stamp(job_.trace, 1);
-    }
-    tile::Cursor cursor{warp};
-    int step = begin_ + warp * kSteps;
-    for_each_tile([&](const tile::TilePlace& place) {
-#pragma unroll 1
-      for (; step < end_; step += apart, cursor.advance(job_.fetchers, job_.stages)) {
-        ptx::Barrier& full = shared_.full[cursor.stage];
-        Tokens& tokens = tokens_in(cursor.stage);
-        const auto fetch_weights = [&] {
-          shared_.empty[cursor.stage].wait(cursor.lap ^ 1);
-          if (ptx::elect_one()) {
-            full.arrive_expecting(features_ * (kSpan + (job_.skip & 2 ? 0 : kShape.scale_span)));
-            for_each_box(place.feature_tile, step, [&](const CUtensorMap& map, ptx::Box box, int offset) {
-              // The next stages want the rest of a line of scales.
-              const bool once = !(job_.skip & 24) && job_.token_tiles == 1 && &map == &job_.codes;
-              ptx::copy_box(ptx::shared_address(codes_in(cursor.stage)) + offset, &map, box, full, once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
-            });
-          }
-          __syncwarp();
-          if (job_.ahead > 0) prefetch(place.feature_tile, step + job_.ahead * kSteps);
-        };
-        if (staged) {
-          fetch_weights();
-          ptx::wait_for_prior_kernel();
-          if (ptx::elect_one()) {
-            full.arrive_expecting(sizeof(Tokens));
-            ptx::copy_bytes(ptx::shared_address(&tokens), tiled.image_of(place.token_tile, step), sizeof(Tokens), full, ptx::Eviction::kNormal);
-          }
-        } else {
-#pragma unroll 1
-          for (int first = 0; first < kTokens; first += 16) {
-            const TokenCells<Weights> cells(tiled.product.x, job_.skip & 4 ? 1000 : place.token_tile * kTokens + first, step);
-            if (first == 0) fetch_weights();
-            cells.store(tokens, first, tiled.product.x.encoding);
-          }
-          ptx::fence_for_async();
-          __syncwarp();
-          if (ptx::elect_one()) full.arrive();
-        }
-        __syncwarp();
+  // The staging kernel starts this one only when all before it have ended, so codes need no wait.
+  __device__ void fetch_codes() const {
+    StageWindow window{job_.window};
+    const int rows = features_ / 2;
+    const auto eviction = job_.tiled.token_tiles == 1 && !(job_.skip & 8) ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
+    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+      window.admit(shared_.full, job_.stages);
+      shared_.full[stage].arrive_expecting(features_ * (kSpan + (kScales > 0 && job_.boxed ? kScaleSpan : 0)));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {  // apart, as a gate lies far from its partners
+        const int first = job_.tiled.product.first_feature(job_.skip & 8 ? place.feature_tile % 8 : place.feature_tile, rows, half);
+        ptx::copy_box(ptx::shared_address(codes_in(stage) + half * rows * kSpan), &job_.codes,
+                      {in_pass(step) * kStepBytes, first, 0, 0}, shared_.full[stage], eviction);
+        if (kScales > 0 && job_.boxed) ptx::copy_box(ptx::shared_address(scales_in(stage) + half * rows * kScaleSpan), &job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, shared_.full[stage], ptx::Eviction::kNormal);
       }
-      step -= end_ - begin_;
     });
     ptx::let_next_kernel_start();
     stamp(job_.trace, 2);
+  }
+
+  __device__ void fetch_tokens() const {
+    ptx::wait_for_prior_kernel();
+    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+      shared_.full[stage].arrive_expecting(sizeof(Tokens));
+      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), job_.tiled.image_of(place.token_tile, step),
+                      sizeof(Tokens), shared_.full[stage], ptx::Eviction::kNormal);
+    });
+  }
+
+  // Two warps call it. A step's scales are too few bytes for the copy engine. Those outside w become zeros.
+  __device__ void fetch_scales() const {
+    constexpr int kApart = 64 / kSteps;
+    const MatrixView& w = job_.tiled.product.w;
+    const int rows = features_ / 2;
+    const int part = static_cast<int>(threadIdx.x % kSteps);
+    ptx::wait_for_prior_kernel();
+    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+      const int column = (in_pass(step) + part) * kScales;
+      const int bytes = max(min(w.columns / block_of(kEncoding) - column, kScales), 0);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
+        const uint32_t to = ptx::shared_address(scales_in(stage)) + half * rows * kScaleSpan + column % kScaleSpan;
+#pragma unroll 1
+        for (int row = static_cast<int>(threadIdx.x % 64 / kSteps); row < rows && !job_.boxed; row += kApart)
+          ptx::copy_async_ahead<kScales>(to + row * kScaleSpan, w.scales_of(first + row) + column, first + row < w.rows ? bytes : 0);
+      }
+      shared_.full[stage].hold_for_copies();
+      __syncwarp();
+      if (ptx::elect_one()) shared_.full[stage].arrive();
+    });
   }
 
   // `warp` counts among those that multiply.
@@ -202,7 +145,7 @@ class Tiles {
     const int half = thread.row / 2 % 2;
     const int group = 4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
-    tile::Cursor cursor{team};
+    StageCursor cursor{team};
     ptx::wait_for_prior_kernel();
     for_each_tile([&](const tile::TilePlace& place) {
       const auto make_epilogue = [&] {
@@ -240,10 +183,23 @@ class Tiles {
   __device__ void for_each_tile(Visit visit) const {
     const int splits = job_.tiled.splits;
 #pragma unroll 1
-    for (int index = static_cast<int>(blockIdx.x / splits); index < job_.token_tiles * job_.feature_tiles;
+    for (int index = static_cast<int>(blockIdx.x / splits); index < job_.tiled.token_tiles * job_.tiled.feature_tiles;
          index += static_cast<int>(gridDim.x / splits)) {
-      visit(tile::TilePlace(index, job_.token_tiles, job_.feature_tiles));
+      visit(tile::TilePlace(index, job_.tiled.token_tiles, job_.tiled.feature_tiles));
     }
+  }
+
+  // Calls visit(place, step, stage) as each stage falls empty.
+  template <class Visit>
+  __device__ void for_each_stage(Visit visit) const {
+    StageCursor cursor;
+    for_each_tile([&](const tile::TilePlace& place) {
+#pragma unroll 1
+      for (int step = begin_; step < end_; step += kSteps, cursor.advance(1, job_.stages)) {
+        shared_.empty[cursor.stage].wait(cursor.lap ^ 1);
+        visit(place, step, cursor.stage);
+      }
+    });
   }
 
   [[nodiscard]] __device__ std::byte* codes_in(int stage) const {
@@ -258,21 +214,6 @@ class Tiles {
   // The step of w that meets a step of the image.
   [[nodiscard]] __device__ int in_pass(int step) const {
     return kEncoding == Encoding::kMXFP4 && step >= job_.tiled.steps ? step - job_.tiled.steps : step;
-  }
-
-  // Calls visit(map, box, offset in the stage). Each half of a tile has its own, as a gate lies far from its
-  // partners.
-  template <class Visit>
-  __device__ void for_each_box(int feature_tile, int step, Visit visit) const {
-    const Product& product = job_.tiled.product;
-    const int rows = features_ / 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int first = product.first_feature(job_.skip & 8 ? feature_tile % 8 : feature_tile, rows, half);
-      visit(job_.codes, {in_pass(step) * kStepBytes, first, 0, 0}, half * rows * kSpan);
-      if (kScales > 0 && !(job_.skip & 2))
-        visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, features_ * kSpan + half * rows * kScaleSpan);
-    }
   }
 
   // Each batch of slices is expanded while the one before it multiplies.
@@ -330,7 +271,8 @@ class Tiles {
       ptx::warpgroup_sync(1, job_.teams * features_ / kRows);
 #pragma unroll
       for (int i = 0; i < kFours; ++i) parked[(team * kFours + i) * members] = fours[i];
-      ptx::cluster_sync();
+      ptx::release_shared_memory();
+      ptx::cluster_meet();
     }
     constexpr int kAtOnce = kTokens < 64 ? 1 : 2;
     const int count = min(kFours, ceil_div(job_.tiled.product.x.rows - token_tile * kTokens, 8));
@@ -367,11 +309,11 @@ template <int kTokens, class Weights>
 __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_constant__ Job job) {
   stamp(job.trace, 0);
   Shared& shared = tile::shared_memory<Shared>();
-  if (job.touch) { uint32_t v = reinterpret_cast<const uint32_t*>(&job.tiled)[ptx::warp_index() * 16 % (sizeof(TiledProduct) / 4 + 6)]; ptx::pin(v); if (v == 0xdeadbee1) __nanosleep(1); }
-  if (threadIdx.x == 32) ptx::prefetch_tensor_map(&job.codes);
-  if (threadIdx.x == 64 && is_4_bit(Weights::kEncoding)) ptx::prefetch_tensor_map(&job.scales);
+  constexpr bool kScaled = is_4_bit(Weights::kEncoding);
+  if (threadIdx.x == 32 && job.tiled.steps > 0) ptx::prefetch_tensor_map(&job.codes);
+  if (threadIdx.x == 64 && job.boxed) ptx::prefetch_tensor_map(&job.scales);
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
-    shared.full[threadIdx.x / 32].init(2);
+    shared.full[threadIdx.x / 32].init(kScaled ? 4 : 2);  // the warps that fetch
     shared.empty[threadIdx.x / 32].init(job.tiled.tile_features / 16);
     ptx::fence_for_async();
   }
@@ -380,7 +322,11 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_consta
   const Tiles<kTokens, Weights> tiles(job, shared);
   if (warp < 4) {
     if constexpr (kTokens == kMaxTileTokens) ptx::shrink_registers<32>();
-    if (warp < job.fetchers) tiles.fetch(warp);
+    if (warp == 0 && ptx::elect_one()) tiles.fetch_codes();
+    if (warp == 1 && ptx::elect_one()) tiles.fetch_tokens();
+    if constexpr (kScaled) {
+      if (warp >= 2) tiles.fetch_scales();
+    }
   } else {
     if constexpr (kTokens == kMaxTileTokens) ptx::grow_registers<112>();
     tiles.multiply(warp - 4);
@@ -401,26 +347,52 @@ const std::array<int, kMaxCluster + 1>& resident_clusters() {
     cluster.val.clusterDim = {size, 1, 1};
     const cudaLaunchConfig_t config{size, kThreads, sizeof(Shared), nullptr, &cluster, 1};
     cuda::check(cudaOccupancyMaxActiveClusters(&counts[size], kernel, &config), "occupancy");
-    if (knob("SAY", 0)) printf("clusters of %d: %d\n", size, counts[size]);
   }
   return known[device] = counts;
 }
 
-// About the cycles that a job takes, if memory keeps up.
-int64_t cost_of(const TiledProduct& job, int clusters) {
+struct Tiling {
+  int tokens;
+  int features;
+  int splits;
+};
+
+// About the cycles that a product takes.
+int64_t cost_of(const Product& product, const Tiling& tiling) {
   constexpr int kFetchedBytes = 32;  // by an SM in a cycle
   constexpr int kExpansion = 20;     // cycles for a slice
   constexpr int kTile = 1000;
   constexpr int kMeeting = 2000;
-  const Encoding w = job.product.w.encoding;
-  const StageShape shape(job.tile_tokens, w);
-  const int slices = shape.steps * step_values(w) / 16 * job.tile_features / kRows;
-  const int stage = std::max(slices * std::max(job.tile_tokens / 2, kExpansion), shape.bytes(job.tile_features) / kFetchedBytes);
-  const int teams = teams_for(job.tile_features);
-  const int sums = job.tile_features * job.tile_tokens * 4 / kFetchedBytes;
-  const int64_t stages = round_up(ceil_div(job.all_steps() / shape.steps, job.splits), teams);
-  return ceil_div<int64_t>(int64_t{job.token_tiles()} * job.feature_tiles(), clusters) *
-         (stages * stage + kTile + (teams * job.splits > 1 ? kMeeting + sums : 0));
+  const Encoding w = product.w.encoding;
+  const StageShape shape(tiling.tokens, w);
+  const int slices = shape.steps * step_values(w) / 16 * tiling.features / kRows;
+  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion), shape.bytes(tiling.features) / kFetchedBytes);
+  const int teams = teams_for(tiling.features);
+  const int sums = tiling.features * tiling.tokens * 4 / kFetchedBytes;
+  const int all_stages = passes_of(product) * ceil_div(product.w.columns, shape.steps * step_values(w));
+  const int64_t stages = round_up(ceil_div(all_stages, tiling.splits), teams);
+  const int64_t tiles = int64_t{ceil_div(product.x.rows, tiling.tokens)} * product.tiles(tiling.features / 2);
+  return ceil_div<int64_t>(tiles, resident_clusters()[tiling.splits]) *
+         (stages * stage + kTile + (teams * tiling.splits > 1 ? kMeeting * tiling.splits / 2 + sums : 0));
+}
+
+Tiling best_tiling(const Product& product) {
+  Tiling best{};
+  int64_t least = INT64_MAX;
+  for (int tokens = 16; tokens <= kMaxTileTokens; tokens *= 2) {
+    for (int features = kWarpgroups * kRows; features > 0; features -= kRows) {
+      if (stages_for(tokens, features, product.w.encoding) < 2 * teams_for(features)) continue;
+      for (int splits = 1; splits <= kMaxCluster && resident_clusters()[splits] > 0; ++splits) {
+        if (knob("TT", tokens) != tokens || knob("TF", features) != features || knob("TS", splits) != splits) continue;
+        const Tiling tiling{tokens, features, splits};
+        const int64_t cost = cost_of(product, tiling);
+        if (cost < least) best = tiling;
+        least = std::min(least, cost);
+      }
+    }
+  }
+  if (least == INT64_MAX) throw Error(Error::Kind::kValue, "no such tiling");
+  return best;
 }
 
 template <int kTokens, class Weights>
@@ -428,15 +400,15 @@ void run(const TiledProduct& tiled, Stream stream) {
   const MatrixView& w = tiled.product.w;
   const int features = tiled.tile_features;
   const StageShape shape(kTokens, w.encoding);
+  Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
   const auto map = [&](const ByteRows& rows, int span) { return map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
-  Job job{map(codes_of(w), shape.span), {}, tiled, tiled.token_tiles(), tiled.feature_tiles(), teams_for(features)};
-  if (is_4_bit(w.encoding)) job.scales = map(scales_of(w), kScaleSpan);
-  job.stages = std::min<int>(knob("STAGES", kMaxStages), sizeof(Shared::ring) / shape.bytes(features)) / job.teams * job.teams;
-  while (job.stages % 3 != 0 && job.stages % 4 != 0) job.stages -= job.teams;
-  job.fetchers = job.stages % 4 == 0 ? 4 : 3;
-  job.early = knob("WFIRST", 4); job.ahead = knob("AHEAD", 0); job.touch = knob("TOUCH", 0); job.skip = knob("SKIP", 0); job.trace = next_trace();
+  if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
+  job.boxed = knob("BOXED", 0) && is_4_bit(w.encoding);
+  if (job.boxed) job.scales = map(scales_of(w), kScaleSpan);
+  job.window = std::min(job.stages, ceil_div(knob("WKB", 64) * 1024, features * shape.span));
+  job.skip = knob("SKIP", 0); job.trace = next_trace();
   if (knob("SAY", 0)) printf("[t%d f%d s%d st%d] ", kTokens, features, tiled.splits, job.stages);
-  int clusters = job.token_tiles * job.feature_tiles;
+  int clusters = tiled.token_tiles * tiled.feature_tiles;
   if (job.teams * tiled.splits == 1) clusters = std::min(clusters, resident_clusters()[1]);
   const int threads = ptx::kWarpgroup + job.teams * 2 * features;
   cuda::prepare(tiled_product<kTokens, Weights>, threads, sizeof(Shared));
@@ -446,30 +418,12 @@ void run(const TiledProduct& tiled, Stream stream) {
 
 }  // namespace
 
-TiledKernel plan_tiles(TiledProduct& job) {
-  const MatrixView& w = job.product.w;
-  if (!has_maps(w)) return nullptr;
-  const auto& clusters = resident_clusters();
-  job.steps = round_up(ceil_div(w.columns, step_values(w.encoding)), 2);
-  int64_t least = INT64_MAX;
-  TiledProduct trial = job;
-  for (trial.tile_tokens = 16; trial.tile_tokens <= kMaxTileTokens; trial.tile_tokens *= 2) {
-    for (trial.tile_features = kWarpgroups * kRows; trial.tile_features > 0; trial.tile_features -= kRows) {
-      const int bytes = StageShape(trial.tile_tokens, w.encoding).bytes(trial.tile_features);
-      if ((teams_for(trial.tile_features) * 2) * bytes > static_cast<int>(sizeof(Shared::ring))) continue;
-      for (trial.splits = 1; trial.splits <= kMaxCluster && clusters[trial.splits] > 0; ++trial.splits) {
-        if (knob("TT", trial.tile_tokens) != trial.tile_tokens || knob("TF", trial.tile_features) != trial.tile_features || knob("TS", trial.splits) != trial.splits) continue;
-        const int64_t cost = cost_of(trial, clusters[trial.splits]);
-        if (cost < least) job = trial;
-        least = std::min(least, cost);
-      }
-    }
-  }
-  if (least == INT64_MAX) throw Error(Error::Kind::kValue, "no such tiling");
-  if (job.tile_tokens <= knob("DIRECT", 32) && job.token_tiles() == 1 && is_readable(job.product)) job.image = nullptr;
-  return tile::with_expansion(job.product, [&]<class Weights>(Weights) -> TiledKernel {
-    if (job.tile_tokens <= 32) return job.tile_tokens == 16 ? run<16, Weights> : run<32, Weights>;
-    return job.tile_tokens == 64 ? run<64, Weights> : run<kMaxTileTokens, Weights>;
+TiledKernel tiled_kernel(const Product& product) {
+  const Tiling tiling = best_tiling(product);
+  return tile::with_expansion(product, [&]<class Weights>(Weights) {
+    const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<kMaxTileTokens, Weights>};
+    return TiledKernel{tiling.tokens, tiling.features, resident_clusters()[1], Weights::kFactor,
+                       runs[std::countr_zero(tiling.tokens / 16U)], tiling.splits, /*pairs_steps=*/true};
   });
 }
 

@@ -6,59 +6,72 @@
 namespace latens::sm90 {
 namespace {
 
-constexpr int kHalfSharedBytes = 113 * 1024;
-constexpr int kLeastStages = 3;
+constexpr int kLeastStages = 4;
 
-struct Knobs { int early, trigger, window, policy, touch; unsigned long long* trace; };
+struct Knobs { int early, trigger, window, xpre; unsigned long long* trace; };
 
 template <Encoding kEncoding, int kWarps>
 __global__ void __launch_bounds__(32 * (kWarps + 1), 16 / kWarps) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages, Knobs k) {
   stamp(k.trace, 0);
   const int warp = ptx::warp_index();
-  if (k.touch) { uint32_t v = reinterpret_cast<const uint32_t*>(&product)[warp * 16 % (sizeof(Product) / 4)]; ptx::pin(v); if (v == 0xdeadbee1) __nanosleep(1); }
-  const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages};
+  const int x_bytes = 2 * product.x.columns;
+  const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages, x_bytes};
   ring.initialize();
   if (warp >= kWarps) {
     if (!ptx::elect_one()) return;
-    vector::Fetcher<kEncoding> fetcher(ring, k.window, k.policy);
+    vector::Fetcher<kEncoding> fetcher(ring, k.window);
     ptx::prefetch_tensor_map(&maps.codes);
     if (is_4_bit(kEncoding)) ptx::prefetch_tensor_map(&maps.scales);
+    if (k.xpre == 1 || (k.xpre == 2 && blockIdx.x == 0)) ptx::prefetch_bytes(product.x.codes, x_bytes);
     fetcher.prefetch(product, maps, k.early);
-    stamp(k.trace, 1, 32 * kWarps);
     ptx::wait_for_prior_kernel();
+    stamp(k.trace, 6, 32 * kWarps);
+    // Behind the weights, x would wait for all of them.
+    ring.control->token.arrive_expecting(x_bytes);
+    ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token, ptx::Eviction::kNormal);
     fetcher.fetch(product, maps, k.trigger);
     ptx::let_next_kernel_start();
   } else {
     vector::Multiplier<kEncoding, kWarps> multiplier(ring, warp);
     ptx::wait_for_prior_kernel();
-    if (k.trigger < 0) ptx::let_next_kernel_start();
-    stamp(k.trace, 2);
-    multiplier.take(product.x);
-    multiplier.multiply(product, [] { return 1.0F; }, k.trace);
+    ptx::let_next_kernel_start();
+    const auto take = [&] {
+      ring.control->token.wait(0);
+      multiplier.take_in_place(product.x);
+    };
+    multiplier.multiply(product, take, [] { return 1.0F; }, k.trace);
   }
+}
+
+int blocks_for(const Product& product) {
+  return std::min(product.tiles(vector::kFeatures / 2), cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+}
+
+// All but the stages.
+int64_t fixed_bytes(const Product& product) {
+  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns + vector::partial_bytes(product, blocks_for(product), knob("VW", 16));
 }
 
 }  // namespace
 
-bool multiply_vector(const Product& product, Stream stream) {
-  if (!vector::suits(product) || !knob("VECTOR", 1)) return false;
-  const int warps = knob("VW", 8);
-  const int tiles = product.tiles(vector::kFeatures / 2);
-  const int blocks = std::min(tiles, cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
-  const int64_t fixed = sizeof(vector::Control) + vector::scratch_bytes(product, blocks, warps);
+bool suits_vector(const Product& product) {
+  return knob("VECTOR", 1) && vector::suits(product) && fixed_bytes(product) + kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
+}
+
+void multiply_vector(const Product& product, Stream stream) {
+  const int warps = knob("VW", 16);
+  const auto fixed = static_cast<int>(fixed_bytes(product));
   constexpr int kStage = sizeof(vector::Stage);
-  const int stages = knob("VSTAGES", static_cast<int>(std::max<int64_t>(kLeastStages, (kHalfSharedBytes - fixed) / kStage)));
-  if (fixed + stages * kStage > tile::kSharedBytes) return false;
-  const int bytes = static_cast<int>(fixed) + stages * kStage;
-  const Knobs k{knob("EARLY", 4), knob("TRIGGER", -1), std::min(stages, knob("WINDOW", 99)), knob("POLICY", 1), knob("TOUCH", 0), next_trace()};
+  const int stages = std::min(knob("VSTAGES", warps == 8 ? 4 : 10), (tile::kSharedBytes - fixed) / kStage / 2 * 2);
+  const int bytes = fixed + stages * kStage;
+  const Knobs k{knob("EARLY", 2), knob("TRIGGER", -1), std::min(stages, knob("WINDOW", 4)), knob("XPRE", 2), next_trace()};
   vector::with_encoding(product.w.encoding, [&]<Encoding kEncoding>() {
-    auto kernel = vector_product<kEncoding, 8>;
-    if constexpr (kEncoding == Encoding::kNVFP4) if (warps == 16) kernel = vector_product<kEncoding, 16>;
+    auto kernel = vector_product<kEncoding, 16>;
+    if constexpr (kEncoding == Encoding::kNVFP4) if (warps == 8) kernel = vector_product<kEncoding, 8>;
     cuda::prepare(kernel, 32 * (warps + 1), bytes);
     cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared), "cudaFuncSetAttribute");
-    cuda::launch(kernel, {dim3(blocks), 32 * (warps + 1), bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages, k);
+    cuda::launch(kernel, {dim3(blocks_for(product)), 32 * (warps + 1), bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages, k);
   });
-  return true;
 }
 
 }  // namespace latens::sm90

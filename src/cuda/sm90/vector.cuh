@@ -8,7 +8,9 @@
 #include "core/knob.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/sm90/layers_mail.cuh"
 #include "cuda/sm90/linear_maps.h"
+#include "cuda/sm90/linear_ring.cuh"
 #include "cuda/tile/expansion.cuh"
 #include "cuda/tile/layout.cuh"
 
@@ -29,10 +31,11 @@ struct Stage {
 
 constexpr int scale_span(Encoding w) { return kTeamWarps * 2 * step_scales(w); }
 
-// In shared memory, the stages follow this, and then the scratch.
+// In shared memory, this is followed by the stages, the scratch, which holds x, and the partial sums.
 struct alignas(1024) Control {
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages];
+  ptx::Barrier token;  // for a bulk copy of x
   float factors[kMaxColumns / kRunValues];
 };
 
@@ -54,9 +57,9 @@ struct Maps {
   }
 };
 
-// x, and each warp's sums.
-inline int64_t scratch_bytes(const Product& product, int blocks, int warps) {
-  return 2 * product.w.columns + int64_t{ceil_div(product.tiles(kFeatures / 2), blocks)} * warps * kFeatures * 4;
+// Of each warp's sums, for each of a block's tiles.
+inline int64_t partial_bytes(const Product& product, int blocks, int warps) {
+  return int64_t{ceil_div(product.tiles(kFeatures / 2), blocks)} * warps * kFeatures * 4;
 }
 
 template <class Visit>
@@ -71,6 +74,7 @@ auto with_encoding(Encoding encoding, Visit visit) {
 struct Ring {
   Control* control;
   int size;
+  int scratch_bytes;
 
   [[nodiscard]] __device__ Stage& operator[](int stage) const { return reinterpret_cast<Stage*>(control + 1)[stage]; }
   [[nodiscard]] __device__ std::byte* scratch() const { return reinterpret_cast<std::byte*>(&(*this)[size]); }
@@ -80,6 +84,7 @@ struct Ring {
     for (unsigned i = threadIdx.x / 32; threadIdx.x % 32 == 0 && i < size; i += blockDim.x / 32) {
       control->full[i].init(1);
       control->empty[i].init(kTeamWarps);
+      if (i == 0) control->token.init(1);
       ptx::fence_for_async();
     }
     __syncthreads();
@@ -92,7 +97,7 @@ class Fetcher {
   static constexpr int kScaleSpan = scale_span(kEncoding);
 
  public:
-  __device__ Fetcher(const Ring& ring, int window, int policy) : ring_(ring), spare_(window), policy_(policy) {}
+  __device__ Fetcher(const Ring& ring, int window) : ring_(ring), window_{window} {}
 
   // Asks L2 for the first stages.
   __device__ static void prefetch(const Product& product, const Maps& maps, int stages) {
@@ -107,18 +112,12 @@ class Fetcher {
   __device__ void fetch(const Product& product, const Maps& maps, int trigger = -1) {
     for_each_stage(product, [&](int tile, int stage) {
       if (trigger-- == 0) ptx::let_next_kernel_start();
-      // More copies under way would bring no more bytes, and hold up those loads that something waits for.
-      if (spare_ > 0) {
-        --spare_;
-      } else {
-        ring_.control->full[oldest_.stage].wait(oldest_.lap);
-        oldest_.advance(1, ring_.size);
-      }
+      window_.admit(ring_.control->full, ring_.size);
       ring_.control->empty[next_.stage].wait(next_.lap ^ 1);
       ptx::Barrier& full = ring_.control->full[next_.stage];
       full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
       for_each_box(product, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
-        ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full, policy_ ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
+        ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full, ptx::Eviction::kFirst);
       });
       next_.advance(1, ring_.size);
       return true;
@@ -151,11 +150,19 @@ class Fetcher {
   }
 
   Ring ring_;
-  int spare_;
-  int policy_;
-  tile::Cursor next_;
-  tile::Cursor oldest_;
+  StageWindow window_;
+  StageCursor next_;
 };
+
+__device__ __forceinline__ void unpack(const uint4& octet, DType dtype, float (&values)[8]) {
+  const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 two = dtype == DType::kBFloat16 ? tile::unpack<DType::kBFloat16>(pairs[i]) : tile::unpack<DType::kFloat16>(pairs[i]);
+    values[2 * i] = two.x;
+    values[2 * i + 1] = two.y;
+  }
+}
 
 // One feature, and what its sum needs. That is loaded early and decoded late, so that no thread waits for it.
 class Result {
@@ -175,7 +182,7 @@ class Result {
     const float value = fmaf(sum, scale_, decode(product.bias, bias_));
     const float up = __shfl_down_sync(~0U, value, kFeatures / 2);
     if (column_ < product.out.columns)
-      product.store(0, column_, product.activated(value, up) + decode(product.residual, residual_));
+      mail::post(product.out.codes, dtype_of(product.out.encoding), column_, product.activated(value, up) + decode(product.residual, residual_));
   }
 
  private:
@@ -191,6 +198,7 @@ class Multiplier {
   static constexpr DType kType = kEncoding == Encoding::kBF16 ? DType::kBFloat16 : DType::kFloat16;
   static constexpr int kOctets = step_values(kEncoding) / 32;  // in a chunk
   static constexpr int kPieceValues = 2 * step_values(kEncoding);
+  static constexpr int kScaleSpan = scale_span(kEncoding);
   static constexpr int kTeams = kWarps / kTeamWarps;
 
  public:
@@ -225,32 +233,27 @@ class Multiplier {
     }
   }
 
-  // A thread's loads of a 16-bit x are all under way at once, to where it will write the same octets.
-  __device__ void take(const MatrixView& x) const {
-    for (auto octet = static_cast<int>(threadIdx.x); octet < x.columns / 8; octet += kThreads)
-      ptx::copy_async_or_zero<16>(ptx::shared_address(octets() + octet), x.codes + 16 * octet, true);
-    ptx::wait_for_async_copies();
+  // Takes a 16-bit x from `octets`, where each thread reads those that it will write.
+  __device__ void take_in_place(const MatrixView& x) const {
     if (kEncoding == Encoding::kBF16) return;
-    take(x.columns, [&](int octet, float (&values)[8]) {
-      const auto pairs = reinterpret_cast<const Pack<uint32_t, 4>*>(octets())[octet];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 two = x.encoding == Encoding::kBF16 ? tile::unpack<DType::kBFloat16>(pairs.at[i]) : tile::unpack<DType::kFloat16>(pairs.at[i]);
-        values[2 * i] = two.x;
-        values[2 * i + 1] = two.y;
-      }
-    });
+    take(x.columns, [&](int octet, float (&values)[8]) { unpack(octets()[octet], dtype_of(x.encoding), values); });
   }
 
-  // Follows `take`. The sums are multiplied by factor(), which is called after a sync.
-  template <class Factor>
-  __device__ void multiply(const Product& product, Factor factor, unsigned long long* trace) {
+  [[nodiscard]] __device__ uint4* octets() const { return reinterpret_cast<uint4*>(ring_.scratch()); }
+
+  // take_x() calls one of the above. The sums are multiplied by factor(), which is called after a sync.
+  template <class Take, class Factor>
+  __device__ void multiply(const Product& product, Take take_x, Factor factor, unsigned long long* trace) {
     const int index = static_cast<int>(threadIdx.x);
     const int turns = ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     const int pieces = product.w.columns / kPieceValues;
     const int stages = ceil_div(pieces, kTeamWarps);
-    auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(octets() + product.w.columns / 8);
+    auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
     Result result(product, index);
+    stamp(trace, 1);
+    if (turns > 0) take_x();
+    const Offsets offsets = find_offsets();
+    stamp(trace, 2);
     sync();
     stamp(trace, 3);
     Columns columns[2] = {};
@@ -261,7 +264,7 @@ class Multiplier {
       for (; lead_ < stages; lead_ += kTeams, cursor_.advance(kTeams, ring_.size)) {
         const int piece = lead_ * kTeamWarps + slot();
         ring_.control->full[cursor_.stage].wait(cursor_.lap);
-        if (piece < pieces) add_piece(sums, columns, piece);
+        if (piece < pieces) add_piece(sums, columns, offsets, piece);
         __syncwarp();
         if (thread_.lane == 0) ring_.control->empty[cursor_.stage].arrive();
       }
@@ -288,7 +291,27 @@ class Multiplier {
   using Columns = Pack<uint32_t, 2 * kOctets>;  // x for half a chunk
 
   [[nodiscard]] __device__ int slot() const { return thread_.warp % kTeamWarps; }  // in its team
-  [[nodiscard]] __device__ uint4* octets() const { return reinterpret_cast<uint4*>(ring_.scratch()); }
+
+  // Where a thread reads, in bytes.
+  struct Offsets {
+    uint32_t chunks[2];  // in a stage, of the first row
+    uint32_t scales;
+    uint32_t columns;  // in a piece of x
+  };
+
+  [[nodiscard]] __device__ Offsets find_offsets() const {
+    Offsets offsets{};
+    for (int step = 0; step < 2; ++step)
+      offsets.chunks[step] = (slot() * kFeatures / 2 + thread_.row) * kPieceBytes + ((2 * thread_.quad + step) ^ thread_.row) * kChunkBytes;
+    if constexpr (kScaleSpan > 0)
+      offsets.scales = tile::Swizzled<kScaleSpan>::at(thread_.row, (4 * slot() + thread_.quad) * (kScaleSpan / 32));
+    offsets.columns = (4 * thread_.quad + thread_.row % 2) * sizeof(Columns);
+    // Or they are worked out anew for each piece.
+    ptx::pin(offsets.chunks);
+    ptx::pin(offsets.scales);
+    ptx::pin(offsets.columns);
+    return offsets;
+  }
 
   // Pair `index` of a chunk. 4-bit codes come out as in tile::expand, over 2^14 and without their scale.
   __device__ static uint32_t pair(const Pack<uint32_t, 4>& chunk, int index) {
@@ -304,10 +327,8 @@ class Multiplier {
   }
 
   // Of the halves of a thread's two chunks of a row.
-  __device__ void read_scales(float2 (&scales)[2], const Stage& stage, int row) const {
+  __device__ static void read_scales(float2 (&scales)[2], const uint8_t* from) {
     if constexpr (is_4_bit(kEncoding)) {
-      constexpr int kSpan = scale_span(kEncoding);
-      const uint8_t* from = stage.scales + tile::Swizzled<kSpan>::at(row, (4 * slot() + thread_.quad) * (kSpan / 32));
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if constexpr (kEncoding == Encoding::kNVFP4) {
@@ -322,18 +343,19 @@ class Multiplier {
   }
 
   // Column 2 * quad + half of B holds x for that half of that thread's chunk, and zeros for the other threads'.
-  __device__ void add_piece(float (&sums)[2], Columns (&columns)[2], int piece) const {
+  __device__ void add_piece(float (&sums)[2], Columns (&columns)[2], const Offsets& offsets, int piece) const {
     const Stage& stage = ring_[cursor_.stage];
     float2 scales[2][2];
-    read_scales(scales[0], stage, thread_.row);
-    read_scales(scales[1], stage, thread_.row + 8);
+    read_scales(scales[0], stage.scales + offsets.scales);
+    read_scales(scales[1], stage.scales + offsets.scales + 8 * kScaleSpan);
     float piece_sums[2] = {};
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      const int chunk = 2 * thread_.quad + step;
-      if (thread_.row / 2 == thread_.quad) columns[step] = reinterpret_cast<const Columns*>(octets())[16 * piece + 2 * chunk + thread_.row % 2];
-      const auto low = reinterpret_cast<const Pack<uint32_t, 4>&>(stage.codes[0][slot()][thread_.row][chunk ^ thread_.row]);
-      const auto high = reinterpret_cast<const Pack<uint32_t, 4>&>(stage.codes[1][slot()][thread_.row][chunk ^ thread_.row]);
+      if (thread_.row / 2 == thread_.quad)
+        columns[step] = reinterpret_cast<const Columns*>(ring_.scratch() + offsets.columns)[16 * piece + 2 * step];
+      const std::byte* chunk = reinterpret_cast<const std::byte*>(&stage) + offsets.chunks[step];
+      const auto low = *reinterpret_cast<const Pack<uint32_t, 4>*>(chunk);
+      const auto high = *reinterpret_cast<const Pack<uint32_t, 4>*>(chunk + sizeof(stage.codes[0]));
       float halves[2][4] = {};
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
@@ -352,7 +374,7 @@ class Multiplier {
 
   Ring ring_;
   tile::Thread thread_;
-  tile::Cursor cursor_;
+  StageCursor cursor_;
   int lead_;  // the team's next stage, counted from the first of the tile
 };
 

@@ -109,17 +109,4 @@ auto with_expansion(const Product& product, Visit visit) {
   }
 }
 
-// A place in a ring whose size is not a constant, and the parity of its lap.
-struct Cursor {
-  int stage = 0;
-  uint32_t lap = 0;
-
-  __device__ void advance(int by, int stages) {
-    stage += by;
-    if (stage < stages) return;
-    stage -= stages;
-    lap ^= 1;
-  }
-};
-
 }  // namespace latens::tile
