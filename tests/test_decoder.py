@@ -99,9 +99,9 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
     [
         ("llama2", "nvfp4", "bf16", {"hidden_size": 2304, "num_attention_heads": 36, "intermediate_size": 4352}),
         ("llama3", "fp16", "fp16", {"head_dim": 256}),
-        ("qwen2", "mxfp4", "fp8", {}),
+        ("qwen2", "mxfp4", "fp8", {"hidden_size": 512, "intermediate_size": 1536}),
         ("qwen3", "nvfp4", "nvfp4", {}),
-        ("biases", "fp8", "nvfp4", {"num_attention_heads": 8}),
+        ("biases", "fp8", "fp8", {"num_attention_heads": 8}),
         ("mistral", "bf16", "fp8", {}),
     ],
 )
@@ -126,7 +126,6 @@ def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weight
     tolerance = {"fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2, "nvfp4": 0.12}[cache]
     for known in 0, 62, 300, 8190:
         for alone, together in zip(run(known, 1), run(known, 4), strict=True):
-            print("DIST", name, known, distance(alone, together))
             assert distance(alone, together) < tolerance
 
 

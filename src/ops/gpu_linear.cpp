@@ -16,10 +16,15 @@ constexpr int64_t kMaxPartials = 8 << 20;  // floats, which should stay in L2
 
 bool is_skinny(const Product& product) {
   const MatrixView& w = product.w;
-  return product.x.rows <= knob("SKINNY", portable::kSkinnyTokens) && !is_quantized(product.x.encoding) &&
+  return product.x.rows <= portable::kSkinnyTokens && !is_quantized(product.x.encoding) &&
          passes_of(product) == 1 && w.row_bytes() % kChunkBytes == 0 &&
          codes_of(product.x).is_aligned(kChunkBytes) && codes_of(w).is_aligned(kChunkBytes) &&
          scales_of(w).is_aligned(step_scales(w.encoding) / 4);
+}
+
+// Whether Hopper's tiled kernel, which starts later, overtakes the skinny one.
+bool favours_tiles(const Product& product) {
+  return knob("TILES", product.x.rows > 2 && product.w.rows * product.w.row_bytes() >= 16 << 20);
 }
 
 // The workspace of a tiled product, whatever its kernel.
@@ -75,7 +80,7 @@ struct Layout {
 }  // namespace
 
 std::size_t gpu_workspace_size(const Product& product) {
-  return is_skinny(product) ? 0 : Layout(product, nullptr).bytes;
+  return is_skinny(product) && !favours_tiles(product) ? 0 : Layout(product, nullptr).bytes;
 }
 
 void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backend backend,
@@ -84,7 +89,7 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
     if constexpr (kHasSm90) {
       if (backend == Backend::kSm90 && sm90::suits_vector(product)) return sm90::multiply_vector(product, stream);
     }
-    if (is_skinny(product)) return portable::multiply_skinny(product, stream);
+    if (is_skinny(product) && !(backend == Backend::kSm90 && favours_tiles(product))) return portable::multiply_skinny(product, stream);
     auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {
       if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))
@@ -101,6 +106,8 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
     job.feature_tiles = product.tiles(kernel.features / 2);
     if (kernel.pairs_steps) job.steps = round_up(job.steps, 2);
     job.splits = kernel.own_splits > 0 ? kernel.own_splits : layout.best_splits(kernel.resident_blocks);
+    const int resident = std::min(job.token_tiles * job.feature_tiles * job.splits, kernel.resident_blocks);
+    job.early_steps = kEarlyBytes / (resident * kernel.features * kStepBytes);
 
     const MatrixView& w = product.w;
     if (layout.codes.data != w.codes) portable::copy_rows(codes_of(w), layout.codes, w.rows, stream);

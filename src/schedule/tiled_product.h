@@ -57,6 +57,7 @@ struct TiledProduct {
   int steps = 0;  // of one pass
   int splits = 1;
   float factor = 1;  // what the sums lack besides the rows' scales
+  int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
 
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
   [[nodiscard]] LATENS_HD int groups() const { return product.tiles(2); }

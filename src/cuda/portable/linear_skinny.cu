@@ -141,19 +141,6 @@ __device__ __forceinline__ void finish(const Product& product, const typename Co
   }
 }
 
-// Asks L2 for up to `steps` steps of a feature.
-template <Encoding kEncoding>
-__device__ __forceinline__ void prefetch_feature(const MatrixView& w, int feature, int steps) {
-  constexpr int kMostSteps = 64;
-  const int values =
-      min(min(steps, kMostSteps) * step_values(kEncoding), w.columns);
-  ptx::prefetch_bytes(w.codes_of(feature),
-                      values / 8 * bits_per_code(kEncoding));
-  if constexpr (is_4_bit(kEncoding)) {
-    ptx::prefetch_bytes(w.scales_of(feature), values / block_of(kEncoding));
-  }
-}
-
 template <class Config, class Weights>
 __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
     skinny_product(const __grid_constant__ Product product, int early_steps) {
@@ -164,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
   const bool leads = threadIdx.x % kApart == 0;
   const int index = static_cast<int>(threadIdx.x / kApart);
   const int feature = Config::feature(product, index);
-  if (leads) prefetch_feature<Weights::kEncoding>(w, feature, early_steps);
+  if (leads) tile::prefetch_feature<Weights::kEncoding>(w, feature, 0, early_steps);
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
 

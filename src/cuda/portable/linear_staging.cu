@@ -1,15 +1,16 @@
-// What comes before and after a tiled product.
+// What comes before and after a tiled product. Each kernel lets the next start at once, so that a product can
+// fetch its weights meanwhile.
 #include "core/knob.h"
 #include "cuda/portable/sweep.cuh"
 #include "cuda/portable/weights.h"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/expansion.cuh"
 
 namespace latens::portable {
 namespace {
 
-constexpr int kThreads = 128;  // few enough to fit beside a product's block
+// With 32 registers each, these fit beside a product's block.
+constexpr int kThreads = 128;
 
 struct CopyRows {
   ByteRows from;
@@ -25,30 +26,12 @@ struct CopyRows {
   }
 };
 
-// Asks L2 for the first steps of each split of w, so that memory has work while one product gives way to the
-// next.
-__device__ __forceinline__ void prefetch(const TiledProduct& job, int early_steps) {
-  const MatrixView& w = job.product.w;
-  if (early_steps == 0) return;
-  const auto ask = [&](const ByteRows& rows, int row, int step, int step_bytes) {
-    const int first = step * step_bytes;
-    const int bytes = min(early_steps * step_bytes, static_cast<int>(rows.bytes) - first);
-    const std::byte* from = rows.data + row * rows.stride + first;
-    for (int i = 0; i < bytes; i += 128) ptx::prefetch_to_l2(from + i);
-  };
-  for (auto index = static_cast<int>(threadIdx.x * gridDim.x + blockIdx.x); index < w.rows * job.splits;
-       index += static_cast<int>(gridDim.x) * kThreads) {
-    const int step = job.steps / 2 * (index % job.splits) / job.splits * 2;
-    ask(codes_of(w), index / job.splits, step, kStepBytes);
-    ask(scales_of(w), index / job.splits, step, step_scales(w.encoding));
-  }
-}
-
 // A thread takes a run of a token. Four tokens go together, so that a warp writes whole sectors.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 8)
-    stage_kernel(const __grid_constant__ TiledProduct job, int blocks_per_four, int early_steps, unsigned long long* trace) {
+__global__ void __launch_bounds__(kThreads, 16)
+    stage_kernel(const __grid_constant__ TiledProduct job, int blocks_per_four, unsigned long long* trace) {
   stamp(trace, 0);
+  ptx::let_next_kernel_start();
   const MatrixView& x = job.product.x;
   const Encoding w = job.product.w.encoding;
   const int octets = step_values(w) / 32;  // in a chunk
@@ -57,10 +40,7 @@ __global__ void __launch_bounds__(kThreads, 8)
   const int run = static_cast<int>((blockIdx.x % blocks_per_four * kThreads + threadIdx.x) / 4);
   uint32_t* image = job.image_of(token / job.tile_tokens, 0) + token % job.tile_tokens * 4;
   const bool has_run = token < job.token_tiles * job.tile_tokens && run < job.steps * 2 * octets;
-  prefetch(job, early_steps);
-  stamp(trace, 1);
   ptx::wait_for_prior_kernel();
-  ptx::let_next_kernel_start();  // only now, so that the product may read w at once
   stamp(trace, 2);
   if (!has_run) return;
 
@@ -115,9 +95,7 @@ void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream
 void stage_tokens(const TiledProduct& job, Stream stream) {
   const MatrixView& w = job.product.w;
   const int blocks_per_four = std::max(1, ceil_div(job.steps * (step_values(w.encoding) / kRun), kThreads / 4));
-  const int blocks = std::max(job.token_tiles * (job.tile_tokens / 4) * blocks_per_four,
-                              cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
-  const int early_steps = job.token_tiles > knob("WTILES", 1) ? 0 : std::min(job.steps / job.splits, (knob("WEARLY", 8) << 20) / kStepBytes / w.rows / job.splits / 2 * 2);
+  const int blocks = job.token_tiles * (job.tile_tokens / 4) * blocks_per_four;
   const bool half = operand_type(job.product) == DType::kFloat16;
   const auto kernel = half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>;
   // An SM shares out L1 anew only when it is idle, which would keep a product's blocks from starting beside
@@ -125,7 +103,7 @@ void stage_tokens(const TiledProduct& job, Stream stream) {
   cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                    cudaSharedmemCarveoutMaxShared),
               "cudaFuncSetAttribute");
-  cuda::launch(kernel, {dim3(blocks), kThreads, 0, stream, /*overlap=*/true}, job, blocks_per_four, early_steps, next_trace());
+  cuda::launch(kernel, {dim3(blocks), kThreads, 0, stream, /*overlap=*/true}, job, blocks_per_four, next_trace());
 }
 
 void sum_splits(const TiledProduct& job, Stream stream) {

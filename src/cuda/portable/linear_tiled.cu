@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
   const int first_step = job.all_steps() * split / job.splits;
   const int steps = job.all_steps() * (split + 1) / job.splits - first_step;
   const int group = place.feature_tile * (kThreads / 4) + static_cast<int>(threadIdx.x / 4);
-  tile::GroupFetch<Shared> weights(job, group, first_step < job.steps ? first_step : first_step - job.steps);
+  const int first_in_pass = first_step < job.steps ? first_step : first_step - job.steps;
+  tile::GroupFetch<Shared> weights(job, group, first_in_pass);
   const uint32_t* image = job.image_of(place.token_tile, first_step);
   const auto fill = [&](int step, int stage) {
     if (step < steps) {
@@ -114,6 +115,10 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
     }
     ptx::commit_copies();
   };
+  if (place.token_tile == 0) {
+    const int feature = job.product.feature(group, 2, static_cast<int>(threadIdx.x % 4));
+    tile::prefetch_feature<Weights::kEncoding>(job.product.w, feature, first_in_pass, min(steps, job.early_steps));
+  }
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
 

@@ -11,26 +11,16 @@
 namespace latens::sm90 {
 namespace {
 
-constexpr int kTeams = 2;
-constexpr int kWarps = kTeams * vector::kTeamWarps;
-constexpr int kThreads = 32 * (kWarps + 1);  // one more fetches
-
-template <Encoding kEncoding>
-using Multiplier = vector::Multiplier<kEncoding, kWarps>;
-template <Encoding kEncoding>
-using Attention = HeadAttention<Multiplier<kEncoding>>;
-constexpr int kMaxDim = Attention<Encoding::kBF16>::kMaxDim;
-
 enum class Role : uint8_t { kQkv, kOutput, kGateAndUp, kDown };
 
 struct Shared {
   Layer layers[2];  // this one and the next
-  rowwise::Turn turns[kMaxDim / 2];
-  float squares[kWarps];
+  rowwise::Turn turns[HeadAttention::kMaxDim / 2];
+  float squares[vector::kWarps];
   vector::Control control;
 };
 
-struct Knobs { int window, least, prefetch, sleep; unsigned long long* trace; };
+struct Knobs { int window, least, prefetch, sleep, sync, late; unsigned long long* trace; };
 
 // Takes the residual stream times the gains, and returns this thread's squares of it.
 template <class Team>
@@ -59,8 +49,8 @@ template <class Team>
 __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x, int sleep) {
   constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * Team::kThreads) {
-    const auto index = [&](int i) { return first + i * Team::kThreads; };
+  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * vector::kThreads) {
+    const auto index = [&](int i) { return first + i * vector::kThreads; };
     uint4 octets[kAtOnce] = {};
     bool awaited[kAtOnce];
 #pragma unroll
@@ -85,8 +75,7 @@ __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x
 
 template <Encoding kEncoding>
 __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring, int warp, const Knobs& k) {
-  using Team = Multiplier<kEncoding>;
-  Team team(ring, warp);
+  vector::Multiplier<kEncoding> team(ring, warp);
   const int thread = static_cast<int>(threadIdx.x);
   const auto copy_layer = [&](int index) {
     if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
@@ -97,7 +86,7 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
   const int position = rotate.cursor->done;
   if (thread < rotate.cache.a.dim / 2) shared.turns[thread] = rotate.turns[thread];
   ptx::wait_for_async_copies();
-  Team::sync();
+  vector::sync();
 
   // As one loop, the products share their code.
 #pragma unroll 1
@@ -110,8 +99,8 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
     if (role == Role::kOutput) {
       stamp(trace, 0);
       copy_layer(step / 4 + 1);  // all are done with the last one
-      const Attention<kEncoding> attention(layer, position, k.least);
-      attention.run(*reinterpret_cast<typename Attention<kEncoding>::Scratch*>(ring.scratch()), shared.turns, k.prefetch, trace);
+      const HeadAttention attention(layer, position, k.least);
+      attention.run(*reinterpret_cast<HeadAttention::Scratch*>(ring.scratch()), shared.turns, k.prefetch, trace);
     }
     if (role == Role::kDown) ptx::wait_for_async_copies();
     if (trace) trace += 1280;
@@ -135,19 +124,19 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
       for (const float of_warp : shared.squares) squares += of_warp;
       return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
     };
-    team.multiply(product, take, factor, trace);
+    team.multiply(product, take, factor, trace, k.sync);
   }
 }
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(kThreads, 1) layers_kernel(const __grid_constant__ Layers job, const __grid_constant__ Knobs k) {
+__global__ void __launch_bounds__(vector::kBlockThreads, 1) layers_kernel(const __grid_constant__ Layers job, const __grid_constant__ Knobs k) {
   Shared& shared = tile::shared_memory<Shared>();
   const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
   const int warp = ptx::warp_index();
-  if (warp < kWarps) return compute<kEncoding>(job, shared, ring, warp, k);
+  if (warp < vector::kWarps) return compute<kEncoding>(job, shared, ring, warp, k);
   if (!ptx::elect_one()) return;
-  vector::Fetcher<kEncoding> fetcher(ring, k.window);
+  vector::Fetcher<kEncoding> fetcher(ring, k.window, k.late);
   const auto* maps = reinterpret_cast<const vector::Maps*>(job.maps);
   // Each product is looked up one turn ahead.
   const auto look_up = [&](int index) {
@@ -178,7 +167,7 @@ bool is_one_page(const CacheView& cache, const Paged& rows) {
 bool suits(const Layer& layer, Encoding encoding) {
   const CacheView& cache = layer.rotate.cache;
   const auto readable = [&](const Plane& plane) {
-    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain && plane.dim <= kMaxDim &&
+    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain && plane.dim <= HeadAttention::kMaxDim &&
            is_one_page(cache, plane.codes) && is_one_page(cache, plane.scales) &&
            is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
   };
@@ -193,19 +182,19 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
   static_assert(kMapBytes == 4 * sizeof(vector::Maps));
   std::vector<vector::Maps> maps;
   job.encoding = layers[0].products[0].w.encoding;
-  job.scratch_bytes = sizeof(Attention<Encoding::kBF16>::Scratch);
+  job.scratch_bytes = sizeof(HeadAttention::Scratch);
   int64_t partials = 0;
   for (const Layer& layer : layers) {
     if (!suits(layer, job.encoding)) return;
     for (const Product& product : layer.products) {
       job.scratch_bytes = std::max(job.scratch_bytes, 2 * product.x.columns);
-      partials = std::max(partials, vector::partial_bytes(product, blocks(), kWarps));
+      partials = std::max(partials, vector::partial_bytes(product, blocks()));
       maps.emplace_back(product.w);
     }
   }
   const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) / int64_t{sizeof(vector::Stage)};
-  job.stages = static_cast<int>(std::min<int64_t>(room, knob("LSTAGES", vector::kMaxStages))) / kTeams * kTeams;
-  if (job.stages < 2 * kTeams || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0 || !knob("FUSED", 1)) return;
+  job.stages = static_cast<int>(std::min<int64_t>(room, knob("LSTAGES", vector::kMaxStages))) / vector::kTeams * vector::kTeams;
+  if (job.stages < 2 * vector::kTeams || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0 || !knob("FUSED", 1)) return;
   // From pageable memory, a copy has read its source when it returns.
   const auto upload = [&](void* to, auto from) {
     cuda::check(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)), "cudaMemcpyAsync");
@@ -219,10 +208,10 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
 void run(const Layers& job, Stream stream) {
   cuda::check(cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
   vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
-    cuda::prepare(layers_kernel<kEncoding>, kThreads, tile::kSharedBytes);
-    Knobs k{std::min(job.stages, knob("LWINDOW", 2)), knob("LEAST", 64), knob("LPREFETCH", 1), knob("SLEEP", 0), next_trace()};
+    cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
+    Knobs k{std::min(job.stages - 1, knob("LWINDOW", 2)), knob("LEAST", 64), knob("LPREFETCH", 1), knob("SLEEP", 200), knob("SYNC", 1), knob("LATE", 0), next_trace()};
     const void* arguments[] = {&job, &k};
-    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), kThreads, const_cast<void**>(arguments), tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
+    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, const_cast<void**>(arguments), tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
   });
 }
 

@@ -100,9 +100,8 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
   }
 }
 
-template <class Team>
 class HeadAttention {
-  static constexpr int kWarps = Team::kThreads / 32;
+  static constexpr int kWarps = vector::kWarps;
   static constexpr int kAtOnce = 4;      // keys that a thread loads
 
  public:
@@ -144,18 +143,18 @@ class HeadAttention {
     } else if (early) {
       prefetch();
     }
-    Team::sync();
+    vector::sync();
     stamp(trace, 3);
     const Format format = rotate_.cache.format();
     if (format == Format::kNVFP4) attend<Format::kNVFP4>(scratch);
     if (format == Format::kFP8) attend<Format::kFP8>(scratch);
     if (format == Format::kBF16) attend<Format::kBF16>(scratch);
     if (format == Format::kFP16) attend<Format::kFP16>(scratch);
-    Team::sync();
+    vector::sync();
     stamp(trace, 4);
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
     stamp(trace, 5);
-    Team::sync();
+    vector::sync();
   }
 
  private:

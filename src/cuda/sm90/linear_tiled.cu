@@ -21,7 +21,7 @@ constexpr int kWarpgroups = 4;
 constexpr int kThreads = (kWarpgroups + 1) * ptx::kWarpgroup;
 constexpr int kMaxStages = 16;
 constexpr int kMaxCluster = 8;
-constexpr int kScaleSpan = 16;  // a feature's bytes in a stage
+constexpr int kScaleSpan = 16;  // the narrowest box
 
 struct Shared {
   std::byte ring[224 * 1024];  // which leaves room for the next staging kernel's block
@@ -60,8 +60,10 @@ struct Job {
   TiledProduct tiled;
   int teams;
   int stages;  // in the ring. A stage always falls to the same team
-  int window;
-  int skip, boxed;
+  int window;  // stages under way
+  int clusters;
+  bool scales_boxed;  // whether the copy engine brings them
+  int early;
   unsigned long long* trace;
 };
 
@@ -83,51 +85,53 @@ class Tiles {
     end_ = all * (split_ + 1) / job.tiled.splits * kSteps;
   }
 
-  // The staging kernel starts this one only when all before it have ended, so codes need no wait.
-  __device__ void fetch_codes() const {
+  // One thread calls it.
+  __device__ void fetch_weights() const {
+    const tile::TilePlace first = place_of(first_tile());
+#pragma unroll 1
+    for (int step = begin_; step < min(end_, begin_ + job_.early * kSteps); step += kSteps)
+      for_each_box(first, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) { ptx::prefetch_box(&map, box); });
+    ptx::wait_for_prior_kernel();
+    stamp(job_.trace, 1);
     StageWindow window{job_.window};
-    const int rows = features_ / 2;
-    const auto eviction = job_.tiled.token_tiles == 1 && !(job_.skip & 8) ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
     for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
       window.admit(shared_.full, job_.stages);
-      shared_.full[stage].arrive_expecting(features_ * (kSpan + (kScales > 0 && job_.boxed ? kScaleSpan : 0)));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {  // apart, as a gate lies far from its partners
-        const int first = job_.tiled.product.first_feature(job_.skip & 8 ? place.feature_tile % 8 : place.feature_tile, rows, half);
-        ptx::copy_box(ptx::shared_address(codes_in(stage) + half * rows * kSpan), &job_.codes,
-                      {in_pass(step) * kStepBytes, first, 0, 0}, shared_.full[stage], eviction);
-        if (kScales > 0 && job_.boxed) ptx::copy_box(ptx::shared_address(scales_in(stage) + half * rows * kScaleSpan), &job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, shared_.full[stage], ptx::Eviction::kNormal);
-      }
+      shared_.full[stage].arrive_expecting(features_ * (kSpan + (job_.scales_boxed ? kScaleSpan : 0)));
+      for_each_box(place, step, [&](const CUtensorMap& map, ptx::Box box, int offset) {
+        // The next stages want the rest of a line of scales.
+        const bool once = job_.tiled.token_tiles == 1 && &map == &job_.codes;
+        ptx::copy_box(ptx::shared_address(codes_in(stage)) + offset, &map, box, shared_.full[stage],
+                      once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
+      });
     });
     ptx::let_next_kernel_start();
     stamp(job_.trace, 2);
   }
 
+  // So does another.
   __device__ void fetch_tokens() const {
-    ptx::wait_for_prior_kernel();
     for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+      const uint32_t* image = job_.tiled.image_of(place.token_tile, step);
       shared_.full[stage].arrive_expecting(sizeof(Tokens));
-      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), job_.tiled.image_of(place.token_tile, step),
-                      sizeof(Tokens), shared_.full[stage], ptx::Eviction::kNormal);
+      ptx::wait_for_prior_kernel();  // only now, with the first copy worked out
+      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), image, sizeof(Tokens), shared_.full[stage], ptx::Eviction::kNormal);
     });
   }
 
-  // Two warps call it. A step's scales are too few bytes for the copy engine. Those outside w become zeros.
+  // Two warps call it, where the copy engine cannot read the scales. Those outside w become zeros.
   __device__ void fetch_scales() const {
-    constexpr int kApart = 64 / kSteps;
     const MatrixView& w = job_.tiled.product.w;
     const int rows = features_ / 2;
-    const int part = static_cast<int>(threadIdx.x % kSteps);
     ptx::wait_for_prior_kernel();
     for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
-      const int column = (in_pass(step) + part) * kScales;
+      const int column = (in_pass(step) + static_cast<int>(threadIdx.x % kSteps)) * kScales;
       const int bytes = max(min(w.columns / block_of(kEncoding) - column, kScales), 0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
         const uint32_t to = ptx::shared_address(scales_in(stage)) + half * rows * kScaleSpan + column % kScaleSpan;
 #pragma unroll 1
-        for (int row = static_cast<int>(threadIdx.x % 64 / kSteps); row < rows && !job_.boxed; row += kApart)
+        for (int row = static_cast<int>(threadIdx.x % 64 / kSteps); row < rows; row += 64 / kSteps)
           ptx::copy_async_ahead<kScales>(to + row * kScaleSpan, w.scales_of(first + row) + column, first + row < w.rows ? bytes : 0);
       }
       shared_.full[stage].hold_for_copies();
@@ -146,8 +150,8 @@ class Tiles {
     const int group = 4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
     StageCursor cursor{team};
-    ptx::wait_for_prior_kernel();
     for_each_tile([&](const tile::TilePlace& place) {
+      ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
         return tile::Epilogue(job_.tiled.product, place.feature_tile * (features_ / 4) + group, Weights::kFactor);
       };
@@ -157,7 +161,7 @@ class Tiles {
         for (int step = begin_ + team * kSteps; step < end_; step += job_.teams * kSteps) {
           shared_.full[cursor.stage].wait(cursor.lap);
           if (step == begin_) stamp(job_.trace, 3, 128);
-          if (!(job_.skip & 1)) add_stage(sums, cursor.stage, step, row, thread.quad);
+          add_stage(sums, cursor.stage, step, row, thread.quad);
           if (thread.lane == 0) shared_.empty[cursor.stage].arrive();
           __syncwarp();
           cursor.advance(job_.teams, job_.stages);
@@ -178,15 +182,16 @@ class Tiles {
   }
 
  private:
+  [[nodiscard]] __device__ int first_tile() const { return static_cast<int>(blockIdx.x / job_.tiled.splits); }
+  [[nodiscard]] __device__ tile::TilePlace place_of(int tile) const {
+    return {tile, job_.tiled.token_tiles, job_.tiled.feature_tiles};
+  }
+
   // A block has several tiles only if it sums all of K by itself, in one team.
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
-    const int splits = job_.tiled.splits;
 #pragma unroll 1
-    for (int index = static_cast<int>(blockIdx.x / splits); index < job_.tiled.token_tiles * job_.tiled.feature_tiles;
-         index += static_cast<int>(gridDim.x / splits)) {
-      visit(tile::TilePlace(index, job_.tiled.token_tiles, job_.tiled.feature_tiles));
-    }
+    for (int tile = first_tile(); tile < job_.tiled.token_tiles * job_.tiled.feature_tiles; tile += job_.clusters) visit(place_of(tile));
   }
 
   // Calls visit(place, step, stage) as each stage falls empty.
@@ -214,6 +219,20 @@ class Tiles {
   // The step of w that meets a step of the image.
   [[nodiscard]] __device__ int in_pass(int step) const {
     return kEncoding == Encoding::kMXFP4 && step >= job_.tiled.steps ? step - job_.tiled.steps : step;
+  }
+
+  // Calls visit(map, box, offset in the stage). Each half of a tile has its own, as a gate lies far from its
+  // partners.
+  template <class Visit>
+  __device__ void for_each_box(const tile::TilePlace& place, int step, Visit visit) const {
+    const int rows = features_ / 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
+      visit(job_.codes, {in_pass(step) * kStepBytes, first, 0, 0}, half * rows * kSpan);
+      if (kScales > 0 && job_.scales_boxed)
+        visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, features_ * kSpan + half * rows * kScaleSpan);
+    }
   }
 
   // Each batch of slices is expanded while the one before it multiplies.
@@ -309,11 +328,9 @@ template <int kTokens, class Weights>
 __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_constant__ Job job) {
   stamp(job.trace, 0);
   Shared& shared = tile::shared_memory<Shared>();
-  constexpr bool kScaled = is_4_bit(Weights::kEncoding);
-  if (threadIdx.x == 32 && job.tiled.steps > 0) ptx::prefetch_tensor_map(&job.codes);
-  if (threadIdx.x == 64 && job.boxed) ptx::prefetch_tensor_map(&job.scales);
+  const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_boxed;
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
-    shared.full[threadIdx.x / 32].init(kScaled ? 4 : 2);  // the warps that fetch
+    shared.full[threadIdx.x / 32].init(scales_apart ? 4 : 2);  // the warps that fetch
     shared.empty[threadIdx.x / 32].init(job.tiled.tile_features / 16);
     ptx::fence_for_async();
   }
@@ -322,10 +339,10 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_consta
   const Tiles<kTokens, Weights> tiles(job, shared);
   if (warp < 4) {
     if constexpr (kTokens == kMaxTileTokens) ptx::shrink_registers<32>();
-    if (warp == 0 && ptx::elect_one()) tiles.fetch_codes();
+    if (warp == 0 && ptx::elect_one()) tiles.fetch_weights();
     if (warp == 1 && ptx::elect_one()) tiles.fetch_tokens();
-    if constexpr (kScaled) {
-      if (warp >= 2) tiles.fetch_scales();
+    if constexpr (is_4_bit(Weights::kEncoding)) {
+      if (warp >= 2 && scales_apart) tiles.fetch_scales();
     }
   } else {
     if constexpr (kTokens == kMaxTileTokens) ptx::grow_registers<112>();
@@ -357,23 +374,25 @@ struct Tiling {
   int splits;
 };
 
-// About the cycles that a product takes.
+// About the cycles that a product takes. The constants were fitted to an H100's times for 27 shapes.
 int64_t cost_of(const Product& product, const Tiling& tiling) {
-  constexpr int kFetchedBytes = 32;  // by an SM in a cycle
-  constexpr int kExpansion = 20;     // cycles for a slice
-  constexpr int kTile = 1000;
+  constexpr int kExpansion = 20;  // of a slice, on top of its wgmma
+  constexpr int kStage = 200;
+  constexpr int kFetchedBytes = 40;  // by an SM in a cycle
+  constexpr int kWrittenSums = 8;
+  constexpr int kTile = 2000;
   constexpr int kMeeting = 2000;
+  constexpr int kSplit = 500;
   const Encoding w = product.w.encoding;
   const StageShape shape(tiling.tokens, w);
-  const int slices = shape.steps * step_values(w) / 16 * tiling.features / kRows;
-  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion), shape.bytes(tiling.features) / kFetchedBytes);
-  const int teams = teams_for(tiling.features);
-  const int sums = tiling.features * tiling.tokens * 4 / kFetchedBytes;
-  const int all_stages = passes_of(product) * ceil_div(product.w.columns, shape.steps * step_values(w));
-  const int64_t stages = round_up(ceil_div(all_stages, tiling.splits), teams);
+  const int columns = shape.steps * step_values(w);
+  const int slices = columns / 16 * tiling.features / kRows;
+  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion) + kStage, shape.bytes(tiling.features) / kFetchedBytes);
+  const int64_t stages = ceil_div(passes_of(product) * ceil_div(product.w.columns, columns), tiling.splits);
+  const int meeting = teams_for(tiling.features) * tiling.splits > 1 ? kMeeting + kSplit * tiling.splits : 0;
   const int64_t tiles = int64_t{ceil_div(product.x.rows, tiling.tokens)} * product.tiles(tiling.features / 2);
   return ceil_div<int64_t>(tiles, resident_clusters()[tiling.splits]) *
-         (stages * stage + kTile + (teams * tiling.splits > 1 ? kMeeting * tiling.splits / 2 + sums : 0));
+         (stages * stage + kTile + meeting + tiling.features * tiling.tokens / kWrittenSums);
 }
 
 Tiling best_tiling(const Product& product) {
@@ -403,17 +422,17 @@ void run(const TiledProduct& tiled, Stream stream) {
   Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
   const auto map = [&](const ByteRows& rows, int span) { return map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
-  job.boxed = knob("BOXED", 0) && is_4_bit(w.encoding);
-  if (job.boxed) job.scales = map(scales_of(w), kScaleSpan);
-  job.window = std::min(job.stages, ceil_div(knob("WKB", 64) * 1024, features * shape.span));
-  job.skip = knob("SKIP", 0); job.trace = next_trace();
+  job.scales_boxed = knob("BOXED", 1) && scales_of(w).bytes > 0 && has_maps(w);
+  if (job.scales_boxed) job.scales = map(scales_of(w), kScaleSpan);
+  job.window = std::min(job.stages, ceil_div(knob("WKB", 32) * 1024, features * shape.span));
+  job.early = ceil_div(knob("EKB", 32) * 1024, features * shape.span); job.trace = next_trace();
   if (knob("SAY", 0)) printf("[t%d f%d s%d st%d] ", kTokens, features, tiled.splits, job.stages);
-  int clusters = tiled.token_tiles * tiled.feature_tiles;
-  if (job.teams * tiled.splits == 1) clusters = std::min(clusters, resident_clusters()[1]);
+  job.clusters = tiled.token_tiles * tiled.feature_tiles;
+  if (job.teams * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);
   const int threads = ptx::kWarpgroup + job.teams * 2 * features;
   cuda::prepare(tiled_product<kTokens, Weights>, threads, sizeof(Shared));
   cuda::launch(tiled_product<kTokens, Weights>,
-               {dim3(clusters * tiled.splits), threads, sizeof(Shared), stream, /*overlap=*/true, tiled.splits}, job);
+               {dim3(job.clusters * tiled.splits), threads, sizeof(Shared), stream, /*overlap=*/true, tiled.splits}, job);
 }
 
 }  // namespace

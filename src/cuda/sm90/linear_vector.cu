@@ -1,4 +1,4 @@
-// `linear` for one token. Two blocks fit an SM, so that the next product is ready when this one ends.
+// `linear` for one token.
 #include "cuda/runtime.h"
 #include "cuda/sm90/linear.h"
 #include "cuda/sm90/vector.cuh"
@@ -7,32 +7,32 @@ namespace latens::sm90 {
 namespace {
 
 constexpr int kLeastStages = 4;
+constexpr int kMostStages = 6;
 
-struct Knobs { int early, trigger, window, xpre; unsigned long long* trace; };
+struct Knobs { int early, window, late; unsigned long long* trace; };
 
-template <Encoding kEncoding, int kWarps>
-__global__ void __launch_bounds__(32 * (kWarps + 1), 16 / kWarps) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages, Knobs k) {
+template <Encoding kEncoding>
+__global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages, Knobs k) {
   stamp(k.trace, 0);
   const int warp = ptx::warp_index();
   const int x_bytes = 2 * product.x.columns;
   const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages, x_bytes};
   ring.initialize();
-  if (warp >= kWarps) {
+  if (warp >= vector::kWarps) {
     if (!ptx::elect_one()) return;
-    vector::Fetcher<kEncoding> fetcher(ring, k.window);
+    vector::Fetcher<kEncoding> fetcher(ring, k.window, k.late);
     ptx::prefetch_tensor_map(&maps.codes);
     if (is_4_bit(kEncoding)) ptx::prefetch_tensor_map(&maps.scales);
-    if (k.xpre == 1 || (k.xpre == 2 && blockIdx.x == 0)) ptx::prefetch_bytes(product.x.codes, x_bytes);
+    if (blockIdx.x == 0) ptx::prefetch_bytes(product.x.codes, x_bytes);
     fetcher.prefetch(product, maps, k.early);
     ptx::wait_for_prior_kernel();
-    stamp(k.trace, 6, 32 * kWarps);
+    stamp(k.trace, 6, 512);
     // Behind the weights, x would wait for all of them.
     ring.control->token.arrive_expecting(x_bytes);
     ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token, ptx::Eviction::kNormal);
-    fetcher.fetch(product, maps, k.trigger);
-    ptx::let_next_kernel_start();
+    fetcher.fetch(product, maps);
   } else {
-    vector::Multiplier<kEncoding, kWarps> multiplier(ring, warp);
+    vector::Multiplier<kEncoding> multiplier(ring, warp);
     ptx::wait_for_prior_kernel();
     ptx::let_next_kernel_start();
     const auto take = [&] {
@@ -49,7 +49,7 @@ int blocks_for(const Product& product) {
 
 // All but the stages.
 int64_t fixed_bytes(const Product& product) {
-  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns + vector::partial_bytes(product, blocks_for(product), knob("VW", 16));
+  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns + vector::partial_bytes(product, blocks_for(product));
 }
 
 }  // namespace
@@ -59,18 +59,14 @@ bool suits_vector(const Product& product) {
 }
 
 void multiply_vector(const Product& product, Stream stream) {
-  const int warps = knob("VW", 16);
   const auto fixed = static_cast<int>(fixed_bytes(product));
   constexpr int kStage = sizeof(vector::Stage);
-  const int stages = std::min(knob("VSTAGES", warps == 8 ? 4 : 10), (tile::kSharedBytes - fixed) / kStage / 2 * 2);
+  const int stages = std::min(kMostStages, (tile::kSharedBytes - fixed) / kStage / vector::kTeams * vector::kTeams);
   const int bytes = fixed + stages * kStage;
-  const Knobs k{knob("EARLY", 2), knob("TRIGGER", -1), std::min(stages, knob("WINDOW", 4)), knob("XPRE", 2), next_trace()};
+  const Knobs k{knob("EARLY", 2), std::min(stages - 1, knob("WINDOW", 2)), knob("LATE", 0), next_trace()};
   vector::with_encoding(product.w.encoding, [&]<Encoding kEncoding>() {
-    auto kernel = vector_product<kEncoding, 16>;
-    if constexpr (kEncoding == Encoding::kNVFP4) if (warps == 8) kernel = vector_product<kEncoding, 8>;
-    cuda::prepare(kernel, 32 * (warps + 1), bytes);
-    cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared), "cudaFuncSetAttribute");
-    cuda::launch(kernel, {dim3(blocks_for(product)), 32 * (warps + 1), bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages, k);
+    cuda::prepare(vector_product<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
+    cuda::launch(vector_product<kEncoding>, {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages, k);
   });
 }
 

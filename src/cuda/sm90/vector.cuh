@@ -17,7 +17,11 @@
 namespace latens::sm90::vector {
 
 inline constexpr int kFeatures = 16;
-inline constexpr int kTeamWarps = 8;                // that share a stage
+inline constexpr int kTeams = 2;  // that take turns at the stages, of which each has as many
+inline constexpr int kTeamWarps = 8;
+inline constexpr int kWarps = kTeams * kTeamWarps;
+inline constexpr int kThreads = 32 * kWarps;
+inline constexpr int kBlockThreads = kThreads + 32;  // one more warp fetches
 inline constexpr int kPieceBytes = 2 * kStepBytes;  // of a row, for a warp
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxColumns = 48 << 10;
@@ -58,8 +62,8 @@ struct Maps {
 };
 
 // Of each warp's sums, for each of a block's tiles.
-inline int64_t partial_bytes(const Product& product, int blocks, int warps) {
-  return int64_t{ceil_div(product.tiles(kFeatures / 2), blocks)} * warps * kFeatures * 4;
+inline int64_t partial_bytes(const Product& product, int blocks) {
+  return int64_t{ceil_div(product.tiles(kFeatures / 2), blocks)} * kWarps * kFeatures * 4;
 }
 
 template <class Visit>
@@ -97,7 +101,7 @@ class Fetcher {
   static constexpr int kScaleSpan = scale_span(kEncoding);
 
  public:
-  __device__ Fetcher(const Ring& ring, int window) : ring_(ring), window_{window} {}
+  __device__ Fetcher(const Ring& ring, int window, bool late = false) : ring_(ring), window_{window}, late_(late) {}
 
   // Asks L2 for the first stages.
   __device__ static void prefetch(const Product& product, const Maps& maps, int stages) {
@@ -109,14 +113,14 @@ class Fetcher {
   }
 
   // Weights are read once, and must not push all else out of L2.
-  __device__ void fetch(const Product& product, const Maps& maps, int trigger = -1) {
+  __device__ void fetch(const Product& product, const Maps& maps) {
     for_each_stage(product, [&](int tile, int stage) {
-      if (trigger-- == 0) ptx::let_next_kernel_start();
-      window_.admit(ring_.control->full, ring_.size);
+      if (!late_) window_.admit(ring_.control->full, ring_.size);
       ring_.control->empty[next_.stage].wait(next_.lap ^ 1);
       ptx::Barrier& full = ring_.control->full[next_.stage];
       full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
       for_each_box(product, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
+        if (late_ && offset == sizeof(Stage::codes[0])) window_.admit(ring_.control->full, ring_.size);
         ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full, ptx::Eviction::kFirst);
       });
       next_.advance(1, ring_.size);
@@ -151,6 +155,7 @@ class Fetcher {
 
   Ring ring_;
   StageWindow window_;
+  bool late_;
   StageCursor next_;
 };
 
@@ -167,6 +172,8 @@ __device__ __forceinline__ void unpack(const uint4& octet, DType dtype, float (&
 // One feature, and what its sum needs. That is loaded early and decoded late, so that no thread waits for it.
 class Result {
  public:
+  Result() = default;
+
   __device__ Result(const Product& product, int index) {
     const int tile = static_cast<int>(index / kFeatures * gridDim.x + blockIdx.x);
     const int row = index % kFeatures;
@@ -186,27 +193,24 @@ class Result {
   }
 
  private:
-  int column_;
-  float scale_;
+  int column_ = 0;
+  float scale_ = 0;
   uint32_t bias_ = 0;
   uint32_t residual_ = 0;
 };
 
-// The first kWarps warps of a block. They form teams that take turns at the stages, of which each has as many.
-template <Encoding kEncoding, int kWarps>
+// The first kWarps warps of a block call this and Multiplier.
+__device__ __forceinline__ void sync() { ptx::warpgroup_sync(1, kWarps / 4); }
+
+template <Encoding kEncoding>
 class Multiplier {
   static constexpr DType kType = kEncoding == Encoding::kBF16 ? DType::kBFloat16 : DType::kFloat16;
   static constexpr int kOctets = step_values(kEncoding) / 32;  // in a chunk
   static constexpr int kPieceValues = 2 * step_values(kEncoding);
   static constexpr int kScaleSpan = scale_span(kEncoding);
-  static constexpr int kTeams = kWarps / kTeamWarps;
 
  public:
-  static constexpr int kThreads = 32 * kWarps;
-
   __device__ Multiplier(const Ring& ring, int warp) : ring_(ring), thread_{warp}, cursor_{warp / kTeamWarps}, lead_(warp / kTeamWarps) {}
-
-  __device__ static void sync() { ptx::warpgroup_sync(1, kWarps / 4); }
 
   // Takes x from read(octet, values). Only FP16 meets quantized codes at little cost, so runs of x are scaled
   // to its range.
@@ -243,16 +247,18 @@ class Multiplier {
 
   // take_x() calls one of the above. The sums are multiplied by factor(), which is called after a sync.
   template <class Take, class Factor>
-  __device__ void multiply(const Product& product, Take take_x, Factor factor, unsigned long long* trace) {
+  __device__ void multiply(const Product& product, Take take_x, Factor factor, unsigned long long* trace, int mode = 0) {
     const int index = static_cast<int>(threadIdx.x);
     const int turns = ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     const int pieces = product.w.columns / kPieceValues;
     const int stages = ceil_div(pieces, kTeamWarps);
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
-    Result result(product, index);
+    Result result;
+    if (32 * thread_.warp < turns * kFeatures) result = Result(product, index);
     stamp(trace, 1);
-    if (turns > 0) take_x();
     const Offsets offsets = find_offsets();
+    if (mode == 2) sync();
+    if (turns > 0) take_x();
     stamp(trace, 2);
     sync();
     stamp(trace, 3);
@@ -285,6 +291,7 @@ class Multiplier {
       result.write(product, sum * (is_4_bit(kEncoding) ? 0x1p14F : 1.0F) * factor());
     }
     stamp(trace, 5);
+    if (mode == 1) sync();
   }
 
  private:

@@ -109,4 +109,17 @@ auto with_expansion(const Product& product, Visit visit) {
   }
 }
 
+// Asks L2 for up to `steps` steps of a feature, from step `first`.
+template <Encoding kEncoding>
+__device__ __forceinline__ void prefetch_feature(const MatrixView& w, int feature, int first, int steps) {
+  constexpr int kMostSteps = 64;
+  const int values =
+      min(min(steps, kMostSteps) * step_values(kEncoding), w.columns - first * step_values(kEncoding));
+  ptx::prefetch_bytes(w.codes_of(feature) + int64_t{first} * kStepBytes,
+                      values / 8 * bits_per_code(kEncoding));
+  if constexpr (is_4_bit(kEncoding)) {
+    ptx::prefetch_bytes(w.scales_of(feature) + first * step_scales(kEncoding), values / block_of(kEncoding));
+  }
+}
+
 }  // namespace latens::tile
