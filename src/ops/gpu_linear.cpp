@@ -7,32 +7,25 @@
 #include "cuda/sm100/linear.h"
 #include "cuda/sm90/linear.h"
 #include "ops/target.h"
+#include "core/knob.h"
 
 namespace latens {
 namespace {
 
-using portable::ByteRows;
-
 constexpr int kMaxSplits = 16;
 constexpr int64_t kMaxPartials = 8 << 20;  // floats, which should stay in L2
-
-ByteRows codes_of(const MatrixView& matrix) { return {matrix.codes, matrix.stride, matrix.row_bytes()}; }
-
-ByteRows scales_of(const MatrixView& matrix) {
-  return {reinterpret_cast<std::byte*>(matrix.block_scales), matrix.scale_stride,
-          is_4_bit(matrix.encoding) ? matrix.columns / block_of(matrix.encoding) : 0};
-}
-
-bool is_aligned(const ByteRows& rows, int bytes) {
-  return rows.bytes == 0 || (reinterpret_cast<std::uintptr_t>(rows.data) | rows.stride) % bytes == 0;
-}
 
 bool is_skinny(const Product& product) {
   const MatrixView& w = product.w;
   return product.x.rows <= portable::kSkinnyTokens && !is_quantized(product.x.encoding) &&
          passes_of(product) == 1 && w.row_bytes() % kChunkBytes == 0 &&
-         is_aligned(codes_of(product.x), kChunkBytes) && is_aligned(codes_of(w), kChunkBytes) &&
-         is_aligned(scales_of(w), step_scales(w.encoding) / 4);
+         codes_of(product.x).is_aligned(kChunkBytes) && codes_of(w).is_aligned(kChunkBytes) &&
+         scales_of(w).is_aligned(step_scales(w.encoding) / 4);
+}
+
+// Whether Hopper's tiled kernel, which starts later, overtakes the skinny one.
+bool favours_tiles(const Product& product) {
+  return knob("TILES", product.x.rows > 2 && product.w.rows * product.w.row_bytes() >= 16 << 20);
 }
 
 // The workspace of a tiled product, whatever its kernel.
@@ -47,7 +40,7 @@ struct Layout {
     const MatrixView& w = product.w;
     Arena arena(workspace);
     const auto aligned = [&](const ByteRows& rows, int alignment) {
-      if (is_aligned(rows, alignment)) return rows;
+      if (rows.is_aligned(alignment) && rows.stride >= rows.bytes) return rows;
       const auto stride = round_up<int64_t>(rows.bytes, kChunkBytes);
       return ByteRows{arena.take<std::byte>(w.rows * stride), stride, rows.bytes};
     };
@@ -58,7 +51,7 @@ struct Layout {
     job.product.w.block_scales = reinterpret_cast<uint8_t*>(scales.data);
     job.product.w.scale_stride = scales.stride;
     job.steps = ceil_div(w.columns, step_values(w.encoding));
-    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * job.all_steps() *
+    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * passes_of(product) * round_up(job.steps, 2) *
                                      (step_values(w.encoding) / 2));
     partials = std::min<int64_t>(std::min(split_size(), kMaxPartials) * std::min(kMaxSplits, job.all_steps()),
                                  kMaxPartials);
@@ -88,13 +81,16 @@ struct Layout {
 }  // namespace
 
 std::size_t gpu_workspace_size(const Product& product) {
-  return is_skinny(product) ? 0 : Layout(product, nullptr).bytes;
+  return is_skinny(product) && !favours_tiles(product) ? 0 : Layout(product, nullptr).bytes;
 }
 
 void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backend backend,
                 [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
-    if (is_skinny(product)) return portable::multiply_skinny(product, stream);
+    if constexpr (kHasSm90) {
+      if (backend == Backend::kSm90 && sm90::suits_vector(product)) return sm90::multiply_vector(product, stream);
+    }
+    if (is_skinny(product) && !(backend == Backend::kSm90 && favours_tiles(product))) return portable::multiply_skinny(product, stream);
     auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {
       if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))
@@ -111,9 +107,11 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
     TiledProduct& job = layout.job;
     job.factor = kernel.factor;
     job.tile_tokens = kernel.tokens;
+    job.tile_features = kernel.features;
     job.token_tiles = ceil_div(product.x.rows, kernel.tokens);
     job.feature_tiles = product.tiles(kernel.features / 2);
-    job.splits = layout.best_splits(kernel.resident_blocks);
+    if (kernel.pairs_steps) job.steps = round_up(job.steps, 2);
+    job.splits = kernel.own_splits > 0 ? kernel.own_splits : layout.best_splits(kernel.resident_blocks);
     const int resident = std::min(job.token_tiles * job.feature_tiles * job.splits, kernel.resident_blocks);
     job.early_steps = kEarlyBytes / (resident * kernel.features * kStepBytes);
 
@@ -123,7 +121,7 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
       portable::copy_rows(scales_of(w), layout.scales, w.rows, stream);
     portable::stage_tokens(job, stream);
     kernel.run(job, stream);
-    if (job.splits > 1) portable::sum_splits(job, stream);
+    if (job.splits > 1 && kernel.own_splits == 0) portable::sum_splits(job, stream);
   }
 }
 

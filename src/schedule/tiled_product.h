@@ -25,6 +25,23 @@ LATENS_HD constexpr int passes_of(const Product& product) {
   return product.x.encoding == Encoding::kFP16 && operand_type(product) == DType::kBFloat16 ? 2 : 1;
 }
 
+struct ByteRows {
+  std::byte* data = nullptr;
+  int64_t stride = 0;
+  int64_t bytes = 0;
+
+  [[nodiscard]] bool is_aligned(int alignment) const {
+    return bytes == 0 || (reinterpret_cast<std::uintptr_t>(data) | stride) % alignment == 0;
+  }
+};
+
+LATENS_HD ByteRows codes_of(const MatrixView& matrix) { return {matrix.codes, matrix.stride, matrix.row_bytes()}; }
+
+LATENS_HD ByteRows scales_of(const MatrixView& matrix) {
+  return {reinterpret_cast<std::byte*>(matrix.block_scales), matrix.scale_stride,
+          is_4_bit(matrix.encoding) ? matrix.columns / block_of(matrix.encoding) : 0};
+}
+
 // How much of w a kernel asks for while it waits for the one before it: a third of an H100's L2.
 inline constexpr int kEarlyBytes = 16 << 20;
 
@@ -34,11 +51,12 @@ struct TiledProduct {
   uint32_t* image = nullptr;
   float* partials = nullptr;  // [split][token][group of four features][4]
   int tile_tokens = 0;
+  int tile_features = 0;
   int token_tiles = 0;
   int feature_tiles = 0;
   int steps = 0;  // of one pass
   int splits = 1;
-  float factor = 1;     // what the sums lack besides the rows' scales
+  float factor = 1;  // what the sums lack besides the rows' scales
   int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
 
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
@@ -60,6 +78,8 @@ struct TiledKernel {
   int resident_blocks;  // on the whole device
   float factor;
   void (*run)(const TiledProduct&, Stream);
+  int own_splits = 0;        // where it chooses the splits, and sums them itself
+  bool pairs_steps = false;  // whether a pass must have an even number, the last of which may lie past K
 };
 
 inline constexpr int kMaxTileTokens = 128;

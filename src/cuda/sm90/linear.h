@@ -5,6 +5,10 @@
 
 namespace latens::sm90 {
 
+// Whether there is one plain token, and bulk copies can read w.
+bool suits_vector(const Product& product);
+void multiply_vector(const Product& product, Stream stream);
+
 TiledKernel tiled_kernel(const Product& product);
 
 // Whether both operands are FP8, laid out for bulk copies, and large enough.
