@@ -10,6 +10,8 @@ import torch
 import latens
 from cases import BF16, FP16, Backend, Case, fill, gqa, int32, memory_of, mla
 
+ABSENT_BACKEND = "sm90" if any(backend == "sm100" for *_, backend in latens._core.gpus()) else "sm100"
+
 
 @contextlib.contextmanager
 def refused(*words):
@@ -68,7 +70,7 @@ BAD_ARGUMENTS = [
     ("splits", lambda _: [1, 2, 3], ["3"]),
     ("splits", lambda _: 1.5, []),
     ("backend", lambda _: "sm89", ["sm89"]),
-    ("backend", lambda _: "sm100", ["sm100"]),
+    ("backend", lambda _: ABSENT_BACKEND, [ABSENT_BACKEND]),
 ]
 
 

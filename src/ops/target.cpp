@@ -155,27 +155,32 @@ bool Target::runs(Backend backend) const {
   return backend == best_ || (!on_cpu_ && backend == Backend::kPortable);
 }
 
+const char* Target::other_backends() const {
+  return on_cpu_ || best_ == Backend::kPortable ? "auto" : "auto, portable";
+}
+
+std::optional<Backend> Target::forced() const {
+  const char* setting = on_cpu_ ? nullptr : std::getenv("LATENS_BACKEND");
+  if (setting == nullptr || *setting == 0 || std::string_view(setting) == "auto") return std::nullopt;
+  const auto& names = kNames<Backend>;
+  const auto backend = static_cast<Backend>(std::ranges::find(names, setting) - names.begin());
+  checks_.require(runs(backend), "LATENS_BACKEND must be ", other_backends(), " or ", best_, " on ",
+                  checks_.device(), ", got ", setting);
+  return backend;
+}
+
 template <class Work>
 Backend Target::resolve_any(Backend requested, const Work& work) const {
   checks_.option("backend", requested);
-  const char* others = on_cpu_ || best_ == Backend::kPortable ? "" : ", portable";
   if (requested != Backend::kAuto) {
-    checks_.require(runs(requested), "backend must be auto", others, " or ", best_, " on ", checks_.device(),
-                    ", got ", requested);
+    checks_.require(runs(requested), "backend must be ", other_backends(), " or ", best_, " on ",
+                    checks_.device(), ", got ", requested);
     return requested;
   }
-  Backend backend = best_;
-  const char* setting = on_cpu_ ? nullptr : std::getenv("LATENS_BACKEND");
-  const bool forced = setting != nullptr && *setting != 0 && std::string_view(setting) != "auto";
-  if (forced) {
-    const auto& names = kNames<Backend>;
-    backend = static_cast<Backend>(std::ranges::find(names, setting) - names.begin());
-    checks_.require(runs(backend), "LATENS_BACKEND must be auto", others, " or ", best_, " on ",
-                    checks_.device(), ", got ", setting);
-  }
+  const Backend backend = best_backend();
   if (refusal_of(backend, work) != nullptr) return Backend::kPortable;
   if constexpr (kHasSm100) {
-    if (backend == Backend::kSm100 && !forced && !passes_trial(work, checks_.device(), stream_))
+    if (backend == Backend::kSm100 && !forced() && !passes_trial(work, checks_.device(), stream_))
       return Backend::kPortable;
   }
   return backend;

@@ -1,6 +1,7 @@
 // The device and stream of one call. Code for a GPU stands under `if constexpr (kHasCuda)`.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -64,7 +65,8 @@ class Target {
 
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
   [[nodiscard]] Stream stream() const { return stream_; }
-  [[nodiscard]] Backend best_backend() const { return best_; }
+  // The one that LATENS_BACKEND names, or else the fastest that the device has.
+  [[nodiscard]] Backend best_backend() const { return forced().value_or(best_); }
 
   // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
   [[nodiscard]] bool checks_indices() const;
@@ -92,6 +94,8 @@ class Target {
 
  private:
   [[nodiscard]] bool runs(Backend backend) const;
+  [[nodiscard]] const char* other_backends() const;
+  [[nodiscard]] std::optional<Backend> forced() const;
   template <class Work>
   [[nodiscard]] Backend resolve_any(Backend requested, const Work& work) const;
 

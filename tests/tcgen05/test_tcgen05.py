@@ -70,16 +70,17 @@ def test_queries_of_any_spread_survive_their_split_into_4_bit_terms(dtype):
     assert_same_bits(spoiled, (out, lse))
 
 
-@pytest.mark.gpu
-@needs_sm100
-def test_a_small_llama_s_greedy_tokens(tmp_path, monkeypatch):
-    import checkpoints
+@pytest.mark.parametrize(
+    "name", ["portable", pytest.param("sm100", marks=needs_sm100)], ids=["plain", "sm100"]
+)
+def test_a_small_llama_s_greedy_tokens_on_a_forced_backend(tmp_path, monkeypatch, gpu, name):
+    import checkpoints  # these import transformers, which is slow
     import test_decoder
 
-    monkeypatch.setenv("LATENS_BACKEND", "sm100")
-    test_decoder.test_greedy_tokens_are_the_best_by_transformers(
-        lambda name: checkpoints.write(tmp_path, name), "llama3", "cuda"
-    )
+    monkeypatch.setenv("LATENS_BACKEND", name)
+    folder = checkpoints.write(tmp_path, "llama3", intermediate_size=192)
+    assert latens.Model.load(folder, device=gpu)._network.decoder(64).kernels[0].startswith(name)
+    test_decoder.test_greedy_tokens_are_the_best_by_transformers(lambda _: folder, "llama3", gpu)
 
 
 # A verdict lasts as long as its process, so each story has one of its own.
@@ -118,9 +119,8 @@ for format in MLA_FORMATS:
         assert chosen(mla(format, dtype=dtype)) == "sm100"
         if format != "fp8_block":
             assert all(chosen(gqa(format, dim=dim, dtype=dtype)) == "sm100" for dim in (64, 128, 256))
+            assert chosen(gqa(format, dim=192, v_dim=128, dtype=dtype)) == "sm100"
             IndexCase(auto, index(format, dtype=dtype), [300], 200).check_blocks()
-        if format in ("bf16", "fp16"):
-            assert chosen(gqa(format, dim=192, v_dim=128)) == "sm100"
 for pair in PAIRS:
     for tokens in (40, 100):
         check(auto, *operands(pair, tokens, 64, 256, "cuda"))

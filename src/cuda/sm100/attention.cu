@@ -38,7 +38,7 @@ const char* why_not(const Problem& problem) {
                            : nullptr;
   return reason != nullptr ? reason
                            : "it takes MLA at 512 and 64, and keys and values that both have 64, 128 or 256 "
-                             "channels, or in 16 bits 192 and 128";
+                             "channels, or 192 and 128";
 }
 
 }  // namespace latens::sm100

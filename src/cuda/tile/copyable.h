@@ -1,6 +1,7 @@
 // Which caches tile::Fetch can read. This header needs no CUDA.
 #pragma once
 
+#include <numeric>
 #include <utility>
 
 #include "formats/cache_view.h"
@@ -26,7 +27,7 @@ inline const char* why_not_fetched(const CacheView& cache) {
       return "the cache's address and strides must be positive multiples of 16 bytes";
     if (cache.mla || plane.format != Format::kNVFP4) continue;
     if (plane.order != ScaleOrder::kPlain) return "it does not read interleaved V scales";
-    if (!aligned(plane.scales, plane.dim / 16))
+    if (!aligned(plane.scales, std::gcd(plane.dim / 16, 16)))
       return "each head's block scales must be aligned to their size";
   }
   return nullptr;
