@@ -23,8 +23,8 @@ class Engine {
       : block_(block), kernel_threads_(kernel_threads), warp_((threadIdx.x - kernel_threads) / 32) {}
 
   __device__ void run() {
-    asm volatile("griddepcontrol.wait;" ::
-                     : "memory");  // or a long kernel before it would look like a deadlock
+    // Or a long kernel before this one would look like a deadlock.
+    asm volatile("griddepcontrol.wait;" ::: "memory");
     for (unsigned cluster_barriers = 0;;) {
       if (warp_ == 0) block_.orders = next_orders(cluster_barriers);
       synchronize();
@@ -97,21 +97,20 @@ class Engine {
       if (count(block_.exits) == kernel_threads_) return kLeave;
       if (count(block_.cluster_arrivals) >= (cluster_barriers + 1) * kernel_threads_) return kJoinCluster;
     }
-    report_deadlock(lane() < kMostWarps ? mine.awaited : 0);
+    report_deadlock();
   }
 
-  // Each lane speaks for its warp.
-  [[noreturn]] __device__ static void report_deadlock(uint32_t awaited) {
-    require(__any_sync(~0U, awaited != 0), "deadlock, though no warp awaits an mbarrier", 0);
-    if (lane() == 0) wait_unless_first_to_fail();
-    __syncwarp();
-    if (awaited != 0) {
-      printf(
-          "tcgen05 model: deadlock in block (%u, %u): warp %u awaits parity %u of the barrier at byte %u\n",
-          blockIdx.x, blockIdx.y, lane(), awaited % 2, awaited / 2 - local(shared_start()));
-    }
-    __syncwarp();
-    __trap();
+  [[noreturn]] __device__ void report_deadlock() const {
+    stop([&] {
+      printf("tcgen05 model: deadlock in block (%u, %u)\n", blockIdx.x, blockIdx.y);
+#pragma unroll 1
+      for (int warp = 0; warp < kMostWarps; ++warp) {
+        const uint32_t awaited = block_.warps[warp].awaited;
+        if (awaited == 0) continue;
+        printf("  warp %d awaits parity %u of the barrier at byte %u\n", warp, awaited % 2,
+               awaited / 2 - local(shared_start()));
+      }
+    });
   }
 
   __device__ void retire_one_commit(Warp& issuer) const {

@@ -168,6 +168,9 @@ __device__ void tcgen05_wait(uint32_t place, uint32_t stores) {
 __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_in_tensor_memory, uint64_t a,
                             uint64_t b, uint32_t descriptor, uint32_t accumulates, uint32_t a_scales,
                             uint32_t b_scales) {
+  // CUTLASS leaves a copy of the descriptor's scale ids in the top bits of these addresses.
+  a_scales &= 0x3FFFFFFF;
+  b_scales &= 0x3FFFFFFF;
   const Instruction instruction{descriptor};
   instruction.check(kind, a_in_tensor_memory != 0);
   SharedMatrix::check(b, instruction.n(), instruction.transposes(1));

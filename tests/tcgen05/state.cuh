@@ -85,17 +85,23 @@ __device__ inline uint32_t shared_bytes() {
   return bytes;
 }
 
-// One thread speaks, and the others wait for its trap, which would otherwise cut it short.
-__device__ inline void wait_unless_first_to_fail() {
-  if (atomicAdd(&failures, 1) == 0) return;
-  while (*static_cast<volatile unsigned*>(&failures) != 0) __nanosleep(1000);
+// The first thread to fail reports, and its trap ends the kernel. Any others leave: a trap of theirs would
+// cut it short, and if they waited it could be held up for ever where its warp reconverges.
+template <class Report>
+[[noreturn]] __device__ inline void stop(Report report) {
+  if (atomicAdd(&failures, 1) == 0) {
+    report();
+    __trap();
+  }
+  asm volatile("exit;");
+  __builtin_unreachable();
 }
 
 [[noreturn]] __device__ __noinline__ inline void fail(const char* what, uint32_t value) {
-  wait_unless_first_to_fail();
-  printf("tcgen05 model: %s (0x%x), in block (%u, %u), warp %u\n", what, value, blockIdx.x, blockIdx.y,
-         threadIdx.x / 32);
-  __trap();
+  stop([&] {
+    printf("tcgen05 model: %s (0x%x), in block (%u, %u), warp %u\n", what, value, blockIdx.x, blockIdx.y,
+           threadIdx.x / 32);
+  });
 }
 
 __device__ inline void require(bool holds, const char* what, uint32_t value) {

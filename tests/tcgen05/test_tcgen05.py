@@ -16,7 +16,9 @@ PLANTED = Path(latens.__file__).with_name("planted")
 needs_sm100 = pytest.mark.skipif(
     all(backend != "sm100" for *_, backend in latens._core.gpus()), reason="needs a B200, or the model of one"
 )
-needs_model = pytest.mark.skipif(not PLANTED.exists(), reason="needs the build that tests/tcgen05/run makes")
+needs_model = pytest.mark.skipif(
+    not (PLANTED.exists() and latens._core.gpus()), reason="needs a GPU, and the build of tests/tcgen05/run"
+)
 
 FAULTS = {
     "none": "right values",
