@@ -19,6 +19,7 @@ needs_sm100 = pytest.mark.skipif(
 needs_model = pytest.mark.skipif(
     not (PLANTED.exists() and latens._core.gpus()), reason="needs a GPU, and the build of tests/tcgen05/run"
 )
+starts_slowly = pytest.mark.timeout(300, method="thread")
 
 FAULTS = {
     "none": "right values",
@@ -38,7 +39,7 @@ FAULTS = {
 @needs_model
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault):
-    result = subprocess.run([PLANTED, fault], capture_output=True, text=True, check=False)
+    result = subprocess.run([PLANTED, fault], capture_output=True, text=True, check=False, timeout=30)
     assert FAULTS[fault] in result.stdout
     assert result.returncode == (fault != "none")
 
@@ -75,6 +76,7 @@ def test_queries_of_any_spread_survive_their_split_into_4_bit_terms(dtype):
 @pytest.mark.parametrize(
     "name", ["portable", pytest.param("sm100", marks=needs_sm100)], ids=["plain", "sm100"]
 )
+@starts_slowly
 def test_a_small_llama_s_greedy_tokens_on_a_forced_backend(tmp_path, monkeypatch, gpu, name):
     import checkpoints  # these import transformers, which is slow
     import test_decoder
@@ -114,6 +116,7 @@ def warnings_of(story, **environment):
 
 @pytest.mark.gpu
 @needs_sm100
+@starts_slowly
 def test_every_family_passes_its_first_use_check():
     story = """
 for format in MLA_FORMATS:
@@ -132,6 +135,7 @@ for pair in PAIRS:
 
 @pytest.mark.gpu
 @needs_model
+@starts_slowly
 def test_auto_warns_once_of_a_broken_kernel_and_avoids_it():
     story = """
 for _ in range(2):
@@ -156,6 +160,7 @@ with pytest.raises(ValueError, match="LATENS_BACKEND must be auto, portable or s
 
 @pytest.mark.gpu
 @needs_model
+@starts_slowly
 def test_a_capture_before_the_check_neither_runs_it_nor_trusts_the_kernel():
     story = """
 case = Case(auto, gqa(), [70, 5])
