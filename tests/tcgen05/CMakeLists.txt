@@ -24,7 +24,8 @@ set_source_files_properties(${sm100_sources} planted.cu PROPERTIES
 foreach(target tcgen05_kernels planted)
   add_dependencies(${target} tcgen05_model)
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr)
-  target_compile_definitions(${target} PRIVATE cudaLaunchKernelExC=launch_on_model)
+  # The second keeps the linker from taking these objects' cuda::launch for the portable kernels' too.
+  target_compile_definitions(${target} PRIVATE cudaLaunchKernelExC=launch_on_model Launch=LaunchOnModel)
   latens_tune(${target} 100 ${Python_EXECUTABLE} ${here}/compile.py ${model})
 endforeach()
 
