@@ -27,7 +27,7 @@ template <Format kFormat, int kDim, int kKeys, bool kSpread>
 struct ExpandedRing {
   static constexpr int kWarpKeys = kKeys / 4;
   static constexpr int kScaleBytes = kFormat == Format::kNVFP4 ? kDim / 16 : 0;
-  static constexpr int kCodeStages = tile::code_bytes(kFormat, kDim) <= 64 ? 2 : 1;  // as there is room
+  static constexpr int kCodeStages = tile::code_bytes(kFormat, kDim) <= 96 ? 2 : 1;  // as there is room
   using Layout = tile::Swizzled<2 * kDim, kKeys>;
   using FetchedLayout = tile::Swizzled<tile::code_bytes(kFormat, kDim), kWarpKeys>;
 
@@ -189,6 +189,7 @@ struct Tall {
   using Values = std::conditional_t<
       kExpands, ExpandedRing<kFormat, kValueDim, kKeys, true>,
       std::conditional_t<kEightBits, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
+  static_assert(!kExpands || Keys::kCodeStages == Values::kCodeStages, "both are fetched equally far ahead");
 
   struct Shared {
     Keys keys;
