@@ -12,6 +12,7 @@
 #include "cuda/sm100/attention.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/scoring.h"
+#include "ops/cache.h"
 #include "ops/info.h"
 #include "ops/trial.h"
 #include "schedule/depths.h"
@@ -57,10 +58,10 @@ const char* refusal_of([[maybe_unused]] Backend backend, [[maybe_unused]] const 
 }
 
 const char* refusal_of(Backend backend, const Scoring& scoring) {
-  // From this many rows a request, scoring is bound by the tensor cores and not by memory.
-  constexpr int64_t kTallRows = 64;
   if (backend != Backend::kSm90 && backend != Backend::kSm100) return nullptr;
-  if (int64_t{scoring.tokens} * scoring.group < kTallRows * scoring.requests) return "it has few rows";
+  // Up to this many rows a request, `portable` keeps up with memory, or with the others' expansion of keys.
+  const int64_t few = is_quantized(scoring.cache.format()) ? 192 : 64;
+  if (int64_t{scoring.tokens} * scoring.group <= few * scoring.requests) return "it has few rows";
   return scoring_kernel_of(backend).why_not(scoring);
 }
 
