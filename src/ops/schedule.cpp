@@ -118,11 +118,10 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, int exp
 }
 
 void Schedule::prepare_sharing(const Target& target) {
-  // On a GPU the groups' kernel takes about 10 microseconds to start and end, and one with no groups.
+  // On a GPU the groups' kernel takes about 10 microseconds to start and end, and 2 to 5 with no groups.
   constexpr int64_t kLeastSavedBytes = 32 << 20;
-  constexpr int64_t kLeastStepBytes = 4 * kLeastSavedBytes;
+  constexpr int64_t kLeastStepBytes = 256 << 20;
   constexpr int kMostTokens = 8;  // a request with more is not waiting on memory
-  if (getenv("SHARE") && !atoi(getenv("SHARE"))) return;  // KNOB
   const CacheView& cache = planned_.cache;
   if (largest_.mode != SplitMode::kBalanced || largest_.mask.has_window() || cache.unpaged) return;
   if (largest_.requests < 2 || largest_.requests > kMaxSharingRequests || largest_.max_keys < kLeastPrefix)
