@@ -11,8 +11,7 @@ namespace latens {
 namespace {
 
 // Partial results are most of inverted attention's scratch, and more of them means fewer reads of each block.
-int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }  // KNOB
-#define kInvertedBytes (std::size_t(knob("MB", 1280)) << 20)
+constexpr std::size_t kInvertedBytes = std::size_t{5} << 28;
 constexpr std::size_t kByTokenBytes = std::size_t{1} << 28;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
@@ -70,8 +69,8 @@ void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection
                  .lens_per_request = selection.lists};
   layout.work.geometry = configuration_.geometry;
   Deal& deal = batch.deal = Deal(layout.step, layout.work.geometry);
-  if (knob("DEAL", 1) == 0) deal.splits = 0;  // KNOB
-  const Capacity capacity = deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
+  const Capacity capacity =
+      deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
   lay_out_partials(arena, cache, capacity, layout.work);
   lay_out_list(arena, capacity, layout.work);
   deal.work = layout.work;
@@ -110,14 +109,13 @@ Sparse::Layout Sparse::fit(const Problem& problem, const Selection& selection, b
   }
 }
 
-// Times are in keys that a token could read for itself, as measured on an H100.
+// Costs are estimates, in keys that a token could read for itself.
 bool Sparse::gains_by_inverting(const Layout& layout, const Selection& selection) const {
   constexpr int kPerRow = 3;
   constexpr int kPerBlock = 2 * kMaxInvertedBlock;
   constexpr int kPerSlice = 1 << 19;
   const int64_t rows = int64_t{layout.tokens} * selection.k * selection.lists * largest_.group;
   if (rows > kMaxVisitRows) return false;
-  if (knob("INV", -1) >= 0) return knob("INV", -1);  // KNOB
   // A batch with query starts is taken for one prompt among decodes.
   const int each = selection.step.tokens_per_request;
   const int64_t prompts = each > 0 ? ceil_div(layout.tokens, each) : 1;

@@ -54,8 +54,6 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
     for_each_task([&](const tile::Tasks&, const tile::Task& task) {
       for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
         const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
-        if constexpr (Worker::Stage::kMla)
-          fetch.prefetch<typename Worker::Stage::Layout>(problem.cache.a.codes, 0);
         scratch.empty[ring.stage].wait(ring.lap ^ 1);
         shared.stages[worker][ring.stage].fill(fetch, problem.cache, task.kv_head, scratch.full[ring.stage]);
         ring.advance();
@@ -91,10 +89,10 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
         {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    auto source =
+    tile::Source source =
         tile::make_source<typename Stage::Layout>(problem, tile::kTileKeys, work.geometry.row_tiles == 1);
-    if (getenv("ASYNC") && atoi(getenv("ASYNC"))) source.box_tokens = 0;  // KNOB
-    if (getenv("STEP")) source.step = atoi(getenv("STEP"));  // KNOB
+    // One warp issues all of a tile's copies, and for short rows the bulk ones take it longer.
+    if (source.box_tokens == 1 && Stage::Layout::kRowBytes < 512) source.box_tokens = 0;
     const int members = work.geometry.teams * problem.cache.heads * work.geometry.row_tiles;
     const dim3 blocks(std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
                                ceil_div(members, Config::kWorkers)));

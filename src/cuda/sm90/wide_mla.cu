@@ -20,10 +20,10 @@ AttentionKernel wide_kernel() {
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const int row_tiles = work.geometry.row_tiles;
-    const bool paired = !Shared::kQuantized && row_tiles % 2 == 0 && !(getenv("SOLO") && atoi(getenv("SOLO")));  // KNOB
+    // Gathered rows cannot be multicast, and twins would only wait for each other.
+    const bool paired = !Shared::kQuantized && row_tiles % 2 == 0 && problem.runs.keys.value % kWarpKeys == 0;
     const bool read_once = row_tiles == (paired ? 2 : 1) && problem.gathered == nullptr;
-    auto source = tile::make_source<Layout>(problem, kWarpKeys, read_once);
-    if (getenv("ASYNC") && atoi(getenv("ASYNC"))) source.box_tokens = 0;  // KNOB
+    const auto source = tile::make_source<Layout>(problem, kWarpKeys, read_once);
     const dim3 blocks(row_tiles, work.geometry.teams);
     cuda::launch(wide_attention<kFormat>, {blocks, kWideThreads, kBytes, stream, true, paired ? 2 : 1},
                  problem, work, source, paired);

@@ -9,7 +9,6 @@
 #include <numeric>
 
 #include "cuda/ptx/async.cuh"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/layout.cuh"
 #include "schedule/problem.h"
@@ -23,7 +22,6 @@ struct Source {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
   int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
   ptx::Eviction eviction = ptx::Eviction::kNormal;
-  int step = 0;  // KNOB
 };
 
 template <class Layout>
@@ -105,21 +103,6 @@ class Fetch {
       pages_[i] = place.page;
       offsets_[i] = place.offset;
     }
-  }
-
-  // Single rows take so long to ask for that two stages cannot hide DRAM's latency as well.
-  template <class Layout>
-  __device__ void prefetch(const Paged& from, int head) const {
-    if (source_.box_tokens > 1 || source_.step == 0) return;
-#pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      if (pages_[i] == kAbsent) continue;
-      const std::byte* record = from.at(pages_[i], offsets_[i], head);
-#pragma unroll 1
-      for (int byte = 0; byte < Layout::kRowBytes; byte += source_.step) ptx::prefetch_to_l2(record + byte);
-      ptx::prefetch_to_l2(record + Layout::kRowBytes - 1);
-    }
-    __syncwarp();
   }
 
   // `to` is the address of the first row.
