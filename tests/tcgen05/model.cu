@@ -192,11 +192,20 @@ __device__ void tcgen05_mma(uint32_t place, Kind kind, uint32_t to, uint32_t a_i
 __device__ void tcgen05_cp(uint32_t place, uint32_t to, uint64_t from) {
   SharedMatrix::check(from, 32, false, 16);
   require(lane_of(to) == 0 && to % 4 == 0, "a copy starts past lane 0, or at an odd place", to);
-  enqueue(blocks[place], {.kind = Kind::kCopy, .to = to, .a = from, .writes = columns_from(to, 4)});
+  Operation copy{};
+  copy.kind = Kind::kCopy;
+  copy.to = to;
+  copy.a = from;
+  copy.writes = columns_from(to, 4);
+  enqueue(blocks[place], copy);
 }
 
 __device__ void tcgen05_commit(uint32_t place, uint32_t barrier, uint32_t ranks) {
-  enqueue(blocks[place], {.kind = Kind::kCommit, .to = local(barrier), .instruction = ranks});
+  Operation commit{};
+  commit.kind = Kind::kCommit;
+  commit.to = local(barrier);
+  commit.instruction = ranks;
+  enqueue(blocks[place], commit);
 }
 
 }  // extern "C"

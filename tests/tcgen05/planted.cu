@@ -110,7 +110,7 @@ double value_of(const Matrix& matrix, int row, int k) {
 
 }  // namespace
 
-int main(int count, char** words) {
+int main(int count, char** words) try {
   const auto* name = std::ranges::find(kNames, count == 2 ? words[1] : "");
   if (name == kNames.end()) return 2;
   Data* data = nullptr;
@@ -132,4 +132,7 @@ int main(int count, char** words) {
   }
   std::puts(wrong == 0 ? "right values" : "wrong values");
   return wrong == 0 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::puts(error.what());
+  return 2;
 }

@@ -16,8 +16,10 @@ inline constexpr unsigned kResidentBlocks = 160;  // any more wait for their tur
 inline constexpr uint32_t kNaN = 0xFFFFFFFF;      // in every format that has one
 
 // rewrite.py lists these in the same order.
+// NOLINTBEGIN(performance-enum-size): it passes them as 32-bit arguments
 enum class Kind : uint32_t { kF16, kF8, kFP4By16, kFP4By32, kCopy, kCommit };
 enum class Access : uint32_t { k32x32b, k16x128b, k16x256b };
+// NOLINTEND(performance-enum-size)
 
 __device__ inline uint32_t column_of(uint32_t address) { return address & 0xFFFF; }
 __device__ inline uint32_t lane_of(uint32_t address) { return address >> 16; }
