@@ -1,0 +1,76 @@
+"""The manual's Python runs, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import latens
+from cases import Backend, Case, gqa, mla
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def decode(shape):
+    case = Case(Backend("auto", "cpu"), shape, [100])
+    return {"q": case.q, "cache": case.cache, "page_table": case.table, "kv_lens": case.lens, "scale": 0.1}
+
+
+def given(page):
+    """The names that a page's excerpts leave to the reader."""
+    if page == "compile.md":
+        return decode(gqa())
+    if page == "selection.md":
+        cache = latens.KVCache(16, 64, 2, 128)
+        cache.append(torch.randn(1000, 2, 128), torch.randn(1000, 2, 128), torch.arange(1000))
+        return {"q": torch.randn(1, 8, 128).bfloat16(), "cache": cache, "k": 4, "kv_heads": 2, "scale": 0.1}
+    if page == "distributed.md":
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        token = {"latent": torch.ones(1, 512), "rope": torch.ones(1, 64), "query_starts": None}
+        return decode(mla()) | token | {"requests": torch.tensor([0]), "positions": torch.tensor([99])}
+    if page == "drop-ins.md":
+        pages = {"block_table": torch.tensor([[1, 0]]).int(), "cache_seqlens": torch.tensor([100]).int()}
+        return pages | {"q": torch.ones(1, 1, 16, 576).half(), "k_cache": torch.ones(2, 64, 1, 576).half()}
+    if page == "weights.md":
+        weight, x = torch.randn(2, 64, 128).bfloat16()
+        return {"weight": weight, "x": x, "bias": x[0, :64], "gate_and_up": latens.quantize(weight, "fp8")}
+    return {}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_code_runs(page, request, monkeypatch):
+    if "HuggingFaceTB" in "".join(code_of(page)):
+        request.getfixturevalue("real_model")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    names = {"latens": latens, "torch": torch} | given(page.name)
+    try:
+        for code in code_of(page):
+            exec(code, names)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    assert all(names[name].isfinite().all() for name in ("out", "y", "h") if name in names)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
