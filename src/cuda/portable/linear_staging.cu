@@ -3,6 +3,7 @@
 #include "core/knob.h"
 #include "cuda/portable/sweep.cuh"
 #include "cuda/portable/weights.h"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/expansion.cuh"
 
@@ -69,6 +70,38 @@ __global__ void __launch_bounds__(kThreads, 16)
   stamp(trace, 5);
 }
 
+// The same where x is of the operand type already, in aligned octets. A thread takes one octet from each of a
+// step's four chunks. These blocks crowd onto the SMs that the last product left idle, so few instructions count.
+__global__ void __launch_bounds__(kThreads, 16)
+    reorder_kernel(const __grid_constant__ TiledProduct job, int blocks_per_eight, unsigned long long* trace) {
+  stamp(trace, 0);
+  ptx::let_next_kernel_start();
+  const MatrixView& x = job.product.x;
+  const Encoding w = job.product.w.encoding;
+  const int octets = step_values(w) / 32;  // in a chunk
+  const int token = static_cast<int>(blockIdx.x / blocks_per_eight * 8 + threadIdx.x % 8);
+  const int octet = static_cast<int>((blockIdx.x % blocks_per_eight * kThreads + threadIdx.x) / 8);
+  const int first = 4 * octet - 3 * (octet & (octets - 1));
+  const int left = token < x.rows ? x.columns / 8 - first : 0;
+  const uint4* from = reinterpret_cast<const uint4*>(x.codes_of(token)) + first;
+  uint4* to = reinterpret_cast<uint4*>(job.image_of(token / job.tile_tokens, 0)) +
+              int64_t{4} * octet * job.tile_tokens + token % job.tile_tokens;
+  if (left > 0 && job.early_steps >= 0) ptx::prefetch_to_l2(from);
+  ptx::wait_for_prior_kernel();
+  stamp(trace, 2);
+  if (octet >= job.steps * octets) return;
+
+  alignas(16) uint32_t pairs[4][4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) *reinterpret_cast<uint4*>(pairs[i]) = i * octets < left ? from[i * octets] : uint4{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto pair = [&](int chunk) { return tile::matching_pair(w, pairs[chunk], i); };
+    to[i * job.tile_tokens] = {pair(0), pair(1), pair(2), pair(3)};
+  }
+  stamp(trace, 5);
+}
+
 // A job is a group of a token. The sum's order is fixed.
 struct SumSplits {
   TiledProduct job;
@@ -93,17 +126,23 @@ void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream
 }
 
 void stage_tokens(const TiledProduct& job, Stream stream) {
-  const MatrixView& w = job.product.w;
-  const int blocks_per_four = std::max(1, ceil_div(job.steps * (step_values(w.encoding) / kRun), kThreads / 4));
-  const int blocks = job.token_tiles * (job.tile_tokens / 4) * blocks_per_four;
+  const MatrixView& x = job.product.x;
+  const bool reorders = knob("REORDER", 1) && !is_quantized(x.encoding) && passes_of(job.product) == 1 && x.columns % 8 == 0 &&
+                        codes_of(x).is_aligned(kChunkBytes);
   const bool half = operand_type(job.product) == DType::kFloat16;
-  const auto kernel = half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>;
+  const auto converter = half ? stage_kernel<DType::kFloat16> : stage_kernel<DType::kBFloat16>;
+  const auto kernel = reorders ? reorder_kernel : converter;
+  const int together = reorders ? 8 : 4;  // tokens, of which a thread takes four values for each
+  const int threads = job.steps * (step_values(job.product.w.encoding) / 4);  // for those
+  const int across = std::max(1, ceil_div(threads, kThreads));
+  const int blocks = job.token_tiles * (job.tile_tokens / together) * across;
+  TiledProduct j = job; if (!knob("XPRE", 1)) j.early_steps = -1;
   // An SM shares out L1 anew only when it is idle, which would keep a product's blocks from starting beside
   // these.
   cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                    cudaSharedmemCarveoutMaxShared),
               "cudaFuncSetAttribute");
-  cuda::launch(kernel, {dim3(blocks), kThreads, 0, stream, /*overlap=*/true}, job, blocks_per_four, next_trace());
+  cuda::launch(kernel, {dim3(blocks), kThreads, 0, stream, /*overlap=*/true}, j, across, next_trace());
 }
 
 void sum_splits(const TiledProduct& job, Stream stream) {

@@ -20,11 +20,9 @@ struct Shared {
   vector::Control control;
 };
 
-struct Knobs { int window, least, prefetch, sleep, sync, late; unsigned long long* trace; };
-
 // Takes the residual stream times the gains, and returns this thread's squares of it.
 template <class Team>
-__device__ __forceinline__ float take_stream(const Team& team, const MatrixView& x, const float* gain, int sleep) {
+__device__ __forceinline__ float take_stream(const Team& team, const MatrixView& x, const float* gain) {
   float squares = 0;
   team.take(x.columns, [&](int octet, float (&values)[8]) {
     const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
@@ -32,7 +30,7 @@ __device__ __forceinline__ float take_stream(const Team& team, const MatrixView&
     while (true) {
       for (int i = 0; i < 2; ++i) fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
       if (!mail::lacks_float(fours[0]) && !mail::lacks_float(fours[1])) break;
-      if (sleep) __nanosleep(sleep);
+      mail::pause();
     }
     const auto& in = reinterpret_cast<const Pack<float, 8>&>(fours);
 #pragma unroll
@@ -46,7 +44,7 @@ __device__ __forceinline__ float take_stream(const Team& team, const MatrixView&
 
 // The MLP's x is long, so a thread awaits several octets at once.
 template <class Team>
-__device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x, int sleep) {
+__device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x) {
   constexpr int kAtOnce = 4;
 #pragma unroll 1
   for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * vector::kThreads) {
@@ -63,7 +61,7 @@ __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x
       any = false;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) any |= awaited[i] = mail::lacks_half(octets[i]);
-      if (any && sleep) __nanosleep(sleep);
+      if (any) mail::pause();
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -74,7 +72,7 @@ __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x
 }
 
 template <Encoding kEncoding>
-__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring, int warp, const Knobs& k) {
+__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring, int warp) {
   vector::Multiplier<kEncoding> team(ring, warp);
   const int thread = static_cast<int>(threadIdx.x);
   const auto copy_layer = [&](int index) {
@@ -91,29 +89,26 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
   // As one loop, the products share their code.
 #pragma unroll 1
   for (int step = 0; step < 4 * job.count; ++step) {
-    unsigned long long* trace = k.trace && step >= 40 && step < 48 ? k.trace + (step - 40) * 2560 : nullptr;
     const auto role = static_cast<Role>(step % 4);
     const Layer& layer = shared.layers[step / 4 % 2];
     const Product& product = layer.products[step % 4];
     const bool normalizes = role == Role::kQkv || role == Role::kGateAndUp;
     if (role == Role::kOutput) {
-      stamp(trace, 0);
       copy_layer(step / 4 + 1);  // all are done with the last one
-      const HeadAttention attention(layer, position, k.least);
-      attention.run(*reinterpret_cast<HeadAttention::Scratch*>(ring.scratch()), shared.turns, k.prefetch, trace);
+      const HeadAttention attention(layer, position);
+      attention.run(*reinterpret_cast<HeadAttention::Scratch*>(ring.scratch()), shared.turns);
     }
     if (role == Role::kDown) ptx::wait_for_async_copies();
-    if (trace) trace += 1280;
-    stamp(trace, 0);
     const auto take = [&] {
+      vector::sync();  // frees the scratch, and keeps readers from polling while this block still posts
       if (normalizes) {
-        const float squares = take_stream(team, product.x, layer.gains[step % 4 / 2], k.sleep);
+        const float squares = take_stream(team, product.x, layer.gains[step % 4 / 2]);
         shared.squares[warp] = Warp::reduce(squares, std::plus{});
       } else if (role == Role::kOutput) {
-        const int splits = head_splits(layer, position, k.least);
-        team.take(product.x.columns, [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values, k.sleep); });
+        const int splits = head_splits(layer, position);
+        team.take(product.x.columns, [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
       } else {
-        take_gated(team, product.x, k.sleep);
+        take_gated(team, product.x);
       }
     };
     // RMSNorm's division is left to the sums.
@@ -124,19 +119,19 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
       for (const float of_warp : shared.squares) squares += of_warp;
       return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
     };
-    team.multiply(product, take, factor, trace, k.sync);
+    team.multiply(product, take, factor);
   }
 }
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1) layers_kernel(const __grid_constant__ Layers job, const __grid_constant__ Knobs k) {
+__global__ void __launch_bounds__(vector::kBlockThreads, 1) layers_kernel(const __grid_constant__ Layers job) {
   Shared& shared = tile::shared_memory<Shared>();
   const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
   const int warp = ptx::warp_index();
-  if (warp < vector::kWarps) return compute<kEncoding>(job, shared, ring, warp, k);
+  if (warp < vector::kWarps) return compute<kEncoding>(job, shared, ring, warp);
   if (!ptx::elect_one()) return;
-  vector::Fetcher<kEncoding> fetcher(ring, k.window, k.late);
+  vector::Fetcher<kEncoding> fetcher(ring);
   const auto* maps = reinterpret_cast<const vector::Maps*>(job.maps);
   // Each product is looked up one turn ahead.
   const auto look_up = [&](int index) {
@@ -193,8 +188,8 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
     }
   }
   const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) / int64_t{sizeof(vector::Stage)};
-  job.stages = static_cast<int>(std::min<int64_t>(room, knob("LSTAGES", vector::kMaxStages))) / vector::kTeams * vector::kTeams;
-  if (job.stages < 2 * vector::kTeams || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0 || !knob("FUSED", 1)) return;
+  job.stages = static_cast<int>(std::min<int64_t>(room, vector::kMaxStages)) / vector::kTeams * vector::kTeams;
+  if (job.stages < vector::kLeastStages || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0) return;
   // From pageable memory, a copy has read its source when it returns.
   const auto upload = [&](void* to, auto from) {
     cuda::check(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)), "cudaMemcpyAsync");
@@ -209,9 +204,9 @@ void run(const Layers& job, Stream stream) {
   cuda::check(cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
   vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
-    Knobs k{std::min(job.stages - 1, knob("LWINDOW", 2)), knob("LEAST", 64), knob("LPREFETCH", 1), knob("SLEEP", 200), knob("SYNC", 1), knob("LATE", 0), next_trace()};
-    const void* arguments[] = {&job, &k};
-    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, const_cast<void**>(arguments), tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
+    Layers argument = job;
+    void* arguments[] = {&argument};
+    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, arguments, tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
   });
 }
 

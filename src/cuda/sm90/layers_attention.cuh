@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "core/knob.h"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/layers.h"
 #include "cuda/sm90/vector.cuh"
 
@@ -57,13 +55,14 @@ class Channels {
   uint32_t scale_ = 0;
 };
 
-__device__ __forceinline__ int head_splits(const Layer& layer, int position, int least) {
+__device__ __forceinline__ int head_splits(const Layer& layer, int position) {
+  constexpr int kSplitKeys = 64;  // fewer gain nothing from a block of their own
   const int most = min(kMostHeadSplits, static_cast<int>(gridDim.x) / layer.rotate.query_heads);
-  return min(most, ceil_div(min(position + 1, layer.window), least));
+  return min(most, ceil_div(min(position + 1, layer.window), kSplitKeys));
 }
 
 // Awaits an octet of all heads' results.
-__device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8], int sleep) {
+__device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8]) {
   const MatrixView& x = layer.products[1].x;
   const auto* weight = reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
   uint4 parts[kMostHeadSplits] = {};
@@ -84,7 +83,7 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
     any = false;
 #pragma unroll
     for (int i = 0; i < kMostHeadSplits; ++i) any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
-    if (any && sleep) __nanosleep(sleep);
+    if (any) mail::pause();
   }
   float largest = -kInfinity;
   for (const float of_split : weights) largest = fmaxf(largest, of_split);
@@ -113,18 +112,18 @@ class HeadAttention {
     float2 totals[kWarps];
   };
 
-  __device__ HeadAttention(const Layer& layer, int position, int least)
+  __device__ HeadAttention(const Layer& layer, int position)
       : layer_(layer), rotate_(layer.rotate), position_(position), head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
         kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads), split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
-    const int splits = head_splits(layer, position, least);
+    const int splits = head_splits(layer, position);
     const int keys = min(position + 1, layer.window);
     const auto first_key = [&](int split) { return position + 1 - keys + keys * min(split, splits) / splits; };
     begin_ = first_key(split_);
     end_ = first_key(split_ + 1);
   }
 
-  // It leaves `scratch` free.
-  __device__ void run(Scratch& scratch, const rowwise::Turn* turns, int early, unsigned long long* trace) const {
+  // `scratch` is free again after the next sync.
+  __device__ void run(Scratch& scratch, const rowwise::Turn* turns) const {
     if (begin_ == end_) return;
     // The first warps are still writing the product's results, so the last ones await the token's heads. Each
     // block that needs its key and value appends them, so a group's heads write the same bytes.
@@ -138,36 +137,20 @@ class HeadAttention {
         scratch.heads[which][Warp::rank()] = octet;
       }
       __syncwarp();
-      stamp(trace, 1, 480);
       rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
-    } else if (early) {
-      prefetch();
     }
     vector::sync();
-    stamp(trace, 3);
     const Format format = rotate_.cache.format();
     if (format == Format::kNVFP4) attend<Format::kNVFP4>(scratch);
     if (format == Format::kFP8) attend<Format::kFP8>(scratch);
     if (format == Format::kBF16) attend<Format::kBF16>(scratch);
     if (format == Format::kFP16) attend<Format::kFP16>(scratch);
     vector::sync();
-    stamp(trace, 4);
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
-    stamp(trace, 5);
-    vector::sync();
   }
 
  private:
   [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
-
-  // Asks L2 for the block's first keys and values.
-  __device__ void prefetch() const {
-    const Plane& plane = threadIdx.x % 2 == 0 ? rotate_.cache.a : rotate_.cache.b;
-    const int key = begin_ + static_cast<int>(threadIdx.x / 2);
-    if (key >= end_) return;
-    for (int byte = 0; byte < code_bytes(plane); byte += 128) ptx::prefetch_to_l2(plane.codes.at(0, key, kv_head_) + byte);
-    if (plane.format == Format::kNVFP4) ptx::prefetch_to_l2(plane.scales.at(0, key, kv_head_));
-  }
 
   __device__ void post(const Scratch& scratch, int channel) const {
     float reference = -kInfinity;

@@ -22,6 +22,9 @@ __device__ __forceinline__ void post(std::byte* row, DType dtype, int index, flo
   }
 }
 
+// Comes between a reader's tries, which would otherwise crowd L2.
+__device__ __forceinline__ void pause() { __nanosleep(200); }
+
 // Whether any of four floats is blank.
 __device__ __forceinline__ bool lacks_float(const uint4& four) {
   return max(max(four.x, four.y), max(four.z, four.w)) == kBlank;

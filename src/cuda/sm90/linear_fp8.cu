@@ -5,9 +5,9 @@
 #include "cuda/ptx/warpgroup.cuh"
 #include "cuda/runtime.h"
 #include "cuda/sm90/linear.h"
-#include "cuda/sm90/linear_maps.h"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/layout.cuh"
+#include "cuda/tile/matrix_map.cuh"
 
 namespace latens::sm90 {
 namespace {
@@ -164,7 +164,7 @@ int clusters() { return cuda::current_device_attribute(cudaDevAttrMultiProcessor
 
 bool suits_fp8_cores(const Product& product) {
   const auto copyable = [](const MatrixView& matrix) {
-    return matrix.encoding == Encoding::kFP8 && has_maps(matrix);
+    return matrix.encoding == Encoding::kFP8 && tile::has_maps(matrix);
   };
   // With half of the GPU idle, 16-bit tensor cores and splits are as fast.
   return copyable(product.x) && copyable(product.w) && product.w.rows % 4 == 0 && product.x.rows > kTokens &&
@@ -174,10 +174,10 @@ bool suits_fp8_cores(const Product& product) {
 void multiply_fp8(const Product& product, Stream stream) {
   const MatrixView& w = product.w;
   const MatrixView& x = product.x;
-  const int64_t group_stride = (product.gated() ? 2 : 4) * w.stride;
-  const int64_t half_stride = (product.gated() ? product.out.columns : 2) * w.stride;
-  Job job{map_of(w.codes, w.columns, kDepth, {{w.rows / 4, group_stride, 8}, {2, w.stride, 2}, {2, half_stride, 1}}),
-          map_of(x.codes, x.columns, kDepth, {{x.rows, x.stride, kTokens}}),
+  const int width = product.gated() ? 2 : 4;
+  const int half = product.gated() ? product.out.columns : 2;
+  Job job{tile::matrix_map(w, {{w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 1}}),
+          tile::matrix_map(x, {{x.rows, 1, kTokens}}),
           product,
           product.x.row_scales,
           token_pairs(product),

@@ -5,13 +5,14 @@
 #include <bit>
 #include <map>
 
+#include "core/knob.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/linear.h"
-#include "cuda/sm90/linear_maps.h"
 #include "cuda/sm90/linear_ring.cuh"
 #include "cuda/tile/epilogue.cuh"
 #include "cuda/tile/expansion.cuh"
 #include "cuda/tile/layout.cuh"
+#include "cuda/tile/matrix_map.cuh"
 
 namespace latens::sm90 {
 namespace {
@@ -64,6 +65,7 @@ struct Job {
   int clusters;
   bool scales_boxed;  // whether the copy engine brings them
   int early;
+  int stagger, pairs;
   unsigned long long* trace;
 };
 
@@ -150,6 +152,7 @@ class Tiles {
     const int group = 4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
     StageCursor cursor{team};
+    if (kTokens == kMaxTileTokens && job_.stagger && begin_ < end_) { shared_.full[team].wait(0); __nanosleep(job_.stagger * (warp / 4 >> job_.pairs)); }
     for_each_tile([&](const tile::TilePlace& place) {
       ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
@@ -160,7 +163,7 @@ class Tiles {
 #pragma unroll 1
         for (int step = begin_ + team * kSteps; step < end_; step += job_.teams * kSteps) {
           shared_.full[cursor.stage].wait(cursor.lap);
-          if (step == begin_) stamp(job_.trace, 3, 128);
+          if (kTokens < 128 && step == begin_) stamp(job_.trace, 3, 128);
           add_stage(sums, cursor.stage, step, row, thread.quad);
           if (thread.lane == 0) shared_.empty[cursor.stage].arrive();
           __syncwarp();
@@ -420,12 +423,12 @@ void run(const TiledProduct& tiled, Stream stream) {
   const int features = tiled.tile_features;
   const StageShape shape(kTokens, w.encoding);
   Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
-  const auto map = [&](const ByteRows& rows, int span) { return map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
+  const auto map = [&](const ByteRows& rows, int span) { return tile::map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
-  job.scales_boxed = knob("BOXED", 1) && scales_of(w).bytes > 0 && has_maps(w);
+  job.scales_boxed = knob("BOXED", 1) && scales_of(w).bytes > 0 && tile::has_maps(w);
   if (job.scales_boxed) job.scales = map(scales_of(w), kScaleSpan);
   job.window = std::min(job.stages, ceil_div(knob("WKB", 32) * 1024, features * shape.span));
-  job.early = ceil_div(knob("EKB", 32) * 1024, features * shape.span); job.trace = next_trace();
+  job.early = ceil_div(knob("EKB", 32) * 1024, features * shape.span); job.trace = next_trace(); job.stagger = knob("STAG", 0); job.pairs = knob("PAIRS", 0);
   if (knob("SAY", 0)) printf("[t%d f%d s%d st%d] ", kTokens, features, tiled.splits, job.stages);
   job.clusters = tiled.token_tiles * tiled.feature_tiles;
   if (job.teams * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);

@@ -6,27 +6,23 @@
 namespace latens::sm90 {
 namespace {
 
-constexpr int kLeastStages = 4;
 constexpr int kMostStages = 6;
-
-struct Knobs { int early, window, late; unsigned long long* trace; };
+constexpr int kEarlyStages = 2;  // with more, x would queue behind them
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages, Knobs k) {
-  stamp(k.trace, 0);
+__global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages) {
   const int warp = ptx::warp_index();
   const int x_bytes = 2 * product.x.columns;
   const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages, x_bytes};
   ring.initialize();
   if (warp >= vector::kWarps) {
     if (!ptx::elect_one()) return;
-    vector::Fetcher<kEncoding> fetcher(ring, k.window, k.late);
+    vector::Fetcher<kEncoding> fetcher(ring);
     ptx::prefetch_tensor_map(&maps.codes);
     if (is_4_bit(kEncoding)) ptx::prefetch_tensor_map(&maps.scales);
     if (blockIdx.x == 0) ptx::prefetch_bytes(product.x.codes, x_bytes);
-    fetcher.prefetch(product, maps, k.early);
+    fetcher.prefetch(product, maps, kEarlyStages);
     ptx::wait_for_prior_kernel();
-    stamp(k.trace, 6, 512);
     // Behind the weights, x would wait for all of them.
     ring.control->token.arrive_expecting(x_bytes);
     ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token, ptx::Eviction::kNormal);
@@ -39,7 +35,7 @@ __global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const
       ring.control->token.wait(0);
       multiplier.take_in_place(product.x);
     };
-    multiplier.multiply(product, take, [] { return 1.0F; }, k.trace);
+    multiplier.multiply(product, take, [] { return 1.0F; });
   }
 }
 
@@ -55,7 +51,7 @@ int64_t fixed_bytes(const Product& product) {
 }  // namespace
 
 bool suits_vector(const Product& product) {
-  return knob("VECTOR", 1) && vector::suits(product) && fixed_bytes(product) + kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
+  return vector::suits(product) && fixed_bytes(product) + vector::kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
 }
 
 void multiply_vector(const Product& product, Stream stream) {
@@ -63,10 +59,9 @@ void multiply_vector(const Product& product, Stream stream) {
   constexpr int kStage = sizeof(vector::Stage);
   const int stages = std::min(kMostStages, (tile::kSharedBytes - fixed) / kStage / vector::kTeams * vector::kTeams);
   const int bytes = fixed + stages * kStage;
-  const Knobs k{knob("EARLY", 2), std::min(stages - 1, knob("WINDOW", 2)), knob("LATE", 0), next_trace()};
   vector::with_encoding(product.w.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(vector_product<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
-    cuda::launch(vector_product<kEncoding>, {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages, k);
+    cuda::launch(vector_product<kEncoding>, {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages);
   });
 }
 

@@ -5,14 +5,13 @@
 // ends with the sums of its own two, and block scales multiply those instead of every code.
 #pragma once
 
-#include "core/knob.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/layers_mail.cuh"
-#include "cuda/sm90/linear_maps.h"
 #include "cuda/sm90/linear_ring.cuh"
 #include "cuda/tile/expansion.cuh"
 #include "cuda/tile/layout.cuh"
+#include "cuda/tile/matrix_map.cuh"
 
 namespace latens::sm90::vector {
 
@@ -23,6 +22,7 @@ inline constexpr int kWarps = kTeams * kTeamWarps;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kBlockThreads = kThreads + 32;  // one more warp fetches
 inline constexpr int kPieceBytes = 2 * kStepBytes;  // of a row, for a warp
+inline constexpr int kLeastStages = 2 * kTeams;
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxColumns = 48 << 10;
 inline constexpr int kRunValues = 256;  // of x, under one power of two
@@ -46,7 +46,7 @@ struct alignas(1024) Control {
 inline bool suits(const Product& product) {
   const MatrixView& x = product.x;
   return x.rows == 1 && !is_quantized(x.encoding) && codes_of(x).is_aligned(kChunkBytes) && x.columns <= kMaxColumns &&
-         product.w.row_bytes() % kPieceBytes == 0 && has_maps(product.w);
+         product.w.row_bytes() % kPieceBytes == 0 && tile::has_maps(product.w);
 }
 
 struct Maps {
@@ -54,10 +54,10 @@ struct Maps {
   CUtensorMap scales{};
 
   explicit Maps(const MatrixView& w)
-      : codes(map_of(w.codes, kPieceBytes, kPieceBytes,
+      : codes(tile::map_of(w.codes, kPieceBytes, kPieceBytes,
                      {{w.rows, w.stride, kFeatures / 2}, {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kTeamWarps}})) {
     if (is_4_bit(w.encoding))
-      scales = map_of(w.block_scales, scales_of(w).bytes, scale_span(w.encoding), {{w.rows, w.scale_stride, kFeatures / 2}});
+      scales = tile::map_of(w.block_scales, scales_of(w).bytes, scale_span(w.encoding), {{w.rows, w.scale_stride, kFeatures / 2}});
   }
 };
 
@@ -99,9 +99,10 @@ struct Ring {
 template <Encoding kEncoding>
 class Fetcher {
   static constexpr int kScaleSpan = scale_span(kEncoding);
+  static constexpr int kWindow = is_4_bit(kEncoding) ? 2 : 3;
 
  public:
-  __device__ Fetcher(const Ring& ring, int window, bool late = false) : ring_(ring), window_{window}, late_(late) {}
+  __device__ explicit Fetcher(const Ring& ring) : ring_(ring) {}
 
   // Asks L2 for the first stages.
   __device__ static void prefetch(const Product& product, const Maps& maps, int stages) {
@@ -115,12 +116,11 @@ class Fetcher {
   // Weights are read once, and must not push all else out of L2.
   __device__ void fetch(const Product& product, const Maps& maps) {
     for_each_stage(product, [&](int tile, int stage) {
-      if (!late_) window_.admit(ring_.control->full, ring_.size);
+      window_.admit(ring_.control->full, ring_.size);
       ring_.control->empty[next_.stage].wait(next_.lap ^ 1);
       ptx::Barrier& full = ring_.control->full[next_.stage];
       full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
       for_each_box(product, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
-        if (late_ && offset == sizeof(Stage::codes[0])) window_.admit(ring_.control->full, ring_.size);
         ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full, ptx::Eviction::kFirst);
       });
       next_.advance(1, ring_.size);
@@ -154,8 +154,7 @@ class Fetcher {
   }
 
   Ring ring_;
-  StageWindow window_;
-  bool late_;
+  StageWindow window_{kWindow};
   StageCursor next_;
 };
 
@@ -247,7 +246,7 @@ class Multiplier {
 
   // take_x() calls one of the above. The sums are multiplied by factor(), which is called after a sync.
   template <class Take, class Factor>
-  __device__ void multiply(const Product& product, Take take_x, Factor factor, unsigned long long* trace, int mode = 0) {
+  __device__ void multiply(const Product& product, Take take_x, Factor factor) {
     const int index = static_cast<int>(threadIdx.x);
     const int turns = ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     const int pieces = product.w.columns / kPieceValues;
@@ -255,13 +254,9 @@ class Multiplier {
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
     Result result;
     if (32 * thread_.warp < turns * kFeatures) result = Result(product, index);
-    stamp(trace, 1);
     const Offsets offsets = find_offsets();
-    if (mode == 2) sync();
     if (turns > 0) take_x();
-    stamp(trace, 2);
     sync();
-    stamp(trace, 3);
     Columns columns[2] = {};
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn, lead_ -= stages) {
@@ -281,7 +276,6 @@ class Multiplier {
       if (thread_.quad < 2) partials[turn][thread_.warp][thread_.row + 8 * odd] = sum;
     }
     sync();
-    stamp(trace, 4);
 #pragma unroll 1
     for (int i = index; i - thread_.lane < turns * kFeatures; i += kThreads) {
       if (i != index) result = Result(product, i);
@@ -290,8 +284,6 @@ class Multiplier {
       for (const auto& of_warp : partials[min(i / kFeatures, turns - 1)]) sum += of_warp[i % kFeatures];
       result.write(product, sum * (is_4_bit(kEncoding) ? 0x1p14F : 1.0F) * factor());
     }
-    stamp(trace, 5);
-    if (mode == 1) sync();
   }
 
  private:
