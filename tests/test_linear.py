@@ -86,6 +86,12 @@ def test_more_tiles_than_the_gpu_holds_give_the_same_bits_twice(gpu_backend, pai
         assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_a_few_tokens_by_a_large_matrix(gpu_backend, format):
+    """Hopper takes these in tiles, and not as it does a small one."""
+    check(gpu_backend, *operands(("bf16", format), 5, 8200, 4096, "cuda"))
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_large_fp8_product_with_ragged_edges(gpu_backend, activation):
     x, w = operands(("fp8", "fp8"), 530, 3084, 656, gpu_backend.device)

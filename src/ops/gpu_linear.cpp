@@ -7,7 +7,6 @@
 #include "cuda/sm100/linear.h"
 #include "cuda/sm90/linear.h"
 #include "ops/target.h"
-#include "core/knob.h"
 
 namespace latens {
 namespace {
@@ -25,7 +24,8 @@ bool is_skinny(const Product& product) {
 
 // Whether Hopper's tiled kernel, which starts later, overtakes the skinny one.
 bool favours_tiles(const Product& product) {
-  return knob("TILES", product.x.rows > 2 && product.w.rows * product.w.row_bytes() >= 16 << 20);
+  const MatrixView& w = product.w;
+  return is_quantized(w.encoding) && product.x.rows > 2 && w.rows * w.row_bytes() >= 16 << 20;
 }
 
 // The workspace of a tiled product, whatever its kernel.

@@ -4,7 +4,6 @@
 #include "cuda/loop.h"
 #include "cuda/portable/rowwise.h"
 #include "ops/linear.h"
-#include "core/knob.h"
 
 namespace latens {
 
@@ -54,7 +53,7 @@ void FusedLayers::add(const std::array<Linear, 4>& products, const Tensor& atten
 
 void FusedLayers::initialize([[maybe_unused]] const Target& target) {
   if constexpr (kHasSm90) {
-    if (target.best_backend() == Backend::kSm90 && knob("FUSED", 1)) sm90::prepare(job_, layers_, target.stream());
+    if (target.best_backend() == Backend::kSm90) sm90::prepare(job_, layers_, target.stream());
   }
 }
 

@@ -5,7 +5,6 @@
 #include <bit>
 #include <map>
 
-#include "core/knob.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm90/linear.h"
 #include "cuda/sm90/linear_ring.cuh"
@@ -52,7 +51,7 @@ constexpr int teams_for(int features) { return kWarpgroups * kRows / features; }
 
 int stages_for(int tokens, int features, Encoding w) {
   const int room = static_cast<int>(sizeof(Shared::ring)) / StageShape(tokens, w).bytes(features);
-  return std::min(room, knob("STAGES", kMaxStages)) / teams_for(features) * teams_for(features);
+  return std::min(room, kMaxStages) / teams_for(features) * teams_for(features);
 }
 
 struct Job {
@@ -62,11 +61,9 @@ struct Job {
   int teams;
   int stages;  // in the ring. A stage always falls to the same team
   int window;  // stages under way
+  int early;  // stages asked of L2 while the prior kernel runs
   int clusters;
   bool scales_boxed;  // whether the copy engine brings them
-  int early;
-  int stagger, pairs;
-  unsigned long long* trace;
 };
 
 template <int kTokens, class Weights>
@@ -94,7 +91,6 @@ class Tiles {
     for (int step = begin_; step < min(end_, begin_ + job_.early * kSteps); step += kSteps)
       for_each_box(first, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) { ptx::prefetch_box(&map, box); });
     ptx::wait_for_prior_kernel();
-    stamp(job_.trace, 1);
     StageWindow window{job_.window};
     for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
       window.admit(shared_.full, job_.stages);
@@ -107,7 +103,6 @@ class Tiles {
       });
     });
     ptx::let_next_kernel_start();
-    stamp(job_.trace, 2);
   }
 
   // So does another.
@@ -152,7 +147,6 @@ class Tiles {
     const int group = 4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
     StageCursor cursor{team};
-    if (kTokens == kMaxTileTokens && job_.stagger && begin_ < end_) { shared_.full[team].wait(0); __nanosleep(job_.stagger * (warp / 4 >> job_.pairs)); }
     for_each_tile([&](const tile::TilePlace& place) {
       ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
@@ -163,13 +157,11 @@ class Tiles {
 #pragma unroll 1
         for (int step = begin_ + team * kSteps; step < end_; step += job_.teams * kSteps) {
           shared_.full[cursor.stage].wait(cursor.lap);
-          if (kTokens < 128 && step == begin_) stamp(job_.trace, 3, 128);
           add_stage(sums, cursor.stage, step, row, thread.quad);
           if (thread.lane == 0) shared_.empty[cursor.stage].arrive();
           __syncwarp();
           cursor.advance(job_.teams, job_.stages);
         }
-        stamp(job_.trace, 4, 128);
       };
       // The epilogue's loads come early where there are registers for them.
       if constexpr (kTokens <= 64) {
@@ -181,7 +173,6 @@ class Tiles {
         write(make_epilogue(), sums, place.token_tile, thread, team);
       }
     });
-    stamp(job_.trace, 5, 128);
   }
 
  private:
@@ -329,7 +320,6 @@ class Tiles {
 
 template <int kTokens, class Weights>
 __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_constant__ Job job) {
-  stamp(job.trace, 0);
   Shared& shared = tile::shared_memory<Shared>();
   const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_boxed;
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
@@ -405,7 +395,6 @@ Tiling best_tiling(const Product& product) {
     for (int features = kWarpgroups * kRows; features > 0; features -= kRows) {
       if (stages_for(tokens, features, product.w.encoding) < 2 * teams_for(features)) continue;
       for (int splits = 1; splits <= kMaxCluster && resident_clusters()[splits] > 0; ++splits) {
-        if (knob("TT", tokens) != tokens || knob("TF", features) != features || knob("TS", splits) != splits) continue;
         const Tiling tiling{tokens, features, splits};
         const int64_t cost = cost_of(product, tiling);
         if (cost < least) best = tiling;
@@ -413,7 +402,6 @@ Tiling best_tiling(const Product& product) {
       }
     }
   }
-  if (least == INT64_MAX) throw Error(Error::Kind::kValue, "no such tiling");
   return best;
 }
 
@@ -425,11 +413,11 @@ void run(const TiledProduct& tiled, Stream stream) {
   Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
   const auto map = [&](const ByteRows& rows, int span) { return tile::map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
-  job.scales_boxed = knob("BOXED", 1) && scales_of(w).bytes > 0 && tile::has_maps(w);
+  job.scales_boxed = scales_of(w).bytes > 0 && tile::has_maps(w);
   if (job.scales_boxed) job.scales = map(scales_of(w), kScaleSpan);
-  job.window = std::min(job.stages, ceil_div(knob("WKB", 32) * 1024, features * shape.span));
-  job.early = ceil_div(knob("EKB", 32) * 1024, features * shape.span); job.trace = next_trace(); job.stagger = knob("STAG", 0); job.pairs = knob("PAIRS", 0);
-  if (knob("SAY", 0)) printf("[t%d f%d s%d st%d] ", kTokens, features, tiled.splits, job.stages);
+  const auto stages_in = [&](int kib) { return ceil_div(kib * 1024, features * shape.span); };  // of codes
+  job.window = std::min(job.stages, stages_in(is_4_bit(w.encoding) ? 32 : 64));
+  job.early = stages_in(32);  // more would hold up the staging of x
   job.clusters = tiled.token_tiles * tiled.feature_tiles;
   if (job.teams * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);
   const int threads = ptx::kWarpgroup + job.teams * 2 * features;
