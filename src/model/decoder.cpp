@@ -86,7 +86,8 @@ std::size_t Decoder::lay_out(void* base) {
   qkv_ = rows(int64_t{all_heads_} * head_dim_);
   attended_ = rows(int64_t{network_.query_heads} * head_dim_);
   gated_ = rows(network_.mlp_width);
-  fused_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width, network_.query_heads, all_heads_, head_dim_});
+  fused_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width, network_.query_heads,
+                         all_heads_, head_dim_});
   for_products_.data = arena.take<std::byte>(static_cast<int64_t>(for_products_.bytes));
   for (Plans* plans : {&for_one_, &for_many_}) {
     for (auto& [window, planned] : *plans) {
@@ -118,7 +119,8 @@ void Decoder::initialize(Workspace workspace, Stream stream) {
   }
   for (std::size_t index = 0; index < caches_.size(); ++index) {
     const Layer& layer = network_.layers[index];
-    fused_.add(products_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1), layer.window);
+    fused_.add(products_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1),
+               layer.window);
   }
   fused_.initialize(target);
   loop_.emplace(target);
@@ -155,9 +157,16 @@ std::array<Linear, 4> Decoder::products_of(const Layer& layer, int tokens) const
 }
 
 rowwise::Rotate Decoder::rotation_of(std::size_t layer, int tokens) const {
-  return {cursor_, rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_})), tokens, network_.query_heads,
-          floats_of(network_.layers[layer].query_gain), floats_of(network_.layers[layer].key_gain), network_.epsilon,
-          turns_, caches_[layer], network_.method};
+  return {cursor_,
+          rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_})),
+          tokens,
+          network_.query_heads,
+          floats_of(network_.layers[layer].query_gain),
+          floats_of(network_.layers[layer].key_gain),
+          network_.epsilon,
+          turns_,
+          caches_[layer],
+          network_.method};
 }
 
 Linear Decoder::head_of(const Tensor& logits) const {

@@ -51,8 +51,8 @@ struct Layout {
     job.product.w.block_scales = reinterpret_cast<uint8_t*>(scales.data);
     job.product.w.scale_stride = scales.stride;
     job.steps = ceil_div(w.columns, step_values(w.encoding));
-    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * passes_of(product) * round_up(job.steps, 2) *
-                                     (step_values(w.encoding) / 2));
+    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * passes_of(product) *
+                                     round_up(job.steps, 2) * (step_values(w.encoding) / 2));
     partials = std::min<int64_t>(std::min(split_size(), kMaxPartials) * std::min(kMaxSplits, job.all_steps()),
                                  kMaxPartials);
     job.partials = arena.take<float>(partials);
@@ -88,9 +88,11 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
                 [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
     if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::suits_vector(product)) return sm90::multiply_vector(product, stream);
+      if (backend == Backend::kSm90 && sm90::suits_vector(product))
+        return sm90::multiply_vector(product, stream);
     }
-    if (is_skinny(product) && !(backend == Backend::kSm90 && favours_tiles(product))) return portable::multiply_skinny(product, stream);
+    if (is_skinny(product) && !(backend == Backend::kSm90 && favours_tiles(product)))
+      return portable::multiply_skinny(product, stream);
     auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {
       if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))

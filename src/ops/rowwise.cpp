@@ -19,26 +19,33 @@ void FusedLayers::lay_out(Arena& arena, const Sizes& sizes) {
   job_.layers = arena.take<sm90::Layer>(sizes.layers);
   job_.maps = arena.take<std::byte>(int64_t{sizes.layers} * sm90::kMapBytes);
   const std::size_t before = arena.used();
-  const auto row = [&](int64_t count, int element_bytes) { return arena.take<std::byte>(count * element_bytes); };
+  const auto row = [&](int64_t count, int element_bytes) {
+    return arena.take<std::byte>(count * element_bytes);
+  };
   const int64_t parts = int64_t{sm90::kMostHeadSplits} * sizes.query_heads;
   mail_.resize(sizes.layers);
   for (Mail& mail : mail_) {
-    mail = {row(int64_t{sizes.all_heads} * sizes.head_dim, 2), row(parts * sizes.head_dim, 2), arena.take<float>(parts),
-            row(sizes.width, 4), row(sizes.mlp_width, 2), row(sizes.width, 4)};
+    mail = {row(int64_t{sizes.all_heads} * sizes.head_dim, 2),
+            row(parts * sizes.head_dim, 2),
+            arena.take<float>(parts),
+            row(sizes.width, 4),
+            row(sizes.mlp_width, 2),
+            row(sizes.width, 4)};
   }
   job_.mail = mail_.front().qkv;
   job_.mail_bytes = arena.used() - before;
 }
 
-void FusedLayers::add(const std::array<Linear, 4>& products, const Tensor& attention_gain, const Tensor& mlp_gain,
-                      const rowwise::Rotate& rotate, std::optional<int> window) {
+void FusedLayers::add(const std::array<Linear, 4>& products, const Tensor& attention_gain,
+                      const Tensor& mlp_gain, const rowwise::Rotate& rotate, std::optional<int> window) {
   const std::size_t index = layers_.size();
   const Mail& mail = mail_.at(index);
-  sm90::Layer layer{{product_of(products[0]), product_of(products[1]), product_of(products[2]), product_of(products[3])},
-                    mail.weights,
-                    {static_cast<const float*>(attention_gain.data), static_cast<const float*>(mlp_gain.data)},
-                    rotate,
-                    window.value_or(kMostKeys)};
+  sm90::Layer layer{
+      {product_of(products[0]), product_of(products[1]), product_of(products[2]), product_of(products[3])},
+      mail.weights,
+      {static_cast<const float*>(attention_gain.data), static_cast<const float*>(mlp_gain.data)},
+      rotate,
+      window.value_or(kMostKeys)};
   auto& [qkv, output, gate_up, down] = layer.products;
   if (index > 0) output.residual.codes = mail_[index - 1].result;
   if (index + 1 < mail_.size()) down.out.codes = mail.result;

@@ -35,7 +35,9 @@ struct ByteRows {
   }
 };
 
-LATENS_HD ByteRows codes_of(const MatrixView& matrix) { return {matrix.codes, matrix.stride, matrix.row_bytes()}; }
+LATENS_HD ByteRows codes_of(const MatrixView& matrix) {
+  return {matrix.codes, matrix.stride, matrix.row_bytes()};
+}
 
 LATENS_HD ByteRows scales_of(const MatrixView& matrix) {
   return {reinterpret_cast<std::byte*>(matrix.block_scales), matrix.scale_stride,
@@ -56,7 +58,7 @@ struct TiledProduct {
   int feature_tiles = 0;
   int steps = 0;  // of one pass
   int splits = 1;
-  float factor = 1;  // what the sums lack besides the rows' scales
+  float factor = 1;     // what the sums lack besides the rows' scales
   int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
 
   [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }

@@ -32,12 +32,14 @@ __device__ __forceinline__ void fetch_tokens(Tokens& to, const uint32_t* image, 
 #pragma unroll
   for (int first = 0; first < static_cast<int>(sizeof(to)); first += 16 * kThreads) {
     const uint32_t byte = first + 16 * threadIdx.x;
-    if (byte < sizeof(to)) ptx::copy_async_or_zero<16>(ptx::shared_address(&to) + byte, from + byte / 4, true);
+    if (byte < sizeof(to))
+      ptx::copy_async_or_zero<16>(ptx::shared_address(&to) + byte, from + byte / 4, true);
   }
 }
 
 template <int kTokens, class Weights>
-__device__ __forceinline__ void multiply(float (&sums)[2][kTokens / 2], const typename Ring<kTokens, Weights::kEncoding>::Stage& stage) {
+__device__ __forceinline__ void multiply(float (&sums)[2][kTokens / 2],
+                                         const typename Ring<kTokens, Weights::kEncoding>::Stage& stage) {
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t quad = threadIdx.x % 4;
   alignas(16) uint32_t chunks[4][4];
@@ -56,11 +58,13 @@ __device__ __forceinline__ void multiply(float (&sums)[2][kTokens / 2], const ty
 #pragma unroll
     for (int first = 0; first < kTokens; first += 16) {
       uint32_t columns[4];
-      ptx::load_matrices(columns, ptx::shared_address(stage.tokens.pairs[2 * slice + lane / 8 % 2][first + lane / 16 * 8 + lane % 8]));
+      ptx::load_matrices(columns,
+                         ptx::shared_address(
+                             stage.tokens.pairs[2 * slice + lane / 8 % 2][first + lane / 16 * 8 + lane % 8]));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         ptx::mma_16x8x16<Weights::kType>(reinterpret_cast<float (&)[4]>(sums[i % 2][first / 2 + i / 2 * 4]),
-                                pairs[i % 2], columns[i / 2 * 2], columns[i / 2 * 2 + 1]);
+                                         pairs[i % 2], columns[i / 2 * 2], columns[i / 2 * 2 + 1]);
       }
     }
   }
@@ -117,7 +121,8 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
   };
   if (place.token_tile == 0) {
     const int feature = job.product.feature(group, 2, static_cast<int>(threadIdx.x % 4));
-    tile::prefetch_feature<Weights::kEncoding>(job.product.w, feature, first_in_pass, min(steps, job.early_steps));
+    tile::prefetch_feature<Weights::kEncoding>(job.product.w, feature, first_in_pass,
+                                               min(steps, job.early_steps));
   }
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
@@ -145,7 +150,8 @@ TiledKernel kernel_of() {
     cuda::launch(tiled_product<kTokens, Weights>, {grid, kThreads, kBytes, stream, /*overlap=*/true}, job);
   };
   const int per_sm = cuda::prepare(tiled_product<kTokens, Weights>, kThreads, kBytes);
-  return {kTokens, kThreads, per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), Weights::kFactor, run};
+  return {kTokens, kThreads, per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
+          Weights::kFactor, run};
 }
 
 }  // namespace

@@ -58,8 +58,8 @@ __device__ __forceinline__ void acquire_tensor_map(const void* map) {
 }
 
 __device__ __forceinline__ void prefetch_box(const void* map, Box box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map), "r"(box.column),
-               "r"(box.token), "r"(box.head), "r"(box.page)
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.page)
                : "memory");
 }
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <vector>
 
-#include "cuda/sm90/vector.cuh"
 #include "cuda/sm90/layers_attention.cuh"
+#include "cuda/sm90/vector.cuh"
 
 namespace latens::sm90 {
 namespace {
@@ -28,7 +28,8 @@ __device__ __forceinline__ float take_stream(const Team& team, const MatrixView&
     const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
     uint4 fours[2];
     while (true) {
-      for (int i = 0; i < 2; ++i) fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
+      for (int i = 0; i < 2; ++i)
+        fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
       if (!mail::lacks_float(fours[0]) && !mail::lacks_float(fours[1])) break;
       mail::pause();
     }
@@ -47,7 +48,8 @@ template <class Team>
 __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x) {
   constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * vector::kThreads) {
+  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8;
+       first += kAtOnce * vector::kThreads) {
     const auto index = [&](int i) { return first + i * vector::kThreads; };
     uint4 octets[kAtOnce] = {};
     bool awaited[kAtOnce];
@@ -72,12 +74,14 @@ __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x
 }
 
 template <Encoding kEncoding>
-__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring, int warp) {
+__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring,
+                                        int warp) {
   vector::Multiplier<kEncoding> team(ring, warp);
   const int thread = static_cast<int>(threadIdx.x);
   const auto copy_layer = [&](int index) {
     if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
-      ptx::copy_async_or_zero<16>(ptx::shared_address(&shared.layers[index % 2]) + 16 * thread, reinterpret_cast<const uint4*>(job.layers + index) + thread, true);
+      ptx::copy_async_or_zero<16>(ptx::shared_address(&shared.layers[index % 2]) + 16 * thread,
+                                  reinterpret_cast<const uint4*>(job.layers + index) + thread, true);
   };
   copy_layer(0);
   const rowwise::Rotate& rotate = job.layers->rotate;
@@ -106,7 +110,8 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
         shared.squares[warp] = Warp::reduce(squares, std::plus{});
       } else if (role == Role::kOutput) {
         const int splits = head_splits(layer, position);
-        team.take(product.x.columns, [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
+        team.take(product.x.columns,
+                  [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
       } else {
         take_gated(team, product.x);
       }
@@ -124,7 +129,8 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
 }
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1) layers_kernel(const __grid_constant__ Layers job) {
+__global__ void __launch_bounds__(vector::kBlockThreads, 1)
+    layers_kernel(const __grid_constant__ Layers job) {
   Shared& shared = tile::shared_memory<Shared>();
   const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
@@ -152,7 +158,9 @@ __global__ void __launch_bounds__(vector::kBlockThreads, 1) layers_kernel(const 
 
 int blocks() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
 
-bool is_aligned(const void* address, int64_t strides = 0) { return (reinterpret_cast<uintptr_t>(address) | strides) % 16 == 0; }
+bool is_aligned(const void* address, int64_t strides = 0) {
+  return (reinterpret_cast<uintptr_t>(address) | strides) % 16 == 0;
+}
 
 // Position p is slot p, so one stride must lead from each to the next.
 bool is_one_page(const CacheView& cache, const Paged& rows) {
@@ -162,13 +170,17 @@ bool is_one_page(const CacheView& cache, const Paged& rows) {
 bool suits(const Layer& layer, Encoding encoding) {
   const CacheView& cache = layer.rotate.cache;
   const auto readable = [&](const Plane& plane) {
-    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain && plane.dim <= HeadAttention::kMaxDim &&
-           is_one_page(cache, plane.codes) && is_one_page(cache, plane.scales) &&
+    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain &&
+           plane.dim <= HeadAttention::kMaxDim && is_one_page(cache, plane.codes) &&
+           is_one_page(cache, plane.scales) &&
            is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
   };
-  const auto streams = [&](const Product& product) { return product.w.encoding == encoding && vector::suits(product); };
-  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= blocks() && is_aligned(layer.gains[0]) &&
-         is_aligned(layer.gains[1]) && std::ranges::all_of(layer.products, streams);
+  const auto streams = [&](const Product& product) {
+    return product.w.encoding == encoding && vector::suits(product);
+  };
+  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= blocks() &&
+         is_aligned(layer.gains[0]) && is_aligned(layer.gains[1]) &&
+         std::ranges::all_of(layer.products, streams);
 }
 
 }  // namespace
@@ -187,12 +199,17 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
       maps.emplace_back(product.w);
     }
   }
-  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) / int64_t{sizeof(vector::Stage)};
-  job.stages = static_cast<int>(std::min<int64_t>(room, vector::kMaxStages)) / vector::kTeams * vector::kTeams;
-  if (job.stages < vector::kLeastStages || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0) return;
+  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
+                       int64_t{sizeof(vector::Stage)};
+  job.stages =
+      static_cast<int>(std::min<int64_t>(room, vector::kMaxStages)) / vector::kTeams * vector::kTeams;
+  if (job.stages < vector::kLeastStages || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0)
+    return;
   // From pageable memory, a copy has read its source when it returns.
   const auto upload = [&](void* to, auto from) {
-    cuda::check(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream)), "cudaMemcpyAsync");
+    cuda::check(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice,
+                                static_cast<cudaStream_t>(stream)),
+                "cudaMemcpyAsync");
   };
   upload(job.layers, layers);
   upload(job.maps, std::span(maps));
@@ -201,12 +218,16 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
 
 // The launch is cooperative, so it waits until all its blocks fit the GPU at once.
 void run(const Layers& job, Stream stream) {
-  cuda::check(cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)), "cudaMemsetAsync");
+  cuda::check(
+      cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)),
+      "cudaMemsetAsync");
   vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
     Layers argument = job;
     void* arguments[] = {&argument};
-    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, arguments, tile::kSharedBytes, static_cast<cudaStream_t>(stream)), "kernel launch");
+    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads,
+                                            arguments, tile::kSharedBytes, static_cast<cudaStream_t>(stream)),
+                "kernel launch");
   });
 }
 

@@ -18,7 +18,8 @@ struct Warp {
   template <class Combine>
   __device__ static float reduce(float value, Combine combine) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0U, value, distance));
+    for (int distance = 16; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(~0U, value, distance));
     return value;
   }
 };
@@ -44,7 +45,8 @@ class Channels {
     const __half2 scale = tile::both(tile::e4m3_pair(scale_, 0), 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 two = tile::unpack<tile::operand_type(kFormat)>(tile::expand<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
+      const float2 two = tile::unpack<tile::operand_type(kFormat)>(
+          tile::expand<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
       visit(kNibbles ? i : 2 * i, two.x);
       visit(kNibbles ? i + 4 : 2 * i + 1, two.y);
     }
@@ -64,7 +66,8 @@ __device__ __forceinline__ int head_splits(const Layer& layer, int position) {
 // Awaits an octet of all heads' results.
 __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8]) {
   const MatrixView& x = layer.products[1].x;
-  const auto* weight = reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
+  const auto* weight =
+      reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
   uint4 parts[kMostHeadSplits] = {};
   float weights[kMostHeadSplits];
   bool awaited[kMostHeadSplits];
@@ -82,7 +85,8 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
     }
     any = false;
 #pragma unroll
-    for (int i = 0; i < kMostHeadSplits; ++i) any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
+    for (int i = 0; i < kMostHeadSplits; ++i)
+      any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
     if (any) mail::pause();
   }
   float largest = -kInfinity;
@@ -101,7 +105,7 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
 
 class HeadAttention {
   static constexpr int kWarps = vector::kWarps;
-  static constexpr int kAtOnce = 4;      // keys that a thread loads
+  static constexpr int kAtOnce = 4;  // keys that a thread loads
 
  public:
   static constexpr int kMaxDim = 256;
@@ -113,11 +117,17 @@ class HeadAttention {
   };
 
   __device__ HeadAttention(const Layer& layer, int position)
-      : layer_(layer), rotate_(layer.rotate), position_(position), head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
-        kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads), split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
+      : layer_(layer),
+        rotate_(layer.rotate),
+        position_(position),
+        head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
+        kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads),
+        split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
     const int splits = head_splits(layer, position);
     const int keys = min(position + 1, layer.window);
-    const auto first_key = [&](int split) { return position + 1 - keys + keys * min(split, splits) / splits; };
+    const auto first_key = [&](int split) {
+      return position + 1 - keys + keys * min(split, splits) / splits;
+    };
     begin_ = first_key(split_);
     end_ = first_key(split_ + 1);
   }
@@ -129,7 +139,8 @@ class HeadAttention {
     // block that needs its key and value appends them, so a group's heads write the same bytes.
     const int which = kWarps - 1 - ptx::warp_index();
     if (which < (end_ > position_ ? 3 : 1)) {
-      const int index = which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
+      const int index =
+          which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
       if (8 * Warp::rank() < dim()) {
         const uint4* from = reinterpret_cast<const uint4*>(rotate_.heads.at(0, index)) + Warp::rank();
         uint4 octet = ptx::load_relaxed(from);
@@ -166,8 +177,11 @@ class HeadAttention {
     }
     const float factor = tile::expansion_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
     const int part = split_ * rotate_.query_heads + head_;
-    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel, __fdividef(sum, total) * factor);
-    if (channel == 0) mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part, reference + __log2f(total));
+    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel,
+               __fdividef(sum, total) * factor);
+    if (channel == 0)
+      mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part,
+                 reference + __log2f(total));
   }
 
   // Neighbouring lanes share a key, and keep a softmax of their own. It leaves each warp's sums in `scratch`.
@@ -177,7 +191,9 @@ class HeadAttention {
     const int lanes = 1 << lane_bits;
     const bool idle = 8 * (Warp::rank() & (lanes - 1)) >= dim();
     const int octet = idle ? 0 : Warp::rank() & (lanes - 1);
-    const float factor = idle ? 0 : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) * rotate_.cache.a.global.of(kv_head_);
+    const float factor = idle ? 0
+                              : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) *
+                                    rotate_.cache.a.global.of(kv_head_);
     float query[8];
     vector::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
     for (float& channel : query) channel *= factor;
@@ -193,7 +209,8 @@ class HeadAttention {
     };
     const int apart = 32 >> lane_bits;
 #pragma unroll 1
-    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_; first += kWarps * kAtOnce * apart) {
+    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_;
+         first += kWarps * kAtOnce * apart) {
       const auto key = [&](int i) { return first + (Warp::rank() >> lane_bits) + i * apart; };
       Channels<kFormat> keys[kAtOnce];
       Channels<kFormat> values[kAtOnce];
@@ -204,7 +221,8 @@ class HeadAttention {
       }
       float scores[kAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) keys[i].decode([&](int j, float value) { scores[i] = fmaf(value, query[j], scores[i]); });
+      for (int i = 0; i < kAtOnce; ++i)
+        keys[i].decode([&](int j, float value) { scores[i] = fmaf(value, query[j], scores[i]); });
 #pragma unroll 1
       for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll

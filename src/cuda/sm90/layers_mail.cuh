@@ -1,5 +1,5 @@
-// How the blocks of one launch hand each other activations, with neither barrier nor fence. Each element has a
-// place of its own, which begins blank and is written once. A reader loads it until it is blank no more.
+// How the blocks of one launch hand each other activations, with neither barrier nor fence. Each element has
+// a place of its own, which begins blank and is written once. A reader loads it until it is blank no more.
 // Blank is all ones: a NaN that no writer stores.
 #pragma once
 
@@ -17,7 +17,8 @@ __device__ __forceinline__ void post(std::byte* row, DType dtype, int index, flo
     ptx::store_relaxed(reinterpret_cast<uint32_t*>(row) + index, min(bits_of(value), kBlank - 1));
   } else {
     // Both turn any NaN into 0x7FFF.
-    const uint32_t pair = dtype == DType::kBFloat16 ? tile::pack<DType::kBFloat16>(value, 0) : tile::pack<DType::kFloat16>(value, 0);
+    const uint32_t pair = dtype == DType::kBFloat16 ? tile::pack<DType::kBFloat16>(value, 0)
+                                                    : tile::pack<DType::kFloat16>(value, 0);
     ptx::store_relaxed(reinterpret_cast<uint16_t*>(row) + index, static_cast<uint16_t>(pair));
   }
 }

@@ -1,6 +1,6 @@
-// `linear` for more than a few tokens, on wgmma. One warpgroup fetches, and up to four each expand 64 features
-// into registers, as operand A. Where there are too few tiles for the GPU, K is shared out among warpgroups and
-// among the blocks of a cluster, which then add their sums through shared memory.
+// `linear` for more than a few tokens, on wgmma. One warpgroup fetches, and up to four each expand 64
+// features into registers, as operand A. Where there are too few tiles for the GPU, K is shared out among
+// warpgroups and among the blocks of a cluster, which then add their sums through shared memory.
 #include <array>
 #include <bit>
 #include <map>
@@ -43,7 +43,9 @@ struct StageShape {
         scale_span(is_4_bit(w) ? kScaleSpan : 0),
         token_bytes(2 * tokens * steps * step_values(w)) {}
 
-  [[nodiscard]] constexpr int bytes(int features) const { return features * (span + scale_span) + token_bytes; }
+  [[nodiscard]] constexpr int bytes(int features) const {
+    return features * (span + scale_span) + token_bytes;
+  }
 };
 
 // Warpgroups form teams that take turns at the stages.
@@ -61,7 +63,7 @@ struct Job {
   int teams;
   int stages;  // in the ring. A stage always falls to the same team
   int window;  // stages under way
-  int early;  // stages asked of L2 while the prior kernel runs
+  int early;   // stages asked of L2 while the prior kernel runs
   int clusters;
   bool scales_boxed;  // whether the copy engine brings them
 };
@@ -78,7 +80,10 @@ class Tiles {
 
  public:
   __device__ Tiles(const Job& job, Shared& shared)
-      : job_(job), shared_(shared), features_(job.tiled.tile_features), split_(static_cast<int>(blockIdx.x % job.tiled.splits)) {
+      : job_(job),
+        shared_(shared),
+        features_(job.tiled.tile_features),
+        split_(static_cast<int>(blockIdx.x % job.tiled.splits)) {
     const int all = job.tiled.all_steps() / kSteps;
     begin_ = all * split_ / job.tiled.splits * kSteps;
     end_ = all * (split_ + 1) / job.tiled.splits * kSteps;
@@ -89,7 +94,9 @@ class Tiles {
     const tile::TilePlace first = place_of(first_tile());
 #pragma unroll 1
     for (int step = begin_; step < min(end_, begin_ + job_.early * kSteps); step += kSteps)
-      for_each_box(first, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) { ptx::prefetch_box(&map, box); });
+      for_each_box(first, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) {
+        ptx::prefetch_box(&map, box);
+      });
     ptx::wait_for_prior_kernel();
     StageWindow window{job_.window};
     for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
@@ -111,7 +118,8 @@ class Tiles {
       const uint32_t* image = job_.tiled.image_of(place.token_tile, step);
       shared_.full[stage].arrive_expecting(sizeof(Tokens));
       ptx::wait_for_prior_kernel();  // only now, with the first copy worked out
-      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), image, sizeof(Tokens), shared_.full[stage], ptx::Eviction::kNormal);
+      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), image, sizeof(Tokens), shared_.full[stage],
+                      ptx::Eviction::kNormal);
     });
   }
 
@@ -126,10 +134,12 @@ class Tiles {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
-        const uint32_t to = ptx::shared_address(scales_in(stage)) + half * rows * kScaleSpan + column % kScaleSpan;
+        const uint32_t to =
+            ptx::shared_address(scales_in(stage)) + half * rows * kScaleSpan + column % kScaleSpan;
 #pragma unroll 1
         for (int row = static_cast<int>(threadIdx.x % 64 / kSteps); row < rows; row += 64 / kSteps)
-          ptx::copy_async_ahead<kScales>(to + row * kScaleSpan, w.scales_of(first + row) + column, first + row < w.rows ? bytes : 0);
+          ptx::copy_async_ahead<kScales>(to + row * kScaleSpan, w.scales_of(first + row) + column,
+                                         first + row < w.rows ? bytes : 0);
       }
       shared_.full[stage].hold_for_copies();
       __syncwarp();
@@ -144,13 +154,15 @@ class Tiles {
     // Two quads, 8 lanes apart, share a group. This choice of rows keeps their loads free of bank conflicts.
     const bool gated = job_.tiled.product.gated();
     const int half = thread.row / 2 % 2;
-    const int group = 4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
+    const int group =
+        4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
     StageCursor cursor{team};
     for_each_tile([&](const tile::TilePlace& place) {
       ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
-        return tile::Epilogue(job_.tiled.product, place.feature_tile * (features_ / 4) + group, Weights::kFactor);
+        return tile::Epilogue(job_.tiled.product, place.feature_tile * (features_ / 4) + group,
+                              Weights::kFactor);
       };
       float sums[kTokens / 2] = {};
       const auto add_all = [&] {
@@ -185,7 +197,9 @@ class Tiles {
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
 #pragma unroll 1
-    for (int tile = first_tile(); tile < job_.tiled.token_tiles * job_.tiled.feature_tiles; tile += job_.clusters) visit(place_of(tile));
+    for (int tile = first_tile(); tile < job_.tiled.token_tiles * job_.tiled.feature_tiles;
+         tile += job_.clusters)
+      visit(place_of(tile));
   }
 
   // Calls visit(place, step, stage) as each stage falls empty.
@@ -205,7 +219,9 @@ class Tiles {
     constexpr StageShape kCopy = kShape;
     return shared_.ring + stage * kCopy.bytes(features_);
   }
-  [[nodiscard]] __device__ std::byte* scales_in(int stage) const { return codes_in(stage) + features_ * kSpan; }
+  [[nodiscard]] __device__ std::byte* scales_in(int stage) const {
+    return codes_in(stage) + features_ * kSpan;
+  }
   [[nodiscard]] __device__ Tokens& tokens_in(int stage) const {
     return *reinterpret_cast<Tokens*>(codes_in(stage + 1) - sizeof(Tokens));
   }
@@ -225,7 +241,8 @@ class Tiles {
       const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
       visit(job_.codes, {in_pass(step) * kStepBytes, first, 0, 0}, half * rows * kSpan);
       if (kScales > 0 && job_.scales_boxed)
-        visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0}, features_ * kSpan + half * rows * kScaleSpan);
+        visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0},
+              features_ * kSpan + half * rows * kScaleSpan);
     }
   }
 
@@ -240,8 +257,10 @@ class Tiles {
       for (int i = 0; i < 2; ++i) {
         const uint32_t at = tile::Swizzled<kSpan>::at(row + i, quad * kChunkBytes) ^ part * kStepBytes;
         *reinterpret_cast<uint4*>(chunks[part][i]) = *reinterpret_cast<const uint4*>(codes_in(stage) + at);
-        const int scale = (row + i) * kScaleSpan + in_pass(step) * kScales % kScaleSpan + part * kScales + quad * Weights::kScaleBytes;
-        factors[part][i] = Weights::factors(Weights::load_scales(reinterpret_cast<const uint8_t*>(scales_in(stage)) + scale));
+        const int scale = (row + i) * kScaleSpan + in_pass(step) * kScales % kScaleSpan + part * kScales +
+                          quad * Weights::kScaleBytes;
+        factors[part][i] = Weights::factors(
+            Weights::load_scales(reinterpret_cast<const uint8_t*>(scales_in(stage)) + scale));
       }
     };
     load(0);
@@ -252,12 +271,14 @@ class Tiles {
       const int part = first / kSlices;
       uint32_t pairs[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) Weights::slice(pairs[i], chunks[part], factors[part], first % kSlices + i);
+      for (int i = 0; i < kBatch; ++i)
+        Weights::slice(pairs[i], chunks[part], factors[part], first % kSlices + i);
       if (kSteps > 1 && first + kBatch == kSlices) load(kSteps - 1);
       ptx::pin(pairs);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) ptx::wgmma<Weights::kType>(sums, pairs[i], tokens + (first + i) * 32 * kTokens);
+      for (int i = 0; i < kBatch; ++i)
+        ptx::wgmma<Weights::kType>(sums, pairs[i], tokens + (first + i) * 32 * kTokens);
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
     }
@@ -298,7 +319,8 @@ class Tiles {
         tokens[i] = token_tile * kTokens + 8 * (first + i) + 2 * thread.quad + half;
         taken[i] = parts == 1 ? fours[i] : tile::sum_parts(parts, [&](int part) {
           const int shift = job_.teams / 2;  // there are 1, 2 or 4
-          return ptx::load_from_block(parked + ((part & (job_.teams - 1)) * kFours + first + i) * members, part >> shift);
+          return ptx::load_from_block(parked + ((part & (job_.teams - 1)) * kFours + first + i) * members,
+                                      part >> shift);
         });
       }
       // Registers have no addresses, so the rest move down. That keeps the loop rolled.
@@ -323,7 +345,7 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_consta
   Shared& shared = tile::shared_memory<Shared>();
   const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_boxed;
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
-    shared.full[threadIdx.x / 32].init(scales_apart ? 4 : 2);  // the warps that fetch
+    shared.full[threadIdx.x / 32].init(scales_apart ? 4 : 2);    // the warps that fetch
     shared.empty[threadIdx.x / 32].init(job.tiled.tile_features / 16);
     ptx::fence_for_async();
   }
@@ -380,7 +402,8 @@ int64_t cost_of(const Product& product, const Tiling& tiling) {
   const StageShape shape(tiling.tokens, w);
   const int columns = shape.steps * step_values(w);
   const int slices = columns / 16 * tiling.features / kRows;
-  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion) + kStage, shape.bytes(tiling.features) / kFetchedBytes);
+  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion) + kStage,
+                             shape.bytes(tiling.features) / kFetchedBytes);
   const int64_t stages = ceil_div(passes_of(product) * ceil_div(product.w.columns, columns), tiling.splits);
   const int meeting = teams_for(tiling.features) * tiling.splits > 1 ? kMeeting + kSplit * tiling.splits : 0;
   const int64_t tiles = int64_t{ceil_div(product.x.rows, tiling.tokens)} * product.tiles(tiling.features / 2);
@@ -411,7 +434,9 @@ void run(const TiledProduct& tiled, Stream stream) {
   const int features = tiled.tile_features;
   const StageShape shape(kTokens, w.encoding);
   Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
-  const auto map = [&](const ByteRows& rows, int span) { return tile::map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}}); };
+  const auto map = [&](const ByteRows& rows, int span) {
+    return tile::map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}});
+  };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
   job.scales_boxed = scales_of(w).bytes > 0 && tile::has_maps(w);
   if (job.scales_boxed) job.scales = map(scales_of(w), kScaleSpan);
@@ -422,8 +447,10 @@ void run(const TiledProduct& tiled, Stream stream) {
   if (job.teams * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);
   const int threads = ptx::kWarpgroup + job.teams * 2 * features;
   cuda::prepare(tiled_product<kTokens, Weights>, threads, sizeof(Shared));
-  cuda::launch(tiled_product<kTokens, Weights>,
-               {dim3(job.clusters * tiled.splits), threads, sizeof(Shared), stream, /*overlap=*/true, tiled.splits}, job);
+  cuda::launch(
+      tiled_product<kTokens, Weights>,
+      {dim3(job.clusters * tiled.splits), threads, sizeof(Shared), stream, /*overlap=*/true, tiled.splits},
+      job);
 }
 
 }  // namespace
@@ -432,8 +459,13 @@ TiledKernel tiled_kernel(const Product& product) {
   const Tiling tiling = best_tiling(product);
   return tile::with_expansion(product, [&]<class Weights>(Weights) {
     const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<kMaxTileTokens, Weights>};
-    return TiledKernel{tiling.tokens, tiling.features, resident_clusters()[1], Weights::kFactor,
-                       runs[std::countr_zero(tiling.tokens / 16U)], tiling.splits, /*pairs_steps=*/true};
+    return TiledKernel{tiling.tokens,
+                       tiling.features,
+                       resident_clusters()[1],
+                       Weights::kFactor,
+                       runs[std::countr_zero(tiling.tokens / 16U)],
+                       tiling.splits,
+                       /*pairs_steps=*/true};
   });
 }
 

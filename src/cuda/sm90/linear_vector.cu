@@ -10,7 +10,9 @@ constexpr int kMostStages = 6;
 constexpr int kEarlyStages = 2;  // with more, x would queue behind them
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product, int stages) {
+__global__ void __launch_bounds__(vector::kBlockThreads, 1)
+    vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product,
+                   int stages) {
   const int warp = ptx::warp_index();
   const int x_bytes = 2 * product.x.columns;
   const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages, x_bytes};
@@ -25,7 +27,8 @@ __global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const
     ptx::wait_for_prior_kernel();
     // Behind the weights, x would wait for all of them.
     ring.control->token.arrive_expecting(x_bytes);
-    ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token, ptx::Eviction::kNormal);
+    ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token,
+                    ptx::Eviction::kNormal);
     fetcher.fetch(product, maps);
   } else {
     vector::Multiplier<kEncoding> multiplier(ring, warp);
@@ -40,28 +43,34 @@ __global__ void __launch_bounds__(vector::kBlockThreads, 1) vector_product(const
 }
 
 int blocks_for(const Product& product) {
-  return std::min(product.tiles(vector::kFeatures / 2), cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+  return std::min(product.tiles(vector::kFeatures / 2),
+                  cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
 }
 
 // All but the stages.
 int64_t fixed_bytes(const Product& product) {
-  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns + vector::partial_bytes(product, blocks_for(product));
+  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns +
+         vector::partial_bytes(product, blocks_for(product));
 }
 
 }  // namespace
 
 bool suits_vector(const Product& product) {
-  return vector::suits(product) && fixed_bytes(product) + vector::kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
+  return vector::suits(product) &&
+         fixed_bytes(product) + vector::kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
 }
 
 void multiply_vector(const Product& product, Stream stream) {
   const auto fixed = static_cast<int>(fixed_bytes(product));
   constexpr int kStage = sizeof(vector::Stage);
-  const int stages = std::min(kMostStages, (tile::kSharedBytes - fixed) / kStage / vector::kTeams * vector::kTeams);
+  const int stages =
+      std::min(kMostStages, (tile::kSharedBytes - fixed) / kStage / vector::kTeams * vector::kTeams);
   const int bytes = fixed + stages * kStage;
   vector::with_encoding(product.w.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(vector_product<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
-    cuda::launch(vector_product<kEncoding>, {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true}, vector::Maps(product.w), product, stages);
+    cuda::launch(vector_product<kEncoding>,
+                 {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true},
+                 vector::Maps(product.w), product, stages);
   });
 }
 

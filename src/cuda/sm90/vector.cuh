@@ -21,7 +21,7 @@ inline constexpr int kTeamWarps = 8;
 inline constexpr int kWarps = kTeams * kTeamWarps;
 inline constexpr int kThreads = 32 * kWarps;
 inline constexpr int kBlockThreads = kThreads + 32;  // one more warp fetches
-inline constexpr int kPieceBytes = 2 * kStepBytes;  // of a row, for a warp
+inline constexpr int kPieceBytes = 2 * kStepBytes;   // of a row, for a warp
 inline constexpr int kLeastStages = 2 * kTeams;
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxColumns = 48 << 10;
@@ -45,8 +45,8 @@ struct alignas(1024) Control {
 
 inline bool suits(const Product& product) {
   const MatrixView& x = product.x;
-  return x.rows == 1 && !is_quantized(x.encoding) && codes_of(x).is_aligned(kChunkBytes) && x.columns <= kMaxColumns &&
-         product.w.row_bytes() % kPieceBytes == 0 && tile::has_maps(product.w);
+  return x.rows == 1 && !is_quantized(x.encoding) && codes_of(x).is_aligned(kChunkBytes) &&
+         x.columns <= kMaxColumns && product.w.row_bytes() % kPieceBytes == 0 && tile::has_maps(product.w);
 }
 
 struct Maps {
@@ -55,9 +55,11 @@ struct Maps {
 
   explicit Maps(const MatrixView& w)
       : codes(tile::map_of(w.codes, kPieceBytes, kPieceBytes,
-                     {{w.rows, w.stride, kFeatures / 2}, {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kTeamWarps}})) {
+                           {{w.rows, w.stride, kFeatures / 2},
+                            {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kTeamWarps}})) {
     if (is_4_bit(w.encoding))
-      scales = tile::map_of(w.block_scales, scales_of(w).bytes, scale_span(w.encoding), {{w.rows, w.scale_stride, kFeatures / 2}});
+      scales = tile::map_of(w.block_scales, scales_of(w).bytes, scale_span(w.encoding),
+                            {{w.rows, w.scale_stride, kFeatures / 2}});
   }
 };
 
@@ -80,7 +82,9 @@ struct Ring {
   int size;
   int scratch_bytes;
 
-  [[nodiscard]] __device__ Stage& operator[](int stage) const { return reinterpret_cast<Stage*>(control + 1)[stage]; }
+  [[nodiscard]] __device__ Stage& operator[](int stage) const {
+    return reinterpret_cast<Stage*>(control + 1)[stage];
+  }
   [[nodiscard]] __device__ std::byte* scratch() const { return reinterpret_cast<std::byte*>(&(*this)[size]); }
 
   // All threads call it.
@@ -108,7 +112,9 @@ class Fetcher {
   __device__ static void prefetch(const Product& product, const Maps& maps, int stages) {
     for_each_stage(product, [&](int tile, int stage) {
       if (stages-- <= 0) return false;
-      for_each_box(product, maps, tile, stage, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) { ptx::prefetch_box(&map, box); });
+      for_each_box(product, maps, tile, stage, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) {
+        ptx::prefetch_box(&map, box);
+      });
       return true;
     });
   }
@@ -121,7 +127,8 @@ class Fetcher {
       ptx::Barrier& full = ring_.control->full[next_.stage];
       full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
       for_each_box(product, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
-        ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full, ptx::Eviction::kFirst);
+        ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full,
+                      ptx::Eviction::kFirst);
       });
       next_.advance(1, ring_.size);
       return true;
@@ -144,12 +151,15 @@ class Fetcher {
   }
 
   template <class Visit>
-  __device__ static void for_each_box(const Product& product, const Maps& maps, int tile, int stage, Visit visit) {
+  __device__ static void for_each_box(const Product& product, const Maps& maps, int tile, int stage,
+                                      Visit visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = product.first_feature(tile, kFeatures / 2, half);
       visit(maps.codes, {0, row, stage * kTeamWarps, 0}, half * sizeof(Stage::codes[0]));
-      if (kScaleSpan > 0) visit(maps.scales, {stage * kScaleSpan, row, 0, 0}, sizeof(Stage::codes) + half * (kFeatures / 2) * kScaleSpan);
+      if (kScaleSpan > 0)
+        visit(maps.scales, {stage * kScaleSpan, row, 0, 0},
+              sizeof(Stage::codes) + half * (kFeatures / 2) * kScaleSpan);
     }
   }
 
@@ -162,7 +172,8 @@ __device__ __forceinline__ void unpack(const uint4& octet, DType dtype, float (&
   const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 two = dtype == DType::kBFloat16 ? tile::unpack<DType::kBFloat16>(pairs[i]) : tile::unpack<DType::kFloat16>(pairs[i]);
+    const float2 two = dtype == DType::kBFloat16 ? tile::unpack<DType::kBFloat16>(pairs[i])
+                                                 : tile::unpack<DType::kFloat16>(pairs[i]);
     values[2 * i] = two.x;
     values[2 * i + 1] = two.y;
   }
@@ -177,10 +188,12 @@ class Result {
     const int tile = static_cast<int>(index / kFeatures * gridDim.x + blockIdx.x);
     const int row = index % kFeatures;
     const int feature = product.feature(tile, kFeatures / 2, row);
-    column_ = product.gated() && row >= kFeatures / 2 ? product.out.columns : product.column(tile, kFeatures / 2, row);
+    column_ = product.gated() && row >= kFeatures / 2 ? product.out.columns
+                                                      : product.column(tile, kFeatures / 2, row);
     scale_ = product.w.row_scale(feature);
     if (product.bias.rows != 0) bias_ = bits_at(product.bias, 0, feature);
-    if (product.residual.rows != 0 && column_ < product.out.columns) residual_ = bits_at(product.residual, 0, column_);
+    if (product.residual.rows != 0 && column_ < product.out.columns)
+      residual_ = bits_at(product.residual, 0, column_);
   }
 
   // Whole warps call it.
@@ -188,7 +201,8 @@ class Result {
     const float value = fmaf(sum, scale_, decode(product.bias, bias_));
     const float up = __shfl_down_sync(~0U, value, kFeatures / 2);
     if (column_ < product.out.columns)
-      mail::post(product.out.codes, dtype_of(product.out.encoding), column_, product.activated(value, up) + decode(product.residual, residual_));
+      mail::post(product.out.codes, dtype_of(product.out.encoding), column_,
+                 product.activated(value, up) + decode(product.residual, residual_));
   }
 
  private:
@@ -209,7 +223,8 @@ class Multiplier {
   static constexpr int kScaleSpan = scale_span(kEncoding);
 
  public:
-  __device__ Multiplier(const Ring& ring, int warp) : ring_(ring), thread_{warp}, cursor_{warp / kTeamWarps}, lead_(warp / kTeamWarps) {}
+  __device__ Multiplier(const Ring& ring, int warp)
+      : ring_(ring), thread_{warp}, cursor_{warp / kTeamWarps}, lead_(warp / kTeamWarps) {}
 
   // Takes x from read(octet, values). Only FP16 meets quantized codes at little cost, so runs of x are scaled
   // to its range.
@@ -224,13 +239,15 @@ class Multiplier {
         float largest = 0;
 #pragma unroll
         for (const float value : values) largest = fmaxf(largest, fabsf(value));
-        const int shift = min(127 + 14 - static_cast<int>(__reduce_max_sync(~0U, bits_of(largest)) >> 23), 126);
+        const int shift =
+            min(127 + 14 - static_cast<int>(__reduce_max_sync(~0U, bits_of(largest)) >> 23), 126);
         if (thread_.lane == 0) ring_.control->factors[first / 32] = power_of_two(-shift);
 #pragma unroll
         for (float& value : values) value *= power_of_two(shift);
       }
       const auto pair = [&](int i) {
-        return is_4_bit(kEncoding) ? tile::pack<kType>(values[i], values[i + 4]) : tile::pack<kType>(values[2 * i], values[2 * i + 1]);
+        return is_4_bit(kEncoding) ? tile::pack<kType>(values[i], values[i + 4])
+                                   : tile::pack<kType>(values[2 * i], values[2 * i + 1]);
       };
       if (octet < columns / 8) octets()[octet] = {pair(0), pair(1), pair(2), pair(3)};
     }
@@ -239,7 +256,8 @@ class Multiplier {
   // Takes a 16-bit x from `octets`, where each thread reads those that it will write.
   __device__ void take_in_place(const MatrixView& x) const {
     if (kEncoding == Encoding::kBF16) return;
-    take(x.columns, [&](int octet, float (&values)[8]) { unpack(octets()[octet], dtype_of(x.encoding), values); });
+    take(x.columns,
+         [&](int octet, float (&values)[8]) { unpack(octets()[octet], dtype_of(x.encoding), values); });
   }
 
   [[nodiscard]] __device__ uint4* octets() const { return reinterpret_cast<uint4*>(ring_.scratch()); }
@@ -248,7 +266,8 @@ class Multiplier {
   template <class Take, class Factor>
   __device__ void multiply(const Product& product, Take take_x, Factor factor) {
     const int index = static_cast<int>(threadIdx.x);
-    const int turns = ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+    const int turns =
+        ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     const int pieces = product.w.columns / kPieceValues;
     const int stages = ceil_div(pieces, kTeamWarps);
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
@@ -301,9 +320,11 @@ class Multiplier {
   [[nodiscard]] __device__ Offsets find_offsets() const {
     Offsets offsets{};
     for (int step = 0; step < 2; ++step)
-      offsets.chunks[step] = (slot() * kFeatures / 2 + thread_.row) * kPieceBytes + ((2 * thread_.quad + step) ^ thread_.row) * kChunkBytes;
+      offsets.chunks[step] = (slot() * kFeatures / 2 + thread_.row) * kPieceBytes +
+                             ((2 * thread_.quad + step) ^ thread_.row) * kChunkBytes;
     if constexpr (kScaleSpan > 0)
-      offsets.scales = tile::Swizzled<kScaleSpan>::at(thread_.row, (4 * slot() + thread_.quad) * (kScaleSpan / 32));
+      offsets.scales =
+          tile::Swizzled<kScaleSpan>::at(thread_.row, (4 * slot() + thread_.quad) * (kScaleSpan / 32));
     offsets.columns = (4 * thread_.quad + thread_.row % 2) * sizeof(Columns);
     // Or they are worked out anew for each piece.
     ptx::pin(offsets.chunks);
@@ -319,9 +340,12 @@ class Multiplier {
       const uint32_t even = word & 0x0F0F0F0F;
       const uint32_t nibbles = index % 2 == 0 ? even : ptx::multiply_add(even, ~0U, word);
       constexpr uint32_t kCarry = 0x70007000;
-      return (index % 4 == 3 ? (nibbles >> 3) + kCarry : ptx::multiply_add(nibbles, tile::nibble_shifts[index % 4], kCarry)) & 0x8E008E00;
+      return (index % 4 == 3 ? (nibbles >> 3) + kCarry
+                             : ptx::multiply_add(nibbles, tile::nibble_shifts[index % 4], kCarry)) &
+             0x8E008E00;
     } else {
-      return kEncoding == Encoding::kFP8 ? ptx::e4m3_to_fp16(chunk.at[index / 2], index % 2) : chunk.at[index];
+      return kEncoding == Encoding::kFP8 ? ptx::e4m3_to_fp16(chunk.at[index / 2], index % 2)
+                                         : chunk.at[index];
     }
   }
 
@@ -333,7 +357,8 @@ class Multiplier {
         if constexpr (kEncoding == Encoding::kNVFP4) {
           scales[i] = __half22float2(tile::e4m3_pair(*reinterpret_cast<const uint32_t*>(from), i));
         } else {
-          scales[i].x = scales[i].y = float_of(max(uint32_t{from[i]} << 23, 1U << 22));  // the least is subnormal
+          scales[i].x = scales[i].y =
+              float_of(max(uint32_t{from[i]} << 23, 1U << 22));  // the least is subnormal
         }
       }
     } else {
@@ -341,8 +366,10 @@ class Multiplier {
     }
   }
 
-  // Column 2 * quad + half of B holds x for that half of that thread's chunk, and zeros for the other threads'.
-  __device__ void add_piece(float (&sums)[2], Columns (&columns)[2], const Offsets& offsets, int piece) const {
+  // Column 2 * quad + half of B holds x for that half of that thread's chunk, and zeros for the other
+  // threads'.
+  __device__ void add_piece(float (&sums)[2], Columns (&columns)[2], const Offsets& offsets,
+                            int piece) const {
     const Stage& stage = ring_[cursor_.stage];
     float2 scales[2][2];
     read_scales(scales[0], stage.scales + offsets.scales);
@@ -351,7 +378,8 @@ class Multiplier {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       if (thread_.row / 2 == thread_.quad)
-        columns[step] = reinterpret_cast<const Columns*>(ring_.scratch() + offsets.columns)[16 * piece + 2 * step];
+        columns[step] =
+            reinterpret_cast<const Columns*>(ring_.scratch() + offsets.columns)[16 * piece + 2 * step];
       const std::byte* chunk = reinterpret_cast<const std::byte*>(&stage) + offsets.chunks[step];
       const auto low = *reinterpret_cast<const Pack<uint32_t, 4>*>(chunk);
       const auto high = *reinterpret_cast<const Pack<uint32_t, 4>*>(chunk + sizeof(stage.codes[0]));
@@ -359,14 +387,19 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
         const int first = 2 * (i % 2 * kOctets + i / 2);
-        ptx::mma_16x8x16<kType>(halves[i % 2], {pair(low, first), pair(high, first), pair(low, first + 1), pair(high, first + 1)},
-                                columns[step].at[i / 2 * 2], columns[step].at[i / 2 * 2 + 1]);
+        ptx::mma_16x8x16<kType>(
+            halves[i % 2], {pair(low, first), pair(high, first), pair(low, first + 1), pair(high, first + 1)},
+            columns[step].at[i / 2 * 2], columns[step].at[i / 2 * 2 + 1]);
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        piece_sums[i] = fmaf(halves[0][2 * i], scales[i][step].x, fmaf(halves[1][2 * i + 1], scales[i][step].y, piece_sums[i]));
+        piece_sums[i] = fmaf(halves[0][2 * i], scales[i][step].x,
+                             fmaf(halves[1][2 * i + 1], scales[i][step].y, piece_sums[i]));
     }
-    const float factor = kType == DType::kFloat16 ? ring_.control->factors[static_cast<unsigned>(piece) / (kRunValues / kPieceValues)] : 1.0F;
+    const float factor =
+        kType == DType::kFloat16
+            ? ring_.control->factors[static_cast<unsigned>(piece) / (kRunValues / kPieceValues)]
+            : 1.0F;
 #pragma unroll
     for (int i = 0; i < 2; ++i) sums[i] = fmaf(piece_sums[i], factor, sums[i]);
   }

@@ -64,9 +64,11 @@ struct Expansion {
   }
 
   // Operand A for 16 columns, from the chunks and factors of a thread's two rows.
-  __device__ static void slice(uint32_t (&pairs)[4], const uint32_t (*chunks)[4], const uint32_t* factors, int index) {
+  __device__ static void slice(uint32_t (&pairs)[4], const uint32_t (*chunks)[4], const uint32_t* factors,
+                               int index) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) pairs[i] = pair(chunks[i % 2], factors[i % 2], index / 2, index % 2 * 2 + i / 2);
+    for (int i = 0; i < 4; ++i)
+      pairs[i] = pair(chunks[i % 2], factors[i % 2], index / 2, index % 2 * 2 + i / 2);
   }
 
  private:

@@ -11,7 +11,9 @@ namespace latens::tile {
 
 // Whether the copy engine can read its codes and block scales.
 inline bool has_maps(const MatrixView& matrix) {
-  const auto fits = [](const ByteRows& rows) { return rows.is_aligned(kChunkBytes) && rows.stride >= rows.bytes; };
+  const auto fits = [](const ByteRows& rows) {
+    return rows.is_aligned(kChunkBytes) && rows.stride >= rows.bytes;
+  };
   return matrix.columns > 0 && fits(codes_of(matrix)) && fits(scales_of(matrix));
 }
 
@@ -44,9 +46,8 @@ inline CUtensorMap map_of(void* data, int64_t bytes, int span, const Axis (&axes
                                                   : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, sizes, strides, box, ones,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 4, data, sizes, strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status == CUDA_SUCCESS) return map;
   throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
 }
@@ -59,7 +60,9 @@ struct RowAxis {
 
 // Of a matrix's codes, 128 bytes of a row at a time.
 inline CUtensorMap matrix_map(const MatrixView& matrix, const RowAxis (&axes)[3]) {
-  const auto axis = [&](int i) { return Axis{axes[i].size, axes[i].rows_apart * matrix.stride, axes[i].box}; };
+  const auto axis = [&](int i) {
+    return Axis{axes[i].size, axes[i].rows_apart * matrix.stride, axes[i].box};
+  };
   return map_of(matrix.codes, matrix.row_bytes(), 128, {axis(0), axis(1), axis(2)});
 }
 
