@@ -9,7 +9,12 @@
 namespace latens::portable {
 namespace {
 
-// With 32 registers each, these fit beside a product's block.
+// With 32 registers a thread, a block fits beside one of Hopper's product.
+#if __CUDA_ARCH__ == 900
+constexpr int kBlocksPerSm = 16;
+#else
+constexpr int kBlocksPerSm = 1;
+#endif
 constexpr int kThreads = 128;
 constexpr int kBlockTokens = 8;
 constexpr int kBlockOctets = kThreads / kBlockTokens;
@@ -31,7 +36,7 @@ struct CopyRows {
 // A thread takes only an octet, as blocks crowd onto the few SMs that the last product left idle. Where x
 // `is_ready`, it has the operand type and aligned octets, and needs only moving.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 16)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     stage_kernel(const __grid_constant__ TiledProduct job, int blocks_across, bool is_ready) {
   ptx::let_next_kernel_start();
   const MatrixView& x = job.product.x;

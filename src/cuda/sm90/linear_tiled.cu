@@ -61,11 +61,11 @@ struct Job {
   CUtensorMap scales;
   TiledProduct tiled;
   int teams;
-  int stages;  // in the ring. A stage always falls to the same team
-  int window;  // stages under way
-  int early;   // stages asked of L2 while the prior kernel runs
-  int clusters;
-  bool scales_boxed;  // whether the copy engine brings them
+  int stages;      // in the ring. A stage always falls to the same team
+  int window = 0;  // stages under way
+  int early = 0;   // stages asked of L2 while the prior kernel runs
+  int clusters = 0;
+  bool scales_boxed = false;  // whether the copy engine brings them
 };
 
 template <int kTokens, class Weights>
@@ -375,7 +375,8 @@ const std::array<int, kMaxCluster + 1>& resident_clusters() {
   cuda::prepare(kernel, kThreads, sizeof(Shared));
   std::array<int, kMaxCluster + 1> counts{};
   for (unsigned size = 1; size <= kMaxCluster; ++size) {
-    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {size, 1, 1};
     const cudaLaunchConfig_t config{size, kThreads, sizeof(Shared), nullptr, &cluster, 1};
     cuda::check(cudaOccupancyMaxActiveClusters(&counts[size], kernel, &config), "occupancy");

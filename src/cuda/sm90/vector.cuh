@@ -89,7 +89,8 @@ struct Ring {
 
   // All threads call it.
   __device__ void initialize() const {
-    for (unsigned i = threadIdx.x / 32; threadIdx.x % 32 == 0 && i < size; i += blockDim.x / 32) {
+    static_assert(kMaxStages <= kWarps);
+    if (const auto i = static_cast<int>(threadIdx.x / 32); threadIdx.x % 32 == 0 && i < size) {
       control->full[i].init(1);
       control->empty[i].init(kTeamWarps);
       if (i == 0) control->token.init(1);
