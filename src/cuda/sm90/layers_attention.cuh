@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "core/knob.h"
-#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/layers.h"
 #include "cuda/sm90/vector.cuh"
 
@@ -20,7 +18,8 @@ struct Warp {
   template <class Combine>
   __device__ static float reduce(float value, Combine combine) {
 #pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) value = combine(value, __shfl_xor_sync(~0U, value, distance));
+    for (int distance = 16; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(~0U, value, distance));
     return value;
   }
 };
@@ -46,7 +45,8 @@ class Channels {
     const __half2 scale = tile::both(tile::e4m3_pair(scale_, 0), 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 two = tile::unpack<tile::operand_type(kFormat)>(tile::expand<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
+      const float2 two = tile::unpack<tile::operand_type(kFormat)>(
+          tile::expand<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
       visit(kNibbles ? i : 2 * i, two.x);
       visit(kNibbles ? i + 4 : 2 * i + 1, two.y);
     }
@@ -57,15 +57,17 @@ class Channels {
   uint32_t scale_ = 0;
 };
 
-__device__ __forceinline__ int head_splits(const Layer& layer, int position, int least) {
+__device__ __forceinline__ int head_splits(const Layer& layer, int position) {
+  constexpr int kSplitKeys = 64;  // fewer gain nothing from a block of their own
   const int most = min(kMostHeadSplits, static_cast<int>(gridDim.x) / layer.rotate.query_heads);
-  return min(most, ceil_div(min(position + 1, layer.window), least));
+  return min(most, ceil_div(min(position + 1, layer.window), kSplitKeys));
 }
 
 // Awaits an octet of all heads' results.
-__device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8], int sleep) {
+__device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8]) {
   const MatrixView& x = layer.products[1].x;
-  const auto* weight = reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
+  const auto* weight =
+      reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
   uint4 parts[kMostHeadSplits] = {};
   float weights[kMostHeadSplits];
   bool awaited[kMostHeadSplits];
@@ -83,8 +85,9 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
     }
     any = false;
 #pragma unroll
-    for (int i = 0; i < kMostHeadSplits; ++i) any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
-    if (any && sleep) __nanosleep(sleep);
+    for (int i = 0; i < kMostHeadSplits; ++i)
+      any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
+    if (any) mail::pause();
   }
   float largest = -kInfinity;
   for (const float of_split : weights) largest = fmaxf(largest, of_split);
@@ -102,7 +105,7 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
 
 class HeadAttention {
   static constexpr int kWarps = vector::kWarps;
-  static constexpr int kAtOnce = 4;      // keys that a thread loads
+  static constexpr int kAtOnce = 4;  // keys that a thread loads
 
  public:
   static constexpr int kMaxDim = 256;
@@ -113,24 +116,31 @@ class HeadAttention {
     float2 totals[kWarps];
   };
 
-  __device__ HeadAttention(const Layer& layer, int position, int least)
-      : layer_(layer), rotate_(layer.rotate), position_(position), head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
-        kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads), split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
-    const int splits = head_splits(layer, position, least);
+  __device__ HeadAttention(const Layer& layer, int position)
+      : layer_(layer),
+        rotate_(layer.rotate),
+        position_(position),
+        head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
+        kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads),
+        split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
+    const int splits = head_splits(layer, position);
     const int keys = min(position + 1, layer.window);
-    const auto first_key = [&](int split) { return position + 1 - keys + keys * min(split, splits) / splits; };
+    const auto first_key = [&](int split) {
+      return position + 1 - keys + keys * min(split, splits) / splits;
+    };
     begin_ = first_key(split_);
     end_ = first_key(split_ + 1);
   }
 
-  // It leaves `scratch` free.
-  __device__ void run(Scratch& scratch, const rowwise::Turn* turns, int early, unsigned long long* trace) const {
+  // `scratch` is free again after the next sync.
+  __device__ void run(Scratch& scratch, const rowwise::Turn* turns) const {
     if (begin_ == end_) return;
     // The first warps are still writing the product's results, so the last ones await the token's heads. Each
     // block that needs its key and value appends them, so a group's heads write the same bytes.
     const int which = kWarps - 1 - ptx::warp_index();
     if (which < (end_ > position_ ? 3 : 1)) {
-      const int index = which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
+      const int index =
+          which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
       if (8 * Warp::rank() < dim()) {
         const uint4* from = reinterpret_cast<const uint4*>(rotate_.heads.at(0, index)) + Warp::rank();
         uint4 octet = ptx::load_relaxed(from);
@@ -138,36 +148,20 @@ class HeadAttention {
         scratch.heads[which][Warp::rank()] = octet;
       }
       __syncwarp();
-      stamp(trace, 1, 480);
       rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
-    } else if (early) {
-      prefetch();
     }
     vector::sync();
-    stamp(trace, 3);
     const Format format = rotate_.cache.format();
     if (format == Format::kNVFP4) attend<Format::kNVFP4>(scratch);
     if (format == Format::kFP8) attend<Format::kFP8>(scratch);
     if (format == Format::kBF16) attend<Format::kBF16>(scratch);
     if (format == Format::kFP16) attend<Format::kFP16>(scratch);
     vector::sync();
-    stamp(trace, 4);
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
-    stamp(trace, 5);
-    vector::sync();
   }
 
  private:
   [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
-
-  // Asks L2 for the block's first keys and values.
-  __device__ void prefetch() const {
-    const Plane& plane = threadIdx.x % 2 == 0 ? rotate_.cache.a : rotate_.cache.b;
-    const int key = begin_ + static_cast<int>(threadIdx.x / 2);
-    if (key >= end_) return;
-    for (int byte = 0; byte < code_bytes(plane); byte += 128) ptx::prefetch_to_l2(plane.codes.at(0, key, kv_head_) + byte);
-    if (plane.format == Format::kNVFP4) ptx::prefetch_to_l2(plane.scales.at(0, key, kv_head_));
-  }
 
   __device__ void post(const Scratch& scratch, int channel) const {
     float reference = -kInfinity;
@@ -183,8 +177,11 @@ class HeadAttention {
     }
     const float factor = tile::expansion_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
     const int part = split_ * rotate_.query_heads + head_;
-    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel, __fdividef(sum, total) * factor);
-    if (channel == 0) mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part, reference + __log2f(total));
+    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel,
+               __fdividef(sum, total) * factor);
+    if (channel == 0)
+      mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part,
+                 reference + __log2f(total));
   }
 
   // Neighbouring lanes share a key, and keep a softmax of their own. It leaves each warp's sums in `scratch`.
@@ -194,7 +191,9 @@ class HeadAttention {
     const int lanes = 1 << lane_bits;
     const bool idle = 8 * (Warp::rank() & (lanes - 1)) >= dim();
     const int octet = idle ? 0 : Warp::rank() & (lanes - 1);
-    const float factor = idle ? 0 : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) * rotate_.cache.a.global.of(kv_head_);
+    const float factor = idle ? 0
+                              : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) *
+                                    rotate_.cache.a.global.of(kv_head_);
     float query[8];
     vector::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
     for (float& channel : query) channel *= factor;
@@ -210,7 +209,8 @@ class HeadAttention {
     };
     const int apart = 32 >> lane_bits;
 #pragma unroll 1
-    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_; first += kWarps * kAtOnce * apart) {
+    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_;
+         first += kWarps * kAtOnce * apart) {
       const auto key = [&](int i) { return first + (Warp::rank() >> lane_bits) + i * apart; };
       Channels<kFormat> keys[kAtOnce];
       Channels<kFormat> values[kAtOnce];
@@ -221,7 +221,8 @@ class HeadAttention {
       }
       float scores[kAtOnce] = {};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) keys[i].decode([&](int j, float value) { scores[i] = fmaf(value, query[j], scores[i]); });
+      for (int i = 0; i < kAtOnce; ++i)
+        keys[i].decode([&](int j, float value) { scores[i] = fmaf(value, query[j], scores[i]); });
 #pragma unroll 1
       for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
