@@ -46,10 +46,24 @@ bool uses_integers(const Product& product) {
          product.w.columns % IntegerStep::kValues == 0;
 }
 
+// Whether this build multiplies two columns at once, in BF16, which holds codes times block scales exactly.
+constexpr bool has_pairs(Encoding w) {
+  return kIsa == Isa::kAvx512Bf16 && (w == Encoding::kBF16 || w == Encoding::kFP8 || w == Encoding::kNVFP4);
+}
+
+bool uses_pairs(const Product& product) {
+  return has_pairs(product.w.encoding) && product.x.encoding == Encoding::kBF16 &&
+         product.x.rows > kFewTokens && product.w.columns % (2 * kLanes) == 0;
+}
+
 void stage(const Product& product, int token, float* workspace) {
   float* to = workspace + token * staged_length(product);
   static_assert(sizeof(IntegerStep) <= IntegerStep::kValues * sizeof(float));
   if (uses_integers(product)) return stage_integers(product.x, token, reinterpret_cast<IntegerStep*>(to));
+  if (uses_pairs(product)) {
+    __builtin_memcpy(to, product.x.codes_of(token), product.x.row_bytes());
+    return;
+  }
   for (int first = 0; first < product.x.columns; first += kRun)
     store(to + first, product.x.run(token, first));
 }
@@ -60,25 +74,26 @@ struct Feature {
   const std::byte* codes;
   const uint8_t* scales;
 
+  template <class Arithmetic = FloatArithmetic>
   [[nodiscard]] LATENS_HD Floats at(int64_t column) const {
     const std::byte* from = codes + column * bits_per_code(kEncoding) / 8;
     if constexpr (kEncoding == Encoding::kNVFP4) {
-      return FloatArithmetic::nvfp4(from, [&](int /*block*/) { return scales[column / nvfp4::kBlock]; });
+      return Arithmetic::nvfp4(from, [&](int block) { return scales[column / nvfp4::kBlock + block]; });
     } else if constexpr (kEncoding == Encoding::kMXFP4) {
       return FloatArithmetic::nvfp4(from, [](int /*block*/) { return mxfp4::kUnitScale; }) *
              mxfp4::decode_scale(scales[column / mxfp4::kBlock]);
     } else if constexpr (kEncoding == Encoding::kFP8) {
-      return FloatArithmetic::e4m3(from);
+      return Arithmetic::e4m3(from);
     } else if constexpr (kEncoding == Encoding::kFP32) {
       return load(from);
     } else {
-      return kEncoding == Encoding::kBF16 ? FloatArithmetic::bf16(from) : FloatArithmetic::fp16(from);
+      return kEncoding == Encoding::kBF16 ? Arithmetic::bf16(from) : FloatArithmetic::fp16(from);
     }
   }
 };
 
 // sums[token][i] += tokens[token] . features[i]. It fetches the bytes `ahead` of each feature's meanwhile.
-template <int kTokens, Encoding kEncoding>
+template <int kTokens, class Arithmetic = FloatArithmetic, Encoding kEncoding>
 LATENS_HD void add_block(const Feature<kEncoding>* features, const float* tokens, int64_t stride, int columns,
                          int64_t ahead, float* sums) {
   Floats totals[kTokens][kGroup]{};
@@ -91,26 +106,27 @@ LATENS_HD void add_block(const Feature<kEncoding>* features, const float* tokens
     for (int i = 0; i < kGroup; ++i) {
       const Floats weights = features[i].at(column);
       for (int token = 0; token < kTokens; ++token)
-        totals[token][i] = multiply_add(weights, values[token], totals[token][i]);
+        totals[token][i] = Arithmetic::dot(weights, values[token], totals[token][i]);
     }
   }
   for (int token = 0; token < kTokens; ++token, sums += kTileFeatures)
     store(sums, load<Quad>(sums) + sum_each(totals[token]));
 }
 
-// Expands a panel of the features at a time, for all the tokens to share.
-template <Encoding kEncoding>
+// Expands a panel of the features at a time, for all the tokens to share. Pairs count as one column.
+template <Encoding kEncoding, class Arithmetic = FloatArithmetic>
 void add_by_panels(const MatrixView& w, const int* features, const float* tokens, int count, int64_t stride,
                    Sums& sums) {
   alignas(64) float panel[kTileFeatures][kPanelColumns];
   Feature<Encoding::kFP32> expanded[kTileFeatures];
-  for (int first = 0; first < w.columns; first += kPanelColumns) {
-    const int columns = smaller(kPanelColumns, w.columns - first);
+  const int length = w.columns / Arithmetic::kDepth;
+  for (int first = 0; first < length; first += kPanelColumns) {
+    const int columns = smaller(kPanelColumns, length - first);
     const int whole = columns / kRun * kRun;
     for (int i = 0; i < kTileFeatures; ++i) {
       const Feature<kEncoding> feature{w.codes_of(features[i]), w.scales_of(features[i])};
       for (int column = 0; column < whole; column += kLanes)
-        store(panel[i] + column, feature.at(first + column));
+        store(panel[i] + column, feature.template at<Arithmetic>((first + column) * Arithmetic::kDepth));
       if (whole < columns) store(panel[i] + whole, w.run(features[i], first + whole));
       expanded[i] = {reinterpret_cast<const std::byte*>(panel[i]), nullptr};
     }
@@ -119,9 +135,9 @@ void add_by_panels(const MatrixView& w, const int* features, const float* tokens
       for (int i = 0; i < kTileFeatures; i += kGroup) {
         const float* from = tokens + token * stride + first;
         if (full) {
-          add_block<kBlockTokens>(expanded + i, from, stride, columns, 0, sums[token] + i);
+          add_block<kBlockTokens, Arithmetic>(expanded + i, from, stride, columns, 0, sums[token] + i);
         } else {
-          add_block<1>(expanded + i, from, stride, columns, 0, sums[token] + i);
+          add_block<1, Arithmetic>(expanded + i, from, stride, columns, 0, sums[token] + i);
         }
       }
       token += full ? kBlockTokens : 1;
@@ -143,6 +159,12 @@ void add_tile(const Product& product, const int* features, const float* tokens, 
       return;
     }
   }
+#ifdef __AVX512BF16__
+  if constexpr (has_pairs(kEncoding)) {
+    if (uses_pairs(product))
+      return add_by_panels<kEncoding, PairArithmetic>(w, features, tokens, count, stride, sums);
+  }
+#endif
   if (product.x.rows > 1 || w.columns % kRun != 0)
     return add_by_panels<kEncoding>(w, features, tokens, count, stride, sums);
   for (int first = 0; first < kTileFeatures; first += kGroup) {
