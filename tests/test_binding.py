@@ -52,6 +52,13 @@ def test_tensors_that_cannot_cross_are_refused_by_name(slots, error, message):
         filled_cache().append(torch.ones(4, 2, 32), torch.ones(4, 2, 32), slots)
 
 
+@pytest.mark.parametrize("name", ["x", "scores"])
+def test_a_meta_tensor_is_named_before_results_are_made_like_it(name):
+    function, argument = (latens.quantize, "fp8") if name == "x" else (latens.topk, 1)
+    with pytest.raises(ValueError, match=f"{name} must be on a cpu or cuda device, got meta"):
+        function(torch.ones(2, 16, device="meta"), argument)
+
+
 def test_a_torch_without_the_dlpack_function_table_works():
     script = """
 import torch

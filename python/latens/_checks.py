@@ -10,6 +10,8 @@ def require_tensor(operation: str, name: str, value: object) -> None:
         raise TypeError(f"{operation}: {name} must be a torch.Tensor, got {type(value).__name__}")
     if value.layout is not torch.strided:
         raise ValueError(f"{operation}: {name} must be a strided tensor, got {value.layout}")
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"{operation}: {name} must be on a cpu or cuda device, got {value.device}")
 
 
 def require_sizes(operation: str, least: int, **sizes: object) -> None:
