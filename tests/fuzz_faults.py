@@ -49,7 +49,7 @@ def _bad_tensors(draw, name, tensor, arguments):
     yield from (tensor.new_zeros(tensor.shape, dtype=dtype) for dtype in (torch.float64, torch.int16))
     yield torch.empty_like(tensor, device="meta")
     yield torch.zeros(tensor.shape).to_sparse()
-    if name not in {"scores", "x", "global_scale"} and not name.endswith("_scale") and name != "scale":
+    if name not in {"scores", "x", "scales"} and not name.endswith("scale"):  # these take several ranks
         yield from (tensor[None, None], tensor.new_zeros(()))
     for axis in TIED.get(name, ()):
         yield _resized(tensor, axis, tensor.shape[axis] + draw.one(1, 16))

@@ -130,6 +130,7 @@ def assert_no_leak(work, device, rounds):
         for _ in range(rounds):
             work()
         gc.collect()
+        sys._clear_type_cache()  # it keeps the names of up to 4,096 attributes alive
         if device == "cuda":
             torch.cuda.synchronize()
             mark[2] = torch.cuda.memory_allocated()

@@ -165,6 +165,8 @@ BAD_ARGUMENTS = [
     ("w_uv", lambda w: None, "NoneType"),
     ("out", lambda out: out[1:], "69"),
     ("out", lambda out: out.half(), "float16"),
+    ("out", lambda out: out[:1].expand(70, -1, -1), "overlap"),
+    ("out", lambda out: out.as_strided(out.shape, (256, 128, 1)), "overlap"),
     ("out_dtype", lambda _: torch.float32, "float32"),
     ("page_table", lambda table: table + 99, "page_table"),
     ("page_table", lambda table: table.long(), "int64"),

@@ -56,6 +56,7 @@ class _Layer:
         shape = *self.q_nope.shape[:2], self.w_uv.shape[2]
         if out is not None:
             self._check("out", out, *shape, or_dtype=torch.float32)
+            _require_no_overlap(out)
         if out_dtype is not None:
             allowed = [self.q_nope.dtype, torch.float32] if out is None else [out.dtype]
             require_dtype("mla", out_dtype, *allowed)
@@ -133,6 +134,16 @@ class _Layer:
             result = merge(*zip(result, part, strict=True))
             del part  # or it would outlive the next chunk's expansion
         return result
+
+
+def _require_no_overlap(out: Tensor) -> None:
+    """As in `attention`, each axis must step over all that the axes of smaller stride reach."""
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reach and out.numel():
+            layout = f"shape {list(out.shape)} with strides {list(out.stride())}"
+            raise ValueError(f"mla: out must not overlap itself, got {layout}")
+        reach += (size - 1) * stride
 
 
 def _starts(lengths: Sequence[int], device: torch.device) -> Tensor:
