@@ -106,9 +106,16 @@ Cache Arguments::unpaged(nb::handle k, nb::handle v) const {
   return KVCache{keys, tensor("v", v), kFormats.at(type - kFloatTypes.begin())};
 }
 
+Operands Arguments::queries(nb::handle q, const Cache& cache) const {
+  if (!is_pair(q)) return {.q = tensor("q", q), .cache = cache};
+  return {tensor("q", q[0]), tensor("q_rope", q[1]), cache};
+}
+
 Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& call) const {
-  Operands operands{tensor("q", q),        {}, cache, number("scale", call[0]), tensor("out", call[5]),
-                    tensor("lse", call[6])};
+  Operands operands = queries(q, cache);
+  operands.scale = number("scale", call[0]);
+  operands.out = tensor("out", call[5]);
+  operands.lse = optional_tensor("lse", call[6]);
   if (!call[1].is_none()) operands.softcap = number("softcap", call[1]);
   operands.sinks = optional_tensor("sinks", call[2]);
   operands.tree_mask = optional_tensor("tree_mask", call[3]);

@@ -9,6 +9,9 @@
 
 namespace latens::python {
 
+// MLA's queries may come as (latent, rope).
+inline bool is_pair(nb::handle q) { return nb::isinstance<nb::tuple>(q) && nb::len(q) == 2; }
+
 class Arguments {
  public:
   explicit Arguments(const char* operation) : checks_(operation) {}
@@ -29,6 +32,7 @@ class Arguments {
   [[nodiscard]] Cache cache(nb::handle object) const;
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
   [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
+  [[nodiscard]] Operands queries(nb::handle q, const Cache& cache) const;
   // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens).
   [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
   void select(Operands& operands, nb::handle blocks, nb::handle block_size, nb::handle tokens) const;

@@ -48,11 +48,15 @@ void read_rows(Any object, Any slots, Any a, Any b) {
   submit(where.device, [&](Stream stream) { read(cache, where, first, second, stream); });
 }
 
+nb::object workspace_for(Any q, std::size_t bytes) {
+  return allocate_beside(is_pair(q) ? nb::object(q[0]) : nb::borrow(q), bytes);
+}
+
 void run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
   Schedule schedule(Schedule::Use::kOnce, operands, batch, options, stream);
   // torch's allocator hands these bytes out again only to later work on this stream.
-  const nb::object bytes = allocate_beside(q, schedule.workspace_size());
+  const nb::object bytes = workspace_for(q, schedule.workspace_size());
   const Workspace workspace = workspace_in(bytes);
   const nb::gil_scoped_release release;
   schedule.run_once(operands, batch, workspace, stream);
@@ -80,7 +84,7 @@ void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse)
   const std::vector<Tensor> out_parts = arguments.tensors("outs", outs);
   const std::vector<Tensor> lse_parts = arguments.tensors("lses", lses);
   const Tensor merged_out = arguments.tensor("out", out);
-  const Tensor merged_lse = arguments.tensor("lse", lse);
+  const Tensor merged_lse = arguments.optional_tensor("lse", lse);
   submit(merged_out.device,
          [&](Stream stream) { latens::merge(out_parts, lse_parts, merged_out, merged_lse, stream); });
 }
@@ -94,14 +98,14 @@ struct OwningPlan {
 OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any max_query_len,
                      const nb::tuple& settings, const nb::tuple& selection) {
   const Arguments arguments("plan");
-  Operands operands{.q = arguments.tensor("q", q), .cache = arguments.cache(cache)};
+  Operands operands = arguments.queries(q, arguments.cache(cache));
   arguments.select(operands, selection[0], selection[1], selection[2]);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
   Stream stream = follow_torch(operands.q.device);
   Plan plan(operands, batch, options);
-  nb::object bytes = allocate_beside(q, plan.workspace_size());
+  nb::object bytes = workspace_for(q, plan.workspace_size());
   plan.initialize(workspace_in(bytes), batch, stream);
   return {std::move(plan), std::move(bytes)};
 }

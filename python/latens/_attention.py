@@ -1,13 +1,16 @@
 """Attention over a paged cache, as one call or as a plan and its calls, and the merge of partial results."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from latens import _core
+from latens import _core, _ops
 from latens._cache import KVCache, MLACache
 from latens._checks import require_dtype, require_tensor
+
+Queries: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 
 def _v_dim(operation: str, cache: MLACache | KVCache) -> int:
@@ -22,27 +25,30 @@ def _out_dtype(q: Tensor) -> torch.dtype:
 
 def _results(
     operation: str,
-    q: Tensor,
+    q: Queries,
     v_dim: int,
     out: Tensor | None,
     lse: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
     """Allocates whichever of `out` and `lse` is missing. The extension refuses a `q` of the wrong shape."""
-    if out is None or lse is None or out_dtype is not None:
-        require_tensor(operation, "q", q)
+    if out is not None and lse is not None and out_dtype is None:
+        return out, lse
+    q = q[0] if isinstance(q, tuple) and len(q) == 2 else q
+    require_tensor(operation, "q", q)
+    rows = q.shape[:2]
     if out_dtype is not None:
         allowed = [out.dtype] if isinstance(out, Tensor) else [_out_dtype(q), torch.float32]
         require_dtype(operation, out_dtype, *allowed)
     if out is None:
-        out = q.new_empty((*q.shape[:2], v_dim), dtype=out_dtype or _out_dtype(q))
+        out = q.new_empty((*rows, v_dim), dtype=out_dtype or _out_dtype(q))
     if lse is None:
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        lse = q.new_empty(rows, dtype=torch.float32)
     return out, lse
 
 
 def attention(
-    q: Tensor,
+    q: Queries,
     cache: MLACache | KVCache,
     page_table: Tensor,
     kv_lens: Tensor,
@@ -69,12 +75,13 @@ def attention(
 
     `page_table` is int32 [B, max_pages]. `kv_lens` is int32 [B] and counts the new tokens, which are
     already appended. `query_starts` is int32 [B + 1]; without it each request has T / B tokens.
+    With an `MLACache`, `q` may also be the pair of its latent and RoPE parts.
     `lse` is float32 [T, H], in natural log. docs/api.md describes the options.
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
     options = (causal, window, shard, splits, invariant, backend)
     call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
-    _core.attention(q, cache, page_table, kv_lens, query_starts, options, call)
+    _ops.attention(q, cache, page_table, kv_lens, query_starts, options, call)
     return out, lse
 
 
@@ -105,7 +112,7 @@ def varlen_attention(
     out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
     options = (causal, window, None, splits, invariant, backend)
     call = (scale, softcap, sinks, tree_mask, None, out, lse, None, 1, None)
-    _core.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
+    _ops.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
 
@@ -114,6 +121,7 @@ class Plan:
 
     def __init__(self, core: _core.Plan) -> None:
         self._core = core
+        self._handle = _ops.PlanHandle(core)
 
     @property
     def kernels(self) -> list[str]:
@@ -122,11 +130,11 @@ class Plan:
 
     def update(self, page_table: Tensor, kv_lens: Tensor, query_starts: Tensor | None = None) -> None:
         """Plans a step on the device. Copies what it needs, and accepts a smaller batch."""
-        _core.update(self._core, page_table, kv_lens, query_starts)
+        _ops.update(self._handle, page_table, kv_lens, query_starts)
 
     def __call__(
         self,
-        q: Tensor,
+        q: Queries,
         cache: MLACache | KVCache,
         *,
         scale: float,
@@ -144,12 +152,12 @@ class Plan:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
         out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
         call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
-        _core.run(self._core, q, cache, call)
+        _ops.run(self._handle, q, cache, call)
         return out, lse
 
 
 def plan(
-    q: Tensor,
+    q: Queries,
     cache: MLACache | KVCache,
     page_table: Tensor,
     kv_lens: Tensor,
@@ -199,5 +207,5 @@ def merge(
         require_dtype("merge", out_dtype, torch.bfloat16, torch.float16, torch.float32)
     out = first.new_empty(first.shape, dtype=out_dtype)
     lse = first.new_empty(first.shape[:2], dtype=torch.float32)
-    _core.merge(out_parts, lse_parts, out, lse)
+    _ops.merge(out_parts, lse_parts, out, lse)
     return out, lse

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from latens import _core
+from latens import _core, _ops
 from latens._checks import require_sizes, require_tensor, usable_device
 
 _STORAGE = {
@@ -19,6 +19,8 @@ _STORAGE = {
     "nvfp4": torch.uint8,
 }
 _NVFP4_BLOCK = 16
+# What a tensor of another library holds, where its type alone tells.
+FORMAT_OF = {_STORAGE[format]: format for format in ("bf16", "fp16", "fp32", "fp8")}
 
 
 class _Cache:
@@ -55,7 +57,7 @@ class _Cache:
 
         A slot is `page * page_size + offset`. `method` chooses NVFP4's block scales: "search" or "nearest".
         """
-        _core.append(self, a, b, slots, method)
+        _ops.append(self, a, b, slots, method)
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Returns what the cache holds at `slots`, as float32 (latent, rope) or (k, v)."""
@@ -64,7 +66,7 @@ class _Cache:
             torch.empty((*slots.shape[:1], *shape), dtype=torch.float32, device=self.device)
             for shape in self._row_shapes()
         )
-        _core.read(self, slots, a, b)
+        _ops.read(self, slots, a, b)
         return a, b
 
     def __repr__(self) -> str:
@@ -118,7 +120,7 @@ class MLACache(_Cache):
         self.latent_dim = latent_dim
         self.rope_dim = rope_dim
         self.scale = scale
-        _core.check_cache("MLACache", self)
+        _ops.check_cache("MLACache", self)
 
     @property
     def v_dim(self) -> int:
@@ -211,7 +213,7 @@ class KVCache(_Cache):
         self.v, self.v_block_scales, self.v_scale = v, v_block_scales, v_scale
         self.format = format
         self.interleaved_v_scales = interleaved_v_scales
-        _core.check_cache("KVCache", self)
+        _ops.check_cache("KVCache", self)
 
     @property
     def kv_heads(self) -> int:

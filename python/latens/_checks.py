@@ -26,6 +26,13 @@ def require_dtype(operation: str, out_dtype: object, *allowed: torch.dtype) -> N
         raise TypeError(f"{operation}: out_dtype must be {expected}, got {out_dtype!r}")
 
 
+def is_recording(device: torch.device) -> bool:
+    """Whether calls are going into a graph, torch.compile's or CUDA's, so that no tensor can be read."""
+    return torch.compiler.is_compiling() or (
+        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def usable_device(operation: str, device: str | torch.device) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if str(device) != "cpu" else []
     names = ["cpu", *(["cuda", *gpus] if gpus else [])]

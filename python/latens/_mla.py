@@ -11,7 +11,7 @@ from torch import Tensor
 
 from latens._attention import attention, merge, varlen_attention
 from latens._cache import MLACache
-from latens._checks import require_dtype, require_tensor
+from latens._checks import is_recording, require_dtype, require_tensor
 
 _CHUNK_BYTES = 2**29  # of expanded keys and values
 _FEWEST_EXPANDED_QUERIES = 64  # below this, the extra launches cost more than the arithmetic saves
@@ -100,7 +100,7 @@ class _Layer:
             dtype = torch.float64 if options["invariant"] else x.dtype
             return torch.bmm(x.transpose(0, 1).to(dtype), weights.to(dtype)).transpose(0, 1).to(x.dtype)
 
-        q = torch.cat([project(self.q_nope[rows], self.w_uk), self.q_rope[rows]], 2).contiguous()
+        q = project(self.q_nope[rows], self.w_uk).contiguous(), self.q_rope[rows].contiguous()
         latents, lse = attention(q, self.cache, *batch, out_dtype=out_dtype, **options)
         return project(latents, self.w_uv), lse
 
@@ -206,6 +206,7 @@ def mla(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     tree_mask: Tensor | None = None,
+    tokens: Tensor | None = None,
     shard: tuple[int, int, int] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
@@ -227,13 +228,14 @@ def mla(
         "window": window,
         "softcap": softcap,
         "sinks": sinks,
+        "invariant": invariant,
         "backend": backend,
     }
-    absorbed_options = {"tree_mask": tree_mask, "shard": shard, "splits": splits, "invariant": invariant}
+    absorbed_options = {"tree_mask": tree_mask, "tokens": tokens, "shard": shard, "splits": splits}
 
-    may_expand = tree_mask is None and shard is None and splits is None and invariant is False
+    may_expand = all(value is None for value in absorbed_options.values()) and invariant is False
     may_expand &= isinstance(causal, bool) and (window is None or (isinstance(window, int) and window > 0))
-    may_expand &= not (q_nope.is_cuda and torch.cuda.is_current_stream_capturing())
+    may_expand &= not is_recording(q_nope.device)
     starts = _host_starts(q_nope, page_table, kv_lens, query_starts) if may_expand else []
     requests = list(_to_expand(layer, starts, page_table, kv_lens, causal, window)) if starts else []
 

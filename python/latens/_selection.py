@@ -1,9 +1,8 @@
 """Chooses the blocks or tokens that sparse attention reads. docs/selection.md defines each result."""
 
-import torch
 from torch import Tensor
 
-from latens import _core
+from latens import _ops
 from latens._cache import KVCache
 from latens._checks import require_tensor
 
@@ -20,7 +19,7 @@ def block_scores(
 ) -> Tensor:
     """Float32 [T, H, blocks]: the largest dot product with a block's visible keys, or -inf if it has none."""
     batch = (page_table, kv_lens, query_starts)
-    return _core.index_blocks(index_q, index_cache, batch, block_size, (), backend, torch.float32)
+    return _ops.index_blocks(index_q, index_cache, batch, block_size, (), backend)
 
 
 def token_scores(
@@ -35,7 +34,7 @@ def token_scores(
 ) -> Tensor:
     """Float32 [T, positions]: the sum over heads of `weights[t, h] * relu(q . k)`, or -inf if not visible."""
     batch = (page_table, kv_lens, query_starts)
-    return _core.index_tokens(index_q, weights, index_cache, batch, (), backend, torch.float32)
+    return _ops.index_tokens(index_q, weights, index_cache, batch, (), backend)
 
 
 def topk(
@@ -48,7 +47,7 @@ def topk(
     """
     require_tensor("topk", "scores", scores)
     rows = scores[None] if scores.ndim == 1 else scores.flatten(1, -2) if scores.ndim > 3 else scores
-    indices = _core.topk(rows, k, lengths, keep_first, keep_last, torch.int32)
+    indices = _ops.topk(rows, k, lengths, keep_first, keep_last)
     return indices if rows is scores else indices.view(*scores.shape[:-1], k)
 
 
@@ -72,7 +71,7 @@ def select_blocks(
     `groups=kv_heads`.
     """
     batch, choice = (page_table, kv_lens, query_starts), (k, groups, keep_first, keep_last)
-    return _core.index_blocks(index_q, index_cache, batch, block_size, choice, backend, torch.int32)
+    return _ops.index_blocks(index_q, index_cache, batch, block_size, choice, backend)
 
 
 def select_tokens(
@@ -88,4 +87,4 @@ def select_tokens(
 ) -> Tensor:
     """Int32 [T, k], for `attention`'s `tokens`: the `topk` of `token_scores`, in bounded memory."""
     batch = (page_table, kv_lens, query_starts)
-    return _core.index_tokens(index_q, weights, index_cache, batch, (k, None, 0, 0), backend, torch.int32)
+    return _ops.index_tokens(index_q, weights, index_cache, batch, (k, None, 0, 0), backend)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from latens import _core
+from latens import _ops
 from latens._checks import require_tensor
 
 # How many values share a scale byte.
@@ -46,7 +46,7 @@ class QuantizedTensor:
         self.scales = _per_row(scales) if format == "fp8" else scales
         self.global_scale = _global_scale("QuantizedTensor", global_scale, codes.device)
         self.format = format
-        _core.check_quantized(self)
+        _ops.check_quantized(self)
 
     @property
     def shape(self) -> torch.Size:
@@ -56,7 +56,7 @@ class QuantizedTensor:
     def dequantize(self) -> Tensor:
         """Returns the values that it holds, as float32."""
         out = self.codes.new_empty(self.shape, dtype=torch.float32)
-        _core.dequantize(self, out)
+        _ops.dequantize(self, out)
         return out
 
     def __repr__(self) -> str:
@@ -90,7 +90,7 @@ def quantize(
     chosen = x.new_empty(1, dtype=torch.float32) if format == "nvfp4" else None
     # A copy, as the codes would be wrong for any later value of the caller's tensor.
     out = QuantizedTensor(codes, scales, chosen if given is None else given.detach().clone(), format)
-    _core.quantize(x, out, method, given is not None)
+    _ops.quantize(x, out, method, given is not None)
     return out
 
 
@@ -127,5 +127,5 @@ def linear(
             )
         tokens = x.shape[:-1].numel()
         x, rows = x.reshape(tokens, x.shape[-1]), out.view(tokens, shape[-1])
-    _core.linear(x, w, bias, activation, rows, backend)
+    _ops.linear(x, w, bias, activation, rows, backend)
     return out

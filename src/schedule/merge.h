@@ -30,8 +30,9 @@ struct PartRow {
 };
 
 LATENS_HD PartRow part_row(const Result& part, int64_t token, int head) {
-  return {part.out.at(token, head), part.out.dtype,
-          *reinterpret_cast<const float*>(part.lse.at(token, head))};
+  const float lse = *reinterpret_cast<const float*>(part.lse.at(token, head));
+  // FlashAttention-2 and FlashMLA mark an empty row with +inf.
+  return {part.out.at(token, head), part.out.dtype, lse == kInfinity ? -kInfinity : lse};
 }
 
 // Merges one row of `count` parts, in order. `part(i)` gives a PartRow.

@@ -1,0 +1,416 @@
+"""The extension's calls as `torch.ops.latens`, for torch.compile.
+
+Each public function has the arguments of its namesake in `_core`. It calls that directly unless it is being
+traced, as the dispatcher would add several microseconds to every eager call.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from latens import _core
+
+_library = torch.library.Library("latens", "DEF")  # type: ignore[no-untyped-call]
+_Arguments = Iterator[Any]  # an operation's, in the order of its schema
+
+
+def _operation(
+    name: str, *parameters: str, result: Callable[[_Arguments], Tensor] | None = None
+) -> Callable[[Callable[[_Arguments], Any]], Any]:
+    """Registers a function. `result` allocates what it returns; without that it writes to its arguments."""
+
+    def register(run: Callable[[_Arguments], Any]) -> Any:
+        schema = f"{name}({', '.join(parameters)}) -> {'Tensor' if result else '()'}"
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+        for key, kernel in (
+            ("CompositeExplicitAutograd", lambda *arguments: run(iter(arguments))),
+            ("Meta", lambda *arguments: result(iter(arguments)) if result else None),
+            ("Autograd", torch.library.fallthrough_kernel),
+        ):
+            _library.impl(name, kernel, key)  # type: ignore[no-untyped-call]
+        return getattr(torch.ops.latens, name).default
+
+    return register
+
+
+def _take(arguments: _Arguments, count: int) -> tuple[Any, ...]:
+    return tuple(itertools.islice(arguments, count))
+
+
+# A schema holds tensors and plain values. For each other kind of argument: its parameters, its way in, and
+# its way out.
+
+
+def _flat_scale(scale: Any) -> tuple[Any, Any]:
+    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
+
+
+def _either(arguments: _Arguments) -> Any:
+    first, second = _take(arguments, 2)
+    return second if first is None else first
+
+
+_CACHE_REST = (
+    "Tensor? k_scale_tensor, float? k_scale, Tensor? v_scale_tensor, float? v_scale, str format, "
+    "int[]? mla_dims, bool interleaved_v_scales"
+)
+_CACHE = f"Tensor k, Tensor? v, Tensor? k_block_scales, Tensor? v_block_scales, {_CACHE_REST}"
+_WRITTEN_CACHE = (
+    f"Tensor(a!) k, Tensor(b!)? v, Tensor(c!)? k_block_scales, Tensor(d!)? v_block_scales, {_CACHE_REST}"
+)
+
+
+def _flat_cache(cache: Any) -> tuple[Any, ...]:
+    if cache._mla:
+        scales = *_flat_scale(cache.scale), None, None
+        return cache.data, None, None, None, *scales, cache.format, (cache.latent_dim, cache.rope_dim), False
+    memory = cache.k, cache.v, cache.k_block_scales, cache.v_block_scales
+    scales = *_flat_scale(cache.k_scale), *_flat_scale(cache.v_scale)
+    return *memory, *scales, cache.format, None, cache.interleaved_v_scales
+
+
+def _cache(arguments: _Arguments) -> SimpleNamespace:
+    cache = SimpleNamespace()
+    cache.k, cache.v, cache.k_block_scales, cache.v_block_scales = _take(arguments, 4)
+    cache.k_scale, cache.v_scale = _either(arguments), _either(arguments)
+    cache.format, dims, cache.interleaved_v_scales = _take(arguments, 3)
+    cache._mla = dims is not None
+    if cache._mla:
+        cache.data, cache.scale, (cache.latent_dim, cache.rope_dim) = cache.k, cache.k_scale, dims
+    return cache
+
+
+_QUERIES = "Tensor q, Tensor? q_rope"
+
+
+def _flat_queries(q: Any) -> tuple[Any, ...]:
+    return q if isinstance(q, tuple) else (q, None)
+
+
+def _queries(arguments: _Arguments) -> Any:
+    pair = _take(arguments, 2)
+    return pair[0] if pair[1] is None else pair
+
+
+_BATCH = "Tensor page_table, Tensor kv_lens, Tensor? query_starts"
+_PLAN = (
+    "bool causal, SymInt? window, int[]? shard, SymInt[]? request_splits, SymInt? splits, bool invariant, "
+    "str backend"
+)
+
+
+def _flat_plan(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    splits = options[3]
+    return *options[:3], *((None, splits) if isinstance(splits, int) else (splits, None)), *options[4:]
+
+
+def _plan(arguments: _Arguments) -> Any:
+    return *_take(arguments, 3), _either(arguments), *_take(arguments, 2)
+
+
+_CALL = (
+    "float scale, float? softcap, Tensor? sinks, Tensor? tree_mask, Tensor? q_scale_tensor, float? q_scale, "
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor? blocks, SymInt block_size, Tensor? tokens"
+)
+
+
+def _flat_call(call: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *call[:4], *_flat_scale(call[4]), *call[5:]
+
+
+def _call(arguments: _Arguments) -> tuple[Any, ...]:
+    return *_take(arguments, 4), _either(arguments), *_take(arguments, 5)
+
+
+def _matrix_parameters(name: str) -> str:
+    return f"Tensor {name}, Tensor? {name}_scales, Tensor? {name}_global_scale, str? {name}_format"
+
+
+def _flat_matrix(matrix: Any) -> tuple[Any, ...]:
+    if isinstance(matrix, Tensor):
+        return matrix, None, None, None
+    return matrix.codes, matrix.scales, matrix.global_scale, matrix.format
+
+
+def _matrix(arguments: _Arguments) -> Any:
+    codes, scales, global_scale, format = _take(arguments, 4)
+    if format is None:
+        return codes
+    return SimpleNamespace(codes=codes, scales=scales, global_scale=global_scale, format=format)
+
+
+_plans: "weakref.WeakValueDictionary[int, PlanHandle]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_HANDLE = "SymInt plan, Tensor(c!) turn"
+
+
+class PlanHandle:
+    """A graph names a plan by its number. Its calls claim to write `turn`, which keeps them in order.
+
+    The workspace cannot serve for that: a compiler may pass a copy, and write it back afterwards.
+    """
+
+    def __init__(self, core: _core.Plan) -> None:
+        self.core, self.number, self.turn = core, next(_numbers), core.workspace.new_empty(1)
+        _plans[self.number] = self
+
+
+def _core_plan(arguments: _Arguments) -> _core.Plan:
+    return _plans[_take(arguments, 2)[0]].core
+
+
+# Caches.
+
+
+def check_cache(operation: str, cache: object) -> None:
+    if not is_compiling():  # each operation checks it again as it runs
+        _core.check_cache(operation, cache)
+
+
+@_operation("append", _WRITTEN_CACHE, "Tensor a, Tensor? b, Tensor slots, str method")
+def _append(arguments: _Arguments) -> None:
+    _core.append(_cache(arguments), *arguments)
+
+
+def append(cache: object, a: Tensor, b: Tensor | None, slots: Tensor, method: str) -> None:
+    if is_compiling():
+        _append(*_flat_cache(cache), a, b, slots, method)
+    else:
+        _core.append(cache, a, b, slots, method)
+
+
+@_operation("read", _CACHE, "Tensor slots, Tensor(a!) a, Tensor(b!) b")
+def _read(arguments: _Arguments) -> None:
+    _core.read(_cache(arguments), *arguments)
+
+
+def read(cache: object, slots: Tensor, a: Tensor, b: Tensor) -> None:
+    if is_compiling():
+        _read(*_flat_cache(cache), slots, a, b)
+    else:
+        _core.read(cache, slots, a, b)
+
+
+# Attention.
+
+
+@_operation("attention", _QUERIES, _CACHE, _BATCH, _PLAN, _CALL)
+def _attention(arguments: _Arguments) -> None:
+    q, cache, (table, lens, starts) = _queries(arguments), _cache(arguments), _take(arguments, 3)
+    _core.attention(q, cache, table, lens, starts, _plan(arguments), _call(arguments))
+
+
+def attention(q: Any, cache: object, table: Tensor, lens: Tensor, starts: Any, plan: Any, call: Any) -> None:
+    if is_compiling():
+        _attention(
+            *_flat_queries(q), *_flat_cache(cache), table, lens, starts, *_flat_plan(plan), *_flat_call(call)
+        )
+    else:
+        _core.attention(q, cache, table, lens, starts, plan, call)
+
+
+@_operation(
+    "varlen_attention", "Tensor q, Tensor k, Tensor v, Tensor query_starts, Tensor kv_starts", _PLAN, _CALL
+)
+def _varlen_attention(arguments: _Arguments) -> None:
+    operands = *_take(arguments, 5), _plan(arguments), _call(arguments)
+    _core.varlen_attention(*operands)
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor, kv_starts: Tensor, plan: Any, call: Any
+) -> None:
+    if is_compiling():
+        _varlen_attention(q, k, v, query_starts, kv_starts, *_flat_plan(plan), *_flat_call(call))
+    else:
+        _core.varlen_attention(q, k, v, query_starts, kv_starts, plan, call)
+
+
+@_operation("update_plan", _HANDLE, _BATCH)
+def _update(arguments: _Arguments) -> None:
+    _core.update(_core_plan(arguments), *arguments)
+
+
+def update(plan: PlanHandle, page_table: Tensor, kv_lens: Tensor, query_starts: Tensor | None) -> None:
+    if is_compiling():
+        _update(plan.number, plan.turn, page_table, kv_lens, query_starts)
+    else:
+        _core.update(plan.core, page_table, kv_lens, query_starts)
+
+
+@_operation("run_plan", _HANDLE, _QUERIES, _CACHE, _CALL)
+def _run(arguments: _Arguments) -> None:
+    _core.run(_core_plan(arguments), _queries(arguments), _cache(arguments), _call(arguments))
+
+
+def run(plan: PlanHandle, q: Any, cache: object, call: Any) -> None:
+    if is_compiling():
+        _run(plan.number, plan.turn, *_flat_queries(q), *_flat_cache(cache), *_flat_call(call))
+    else:
+        _core.run(plan.core, q, cache, call)
+
+
+@_operation("merge", "Tensor[] outs, Tensor[] lses, Tensor(a!) out, Tensor(b!)? lse")
+def _merge(arguments: _Arguments) -> None:
+    _core.merge(tuple(next(arguments)), tuple(next(arguments)), *arguments)
+
+
+def merge(outs: tuple[Tensor, ...], lses: tuple[Tensor, ...], out: Tensor, lse: Tensor | None) -> None:
+    (_merge if is_compiling() else _core.merge)(outs, lses, out, lse)
+
+
+# Selection. `choice` is (k, groups, keep_first, keep_last), or is empty for scores.
+
+_CHOICE = "SymInt? top_k, SymInt? groups, SymInt keep_first, SymInt keep_last"
+_SCORES = None, None, 0, 0
+
+
+def _choice(arguments: _Arguments) -> tuple[Any, ...]:
+    choice = _take(arguments, 4)
+    return () if choice[0] is None else choice
+
+
+def _dtype(choice: tuple[Any, ...]) -> torch.dtype:
+    return torch.int32 if choice else torch.float32
+
+
+def _blocks_result(arguments: _Arguments) -> Tensor:
+    q: Tensor = next(arguments)
+    cache, batch, block_size, choice = (
+        _cache(arguments),
+        _take(arguments, 3),
+        next(arguments),
+        _choice(arguments),
+    )
+    blocks = (batch[0].shape[1] * cache.k.shape[1] + block_size - 1) // block_size
+    shape = (choice[1] or q.shape[1], choice[0]) if choice else (q.shape[1], blocks)
+    return q.new_empty((q.shape[0], *shape), dtype=_dtype(choice))
+
+
+@_operation(
+    "index_blocks",
+    "Tensor q",
+    _CACHE,
+    _BATCH,
+    "SymInt block_size",
+    _CHOICE,
+    "str backend",
+    result=_blocks_result,
+)
+def _index_blocks(arguments: _Arguments) -> Tensor:
+    operands = next(arguments), _cache(arguments), _take(arguments, 3), next(arguments)
+    choice = _choice(arguments)
+    return _core.index_blocks(*operands, choice, next(arguments), _dtype(choice))
+
+
+def index_blocks(q: Tensor, cache: object, batch: Any, block_size: int, choice: Any, backend: str) -> Tensor:
+    if not is_compiling():
+        return _core.index_blocks(q, cache, batch, block_size, choice, backend, _dtype(choice))
+    result: Tensor = _index_blocks(q, *_flat_cache(cache), *batch, block_size, *(choice or _SCORES), backend)
+    return result
+
+
+def _tokens_result(arguments: _Arguments) -> Tensor:
+    q: Tensor = _take(arguments, 2)[0]
+    cache, batch, choice = _cache(arguments), _take(arguments, 3), _choice(arguments)
+    width = choice[0] if choice else batch[0].shape[1] * cache.k.shape[1]
+    return q.new_empty((q.shape[0], width), dtype=_dtype(choice))
+
+
+@_operation(
+    "index_tokens", "Tensor q, Tensor weights", _CACHE, _BATCH, _CHOICE, "str backend", result=_tokens_result
+)
+def _index_tokens(arguments: _Arguments) -> Tensor:
+    operands = next(arguments), next(arguments), _cache(arguments), _take(arguments, 3)
+    choice = _choice(arguments)
+    return _core.index_tokens(*operands, choice, next(arguments), _dtype(choice))
+
+
+def index_tokens(q: Tensor, weights: Tensor, cache: object, batch: Any, choice: Any, backend: str) -> Tensor:
+    if not is_compiling():
+        return _core.index_tokens(q, weights, cache, batch, choice, backend, _dtype(choice))
+    result: Tensor = _index_tokens(q, weights, *_flat_cache(cache), *batch, *(choice or _SCORES), backend)
+    return result
+
+
+def _topk_result(arguments: _Arguments) -> Tensor:
+    scores: Tensor = next(arguments)
+    return scores.new_empty((*scores.shape[:-1], next(arguments)), dtype=torch.int32)
+
+
+@_operation(
+    "topk",
+    "Tensor scores, SymInt k, Tensor? lengths, SymInt keep_first, SymInt keep_last",
+    result=_topk_result,
+)
+def _topk(arguments: _Arguments) -> Tensor:
+    operands = *arguments, torch.int32
+    return _core.topk(*operands)
+
+
+def topk(scores: Tensor, k: int, lengths: Tensor | None, keep_first: int, keep_last: int) -> Tensor:
+    if not is_compiling():
+        return _core.topk(scores, k, lengths, keep_first, keep_last, torch.int32)
+    result: Tensor = _topk(scores, k, lengths, keep_first, keep_last)
+    return result
+
+
+# Weights.
+
+
+def check_quantized(matrix: object) -> None:
+    if not is_compiling():
+        _core.check_quantized(matrix)
+
+
+@_operation(
+    "quantize",
+    "Tensor x, Tensor(a!) codes, Tensor(b!) scales, Tensor(c!)? global_scale, str format",
+    "str method, bool global_scale_given",
+)
+def _quantize(arguments: _Arguments) -> None:
+    _core.quantize(next(arguments), _matrix(arguments), *arguments)
+
+
+def quantize(x: Tensor, out: object, method: str, global_scale_given: bool) -> None:
+    if is_compiling():
+        _quantize(x, *_flat_matrix(out), method, global_scale_given)
+    else:
+        _core.quantize(x, out, method, global_scale_given)
+
+
+@_operation("dequantize", _matrix_parameters("w"), "Tensor(a!) out")
+def _dequantize(arguments: _Arguments) -> None:
+    _core.dequantize(_matrix(arguments), *arguments)
+
+
+def dequantize(w: object, out: Tensor) -> None:
+    if is_compiling():
+        _dequantize(*_flat_matrix(w), out)
+    else:
+        _core.dequantize(w, out)
+
+
+@_operation(
+    "linear",
+    _matrix_parameters("x"),
+    _matrix_parameters("w"),
+    "Tensor? bias, str? activation, Tensor(a!) out, str backend",
+)
+def _linear(arguments: _Arguments) -> None:
+    _core.linear(_matrix(arguments), _matrix(arguments), *arguments)
+
+
+def linear(
+    x: object, w: object, bias: Tensor | None, activation: str | None, out: Tensor, backend: str
+) -> None:
+    if is_compiling():
+        _linear(*_flat_matrix(x), *_flat_matrix(w), bias, activation, out, backend)
+    else:
+        _core.linear(x, w, bias, activation, out, backend)
