@@ -1,0 +1,83 @@
+"""What the drop-ins share. They are on the path of every eager call, so each step here is cheap."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latens._attention import Plan, plan
+from latens._cache import FORMAT_OF, KVCache, MLACache
+from latens._checks import is_recording, require_tensor
+
+_MOST_CONSTANTS = 1024
+_constants: dict[tuple[int, int, int, torch.device], Tensor] = {}
+
+
+def refuse(operation: str, **arguments: object) -> None:
+    """These are supported only where they ask for nothing."""
+    for name, value in arguments.items():
+        if value is not None and (isinstance(value, Tensor) or value):
+            shown = "a tensor" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"{operation}: {name} is not supported, got {shown}")
+
+
+def check(operation: str, name: str, tensor: Tensor, *ranks: int) -> None:
+    if not isinstance(tensor, Tensor):
+        require_tensor(operation, name, tensor)
+    if tensor.ndim not in ranks:
+        axes = " or ".join(map(str, ranks))
+        raise ValueError(f"{operation}: {name} must have {axes} axes, got shape {list(tensor.shape)}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{operation}: {name} needs a gradient, but Latens has no backward pass")
+
+
+def format_of(operation: str, name: str, tensor: Tensor) -> str:
+    if (format := FORMAT_OF.get(tensor.dtype)) is None:
+        raise TypeError(f"{operation}: {name} must be {' or '.join(map(str, FORMAT_OF))}, got {tensor.dtype}")
+    return format
+
+
+def progression(first: int, step: int, count: int, device: torch.device) -> Tensor:
+    """Int32, and not to be changed. It is kept for good, so that later calls and graphs need no kernel."""
+    key = first, step, count, device
+    if not torch.compiler.is_compiling() and (kept := _constants.get(key)) is not None:
+        return kept
+    keep = not is_recording(device) and len(_constants) < _MOST_CONSTANTS and count <= 2**16
+    # One that is kept comes by a blocking copy, after which any stream may read it.
+    values = torch.arange(count, dtype=torch.int32, device="cpu" if keep else device) * step + first
+    return _constants.setdefault(key, values.to(device)) if keep else values
+
+
+def empty_as_infinity(lse: Tensor) -> Tensor:
+    """A contiguous `lse` in which a row with no keys has +inf, in one kernel."""
+    if torch.compiler.is_compiling():
+        return lse.nan_to_num(math.nan, math.inf, math.inf).contiguous()
+    if lse.is_contiguous():
+        return lse.nan_to_num_(math.nan, math.inf, math.inf)
+    return torch.nan_to_num(lse, math.nan, math.inf, math.inf, out=lse.new_empty(lse.shape))
+
+
+class Schedule:
+    """An original's metadata object, which serves one step's calls. It keeps their plan."""
+
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._made_for: object = None
+        self._sources: object = None  # kept, so that no other tensor can take their addresses
+
+    def current(self, table: Tensor, lengths: Tensor, kind: object) -> Plan | None:
+        """The plan, if it is still right. Unlike the originals' schedules it holds a copy of the table."""
+        # A capture plans again, so that its replays follow the tensors.
+        now = _state(table), _state(lengths), table.is_cuda and torch.cuda.is_current_stream_capturing(), kind
+        if now != self._made_for:
+            self._plan, self._made_for, self._sources = None, now, (table, lengths)
+        return self._plan
+
+    def make(self, q: Tensor, cache: MLACache | KVCache, *batch: Any, **options: Any) -> Plan:
+        self._plan = plan(q, cache, *batch, **options)
+        return self._plan
+
+
+def _state(x: Tensor) -> tuple[int, int]:
+    return x.data_ptr(), 0 if x.is_inference() else x._version

@@ -1,0 +1,203 @@
+"""latens.compat.flash_mla against float64, on the head counts and page sizes of FlashMLA's own tests."""
+
+import math
+
+import pytest
+import torch
+
+import reference
+from cases import assert_same_bits, gqa, int32, mla
+from drop_ins import by_request, case_on, check, packed, starts_of
+from latens.compat import flash_mla
+from test_graphs import captured
+
+
+def decode(case, metadata=None, **options):
+    metadata = metadata or flash_mla.get_mla_metadata(case.lens, 16, 1)[0]
+    records = case.cache.data[:, :, None] if case.shape.mla else case.cache.k
+    return flash_mla.flash_mla_with_kvcache(
+        by_request(case), records, case.table, case.lens, 512, metadata, None, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "causal"),
+    [
+        (1, 1, False),
+        (3, 4, True),
+        (9, 2, False),
+        (63, 1, True),
+        (64, 2, True),
+        (126, 1, False),
+        (128, 2, True),
+    ],
+)
+def test_dense_decode(device, heads, queries, causal):
+    case = case_on(device, mla("fp16" if heads == 9 else "bf16", heads), [20, 0, 140, 1, 700], queries)
+    out, lse = decode(case, causal=causal)
+    assert (out.shape, lse.shape, lse.is_contiguous()) == (
+        (5, queries, heads, 512),
+        (5, heads, queries),
+        True,
+    )
+    check(case.expected(causal), out, lse.transpose(1, 2), math.inf)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (126, 2), (64, 8)])
+def test_dense_decode_with_several_kv_heads(device, heads, kv_heads):
+    case = case_on(device, gqa("bf16", heads, kv_heads, 576, page=64, v_dim=512), [20, 140], 2)
+    case.v = case.k[..., :512]
+    case.write()
+    out, lse = decode(case, causal=True)
+    check(case.expected(), out, lse.transpose(1, 2), math.inf)
+
+
+def test_metadata_plans_once_and_notices_changes(device, monkeypatch):
+    case, (metadata, _), plans = case_on(device, mla(), [100, 200]), flash_mla.get_mla_metadata(), []
+    make = metadata.make
+    monkeypatch.setattr(metadata, "make", lambda *args, **options: plans.append(0) or make(*args, **options))
+    first = decode(case, metadata)
+    assert_same_bits(decode(case, metadata), first)
+    assert len(plans) == 1
+    for tensor in case.table, case.lens, case.q:
+        tensor.copy_(tensor.flip(0))
+    assert_same_bits(decode(case, metadata), decode(case))
+    assert len(plans) == 2
+
+
+def test_a_graph_follows_the_lengths(gpu):
+    case, (metadata, _) = case_on(gpu, mla(), [5000, 200]), flash_mla.get_mla_metadata()
+    case.lens.fill_(1)
+    graph, (out, lse) = captured(lambda: decode(case, metadata))
+    case.lens.copy_(int32(case.kv_lens, gpu))
+    graph.replay()
+    check(case.expected(), out, lse.transpose(1, 2), math.inf)
+
+
+def test_dense_fp8_decode(device):
+    case = case_on(device, mla("fp8"), [20, 300], 2, scales=(0.25, 1.0))
+    q, scales = (case.q * 2).to(torch.float8_e4m3fn), torch.tensor([[0.5], [0.25]], device=device)
+    case.q = q.bfloat16() / 2
+    metadata = flash_mla.get_mla_metadata_dense_fp8(case.lens, 32, 1)
+    operands = by_request(case, q), case.cache.data[:, :, None], case.table, case.lens, 512
+    out, lse = flash_mla.flash_mla_with_kvcache_fp8(*operands, *metadata, None, True, *scales)
+    assert out.dtype == torch.bfloat16
+    check(case.expected(), out, lse.transpose(1, 2), math.inf)
+
+
+def selection(case, k):
+    """Positions [T, k], with -1 among them and in the whole of the first row, and their slots."""
+    positions, slots = [], []
+    for own, queries in zip(case.slots.split(case.kv_lens), case.query_lens, strict=True):
+        order = case.gaussian(queries, len(own) + k).argsort()[:, :k]
+        positions.append(order.masked_fill(order >= len(own), -1))
+        slots.append(torch.cat([own, own.new_full((1,), -1)])[positions[-1]])
+    positions, slots = torch.cat(positions).int(), torch.cat(slots).int()
+    positions[0] = slots[0] = -1
+    return positions, slots
+
+
+def with_sink(expected, sink):
+    shares = torch.sigmoid(expected.lse - sink).nan_to_num(0)[..., None]
+    expected.out = expected.out * shares
+    expected.yardstick = (expected.yardstick * shares).bfloat16().double()
+    return expected
+
+
+def sink_for(case):
+    sink = case.gaussian(case.shape.heads) + 3
+    sink[0], sink[1] = math.inf, -math.inf
+    return sink
+
+
+@pytest.mark.parametrize(
+    ("heads", "page", "k", "extras"),
+    [
+        (64, 2, 64, False),
+        (128, 53, 576, True),
+        (64, 61, 64, True),
+        (64, 69, 2048, False),
+        (128, 64, 64, False),
+    ],
+)
+def test_sparse_decode(device, heads, page, k, extras):
+    case = case_on(device, mla("fp8_block", heads, page=page), [512, 0, 1046], 3)
+    (positions, slots), options = selection(case, k), {}
+    if extras:
+        options = {"attn_sink": sink_for(case), "topk_length": int32([k, 5, 40], device)}
+        positions[6:, 40:] = -1
+    records, metadata = case.cache.data[:, :, None], flash_mla.get_mla_metadata()
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        by_request(case),
+        records,
+        None,
+        None,
+        512,
+        *metadata,
+        None,
+        False,
+        True,
+        by_request(case, slots),
+        **options,
+    )
+    expected = case.expected(False, tokens=positions)
+    check(with_sink(expected, options.get("attn_sink", -math.inf)), out, lse.transpose(1, 2), math.inf)
+
+
+@pytest.mark.parametrize(
+    ("heads", "rope", "keys", "k", "extras"),
+    [(64, 64, 592, 128, False), (128, 0, 95, 256, True), (64, 64, 1521, 512, True)],
+)
+def test_sparse_prefill(device, heads, rope, keys, k, extras):
+    case = case_on(device, mla(heads=heads, rope=rope), [keys], 13)
+    (positions, _), (kv, _), options = selection(case, k), packed(case), {}
+    skipped = int32([-1, keys, 2**31 - 1, -123456], device).repeat(k // 4)
+    indices = torch.where(positions < 0, skipped, positions)[:, None]
+    if extras:
+        options = {"attn_sink": sink_for(case), "topk_length": int32([k - 50] * 13, device)}
+        positions[:, -50:] = -1
+    out, max_logits, lse = flash_mla.flash_mla_sparse_fwd(case.q, kv, indices, case.scale, **options)
+    check(
+        with_sink(case.expected(False, tokens=positions), options.get("attn_sink", -math.inf)),
+        out,
+        lse,
+        math.inf,
+    )
+    scores = case.q.double() @ kv[:, 0].double().T * case.scale
+    scores.masked_fill_(~reference.selected(positions, 1, keys)[:, None], -math.inf)
+    torch.testing.assert_close(max_logits, scores.amax(2).float(), rtol=3e-5, atol=3e-6)
+    fast = flash_mla.flash_mla_sparse_fwd(case.q, kv, indices, case.scale, **options, return_max_logits=False)
+    assert fast[1] is None
+    assert_same_bits(fast[::2], (out, lse))
+
+
+@pytest.mark.parametrize(("dim", "kv_heads", "causal"), [(192, 8, True), (128, 2, False)])
+def test_dense_prefill(device, dim, kv_heads, causal):
+    case = case_on(device, gqa("bf16", 8, kv_heads, dim, v_dim=128), [150, 64, 300], [150, 1, 70])
+    starts = case.starts, starts_of(case.kv_lens, device)
+    out, lse = flash_mla.flash_attn_varlen_func(case.q, *packed(case), *starts, 150, 300, causal=causal)
+    check(case.expected(causal), out, lse)
+
+
+def test_packed_prefill(device):
+    case = case_on(device, gqa("bf16", 4, 4, 192, v_dim=128), [150, 9], [150, 9])
+    qkv, starts = torch.cat([case.q, *packed(case)], 2), case.starts
+    check(case.expected(), *flash_mla.flash_attn_varlen_qkvpacked_func(qkv, starts, 150, 192, causal=True))
+    operands = case.q, qkv[..., 192:], starts, starts, 150, 150, 192
+    check(case.expected(False), *flash_mla.flash_attn_varlen_kvpacked_func(*operands))
+
+
+def test_what_cannot_be_honoured_is_refused_by_name():
+    case = case_on("cpu", mla(), [20])
+    for options in [
+        {"extra_k_cache": case.cache.data},
+        {"attn_sink": sink_for(case)},
+        {"is_fp8_kvcache": True},
+    ]:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            decode(case, **options)
+    with pytest.raises(TypeError, match="tile_scheduler_metadata must come from get_mla_metadata"):
+        decode(case, case.lens)
+    case.q.requires_grad_()
+    with pytest.raises(ValueError, match="q needs a gradient"):
+        decode(case)
