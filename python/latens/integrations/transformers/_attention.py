@@ -1,0 +1,102 @@
+"""The attention function: it writes a layer's new keys, selects among all of them if asked, and attends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import latens
+from latens.integrations.transformers._cache import DTYPES, Layer, Pending
+from latens.integrations.transformers._step import Step, Unsupported, token_major
+
+_UNSUPPORTED = {
+    "position_bias": "a position bias",
+    "indices": "without convert(model), a selection of tokens",
+    "block_indices": "without convert(model), a selection of blocks",
+    "cu_seq_lens_q": "packed sequences",
+    "dropout": "dropout",
+    "output_attentions": "attention weights as an output",
+}
+
+
+@dataclass
+class Indexing:
+    """An indexer's part in one call."""
+
+    keys: Tensor  # [B, 1, n, dim], of the same positions as attention's keys
+    select: Callable[[Step, latens.KVCache], dict[str, Any]]  # gives the selection, as keyword arguments
+
+
+def _refuse_the_unsupported(
+    module: torch.nn.Module, query: Tensor, mask: object, options: dict[str, Any]
+) -> None:
+    for name, meaning in _UNSUPPORTED.items():
+        if isinstance(options.get(name), Tensor) or options.get(name):
+            raise ValueError(f"latens: {meaning} ({name}) is not supported")
+    if isinstance(mask, Unsupported):
+        mask.refuse()
+    if mask is not None and not isinstance(mask, Step):
+        raise ValueError("latens: an arbitrary attention_mask is not supported; pass [batch, tokens] padding")
+    if isinstance(mask, Step) and options.get("sliding_window") not in (None, mask.window):
+        raise ValueError("latens: a sliding_window that differs from the layer's mask is not supported")
+    is_causal = options.get("is_causal")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise ValueError("latens: attention that is not causal (is_causal) is not supported")
+    if query.requires_grad:
+        raise ValueError("latens: gradients are not supported; run the model under torch.no_grad()")
+
+
+def _up_projections(module: Any, query: Tensor, q_nope: Tensor, latent_dim: int) -> tuple[Tensor, Tensor]:
+    """`mla`'s `w_uk` and `w_uv`, in the dtype of `q_nope`. `query` has the model's."""
+    projection, (_, heads, nope_dim) = module.kv_b_proj, q_nope.shape
+    if type(projection) is torch.nn.Linear and projection.weight.device == query.device:
+        weight = projection.weight.detach()
+    else:  # quantized, adapted or offloaded: only its own forward pass knows its values
+        weight = projection(torch.eye(latent_dim, dtype=query.dtype, device=query.device)).T
+    w_uk, w_uv = torch.unflatten(weight.to(q_nope.dtype), 0, (heads, -1)).tensor_split((nope_dim,), 1)
+    return w_uk, w_uv.transpose(1, 2)
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | Pending,
+    value: Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    indexing: Indexing | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    _refuse_the_unsupported(module, query, attention_mask, options)
+    # With another cache, or none, all the keys come each time and are paged for this call alone.
+    layer, keys, values = key.parts if isinstance(key, Pending) else (Layer(None), key, value)
+    batch, _, queries, dim = query.shape
+    step = attention_mask
+    if not isinstance(step, Step):
+        mask = torch.ones(batch, layer.get_seq_length() + keys.shape[2], dtype=torch.bool)
+        step = Step(mask, queries, options.get("sliding_window"))
+    is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
+    pages = layer.append(step, keys, values, is_latent, indexing.keys if indexing else None)
+    q = step.pack(token_major(query)).to(DTYPES.get(pages.format, query.dtype))
+    selection = indexing.select(step, layer.index) if indexing and layer.index else {}
+    call: dict[str, Any] = {
+        "scale": dim**-0.5 if scaling is None else scaling,
+        "softcap": softcap,
+        **selection,
+    }
+    if s_aux is not None:
+        call["sinks"] = s_aux.detach().float()
+    if isinstance(pages, latens.MLACache):
+        q_nope, q_rope = q.tensor_split((dim - pages.rope_dim,), 2)
+        w_uk, w_uv = _up_projections(module, query, q_nope, pages.latent_dim)
+        out, _ = latens.mla(
+            q_nope, q_rope, pages, w_uk, w_uv, *step.batch(q.device), window=step.window, **call
+        )
+    else:
+        plan = step.plan(q, pages, **selection)
+        out, layer.kernels = plan(q, pages, **call)[0], plan.kernels
+    return step.unpack(out.to(query.dtype)), None

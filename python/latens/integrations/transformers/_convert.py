@@ -1,0 +1,47 @@
+"""Switches a model whose layers do some of attention's work before they call the attention function."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from latens.integrations.transformers._sparse import deepseek_v32, minimax_m3
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+_FORWARDS = {"DeepseekV32Indexer": deepseek_v32, "MiniMaxM3VLIndexer": minimax_m3}
+
+
+def _keep_latents(module: object, latent: object, rope: object) -> tuple[object, object]:
+    return latent, rope
+
+
+def _while_on_latens(module: Any, method: str, ours: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    chosen = ours if module.config._attn_implementation == "latens" else getattr(type(module), method)
+    return chosen(module, *args, **named)
+
+
+def convert(model: _Model) -> _Model:
+    """Switches `model` to Latens in place, with absorbed MLA and sparse kernels where it has such layers.
+
+    Its weights are not touched, and `set_attn_implementation` switches it back.
+    """
+    if not hasattr(model, "set_attn_implementation"):
+        raise TypeError(f"convert: model must be a transformers model, got {type(model).__name__}")
+    changes: list[tuple[Any, str, Callable[..., Any]]] = []
+    for module in model.modules():
+        if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
+            changes.append((module, "expand_kv", _keep_latents))
+        if (indexer := getattr(module, "indexer", None)) is None:
+            continue
+        if (forward := _FORWARDS.get(kind := type(indexer).__name__)) is None:
+            raise ValueError(f"convert: the indexer must be a {' or a '.join(_FORWARDS)}, got a {kind}")
+        if forward is minimax_m3 and indexer.config.num_key_value_heads != indexer.num_heads:
+            sizes = f"{indexer.config.num_key_value_heads} KV heads, got {indexer.num_heads}"
+            raise ValueError(f"convert: index_n_heads must equal the {sizes}")
+        changes.append((module, "forward", forward))
+    model.set_attn_implementation("latens")  # type: ignore[operator]
+    for module, method, ours in changes:
+        setattr(module, method, partial(_while_on_latens, module, method, ours))
+    return model
