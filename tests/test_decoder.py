@@ -97,7 +97,12 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
 @pytest.mark.parametrize(
     ("name", "weights", "cache", "sizes"),
     [
-        ("llama2", "nvfp4", "bf16", {"hidden_size": 2304, "num_attention_heads": 36, "intermediate_size": 4352}),
+        (
+            "llama2",
+            "nvfp4",
+            "bf16",
+            {"hidden_size": 2304, "num_attention_heads": 36, "intermediate_size": 4352},
+        ),
         ("llama3", "fp16", "fp16", {"head_dim": 256}),
         ("qwen2", "mxfp4", "fp8", {"hidden_size": 512, "intermediate_size": 1536}),
         ("qwen3", "nvfp4", "nvfp4", {}),
@@ -118,7 +123,9 @@ def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weight
         assert (decoder.kernels == ["sm90_layers"]) == (torch.cuda.get_device_capability() == (9, 0))
         decoder.feed(ids[:known], None)
         out = torch.full((4, VOCABULARY), torch.nan, device=gpu)
-        for part, rows in zip(torch.tensor(ids[known : known + 4]).split(steps), out.split(steps), strict=True):
+        for part, rows in zip(
+            torch.tensor(ids[known : known + 4]).split(steps), out.split(steps), strict=True
+        ):
             decoder.feed(part.tolist(), rows)
         return out, torch.cat(caches[0].read(torch.arange(known, known + 4, device=gpu))).float()
 

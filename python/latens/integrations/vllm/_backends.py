@@ -1,0 +1,176 @@
+"""The classes that vLLM loads once a Latens backend is chosen: what they support, and their metadata."""
+
+from latens.integrations._serving import Step, release_fault, takes_dim
+
+if _fault := release_fault("vllm"):
+    raise ImportError(_fault)
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.attention import mla_attention as mla
+from vllm.v1.attention import backend as base
+
+from latens import _core
+from latens.integrations.vllm import _layers
+
+_PLAIN = ["auto", "float16", "bfloat16"]
+
+
+class _Support:
+    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[object]:
+        return [base.MultipleOf(16)]
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return takes_dim(head_size)
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return takes_dim(head_size_v)
+
+    @classmethod
+    def supports_combination(cls, head_size: int, dtype: torch.dtype, *rest: Any) -> str | None:
+        if (capability := rest[-1]) is None:  # the CPU
+            return None
+        if dtype == torch.float32:
+            return "a GPU needs a bfloat16 or float16 model, got float32"
+        if not any(backend for _, number, backend in _core.gpus() if number == capability.to_int()):
+            return f"this build of Latens has no kernels for compute capability {capability.as_version_str()}"
+        return None
+
+
+class _Builder(base.AttentionMetadataBuilder):
+    _cudagraph_support = base.AttentionCGSupport.ALWAYS
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> _layers.Metadata:
+        batch = common_attn_metadata
+        if batch.causal is not True:
+            raise ValueError("LATENS: attention that is not causal is not supported")
+        step = Step(batch.block_table_tensor, batch.seq_lens, batch.query_start_loc, batch.max_query_len)
+        return _layers.Metadata(batch.num_actual_tokens, batch.slot_mapping, step)
+
+
+class _Impl(_layers.PerHead, base.AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: Tensor | None = None,
+        **others: object,
+    ) -> None:
+        for name, value in {"alibi_slopes": alibi_slopes, **others}.items():
+            if value is not None:
+                raise ValueError(f"LATENS: a model whose attention has {name} is not supported")
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
+        self.window, self.softcap = sliding_window, logits_soft_cap or None
+
+
+class LatensBackend(_Support, base.AttentionBackend):
+    supported_kv_cache_dtypes: ClassVar = [*_PLAIN, *_layers.KV_FORMATS]
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_name() -> str:
+        return "LATENS"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return _Impl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _Builder
+
+    @classmethod
+    def customize_spec(cls, spec: Any) -> Any:
+        if not spec.kv_quant_mode.is_nvfp4:
+            return spec
+        return replace(spec, state_content_bytes=_layers.nvfp4_record_bytes(spec.head_size, spec.head_size_v))
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    supports_sliding_window = supports_per_head_quant_scales = supports_sink
+
+
+@dataclass
+class _Decode(mla.MLACommonDecodeMetadata):
+    step: Step
+
+
+class _MLABuilder(mla.MLACommonMetadataBuilder):
+    _cudagraph_support = base.AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = mla.QueryLenSupport.VARLEN
+    # Requests with up to this many new tokens are absorbed, which saves expanding their whole context.
+    reorder_batch_threshold = 64
+
+    def _build_decode(
+        self,
+        block_table_tensor: Tensor,
+        seq_lens_device: Tensor,
+        query_start_loc_device: Tensor,
+        query_start_loc_cpu: Tensor,
+        **others: object,
+    ) -> _Decode:
+        longest = int(query_start_loc_cpu.diff().max())
+        step = Step(block_table_tensor, seq_lens_device, query_start_loc_device, longest)
+        return _Decode(block_table_tensor, seq_lens_device, None, step)
+
+
+class _MLAImpl(_layers.Latent, mla.MLACommonImpl):
+    supports_pcp = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.supports_quant_query_input = False
+        for name in "qk_head_dim", "v_head_dim", "kv_lora_rank":
+            if not takes_dim(options[name]):
+                raise ValueError(f"LATENS_MLA: {name} must be a multiple of 16, got {options[name]}")
+
+    def fused_output_quant_supported(self, quant_key: object) -> bool:
+        return False
+
+
+class LatensMLABackend(_Support, mla.MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar = [*_PLAIN, *_layers.MLA_FORMATS]
+
+    @staticmethod
+    def get_name() -> str:
+        return "LATENS_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type:
+        return _MLAImpl
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _MLABuilder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size in cls.get_supported_head_sizes()
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False

@@ -1,0 +1,185 @@
+"""vLLM's calls on a layer, as calls on Latens. This imports no vLLM, so it can be run where there is none."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import latens
+from latens._cache import FORMAT_OF
+from latens.integrations._serving import Step
+
+# By `kv_cache_dtype`. Any other name leaves the format to the buffer's own type.
+KV_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "nvfp4": "nvfp4"}
+MLA_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8_block", "nvfp4_ds_mla": "nvfp4"}
+
+
+def _nvfp4_parts(head_size: int, v_size: int) -> list[int]:
+    """The bytes of a token and head: K's and V's codes, their block scales, and padding for bulk copies."""
+    parts = [head_size // 2, v_size // 2, head_size // 16, v_size // 16]
+    return [*parts, -sum(parts) % 16]
+
+
+def nvfp4_record_bytes(head_size: int, v_size: int) -> int:
+    return sum(_nvfp4_parts(head_size, v_size))
+
+
+@dataclass
+class Metadata:
+    num_actual_tokens: int
+    slot_mapping: Tensor
+    step: Step
+
+
+class PerHead:
+    """An `AttentionImpl`'s work. Its buffer is [pages, kv_heads, page_size, K and V], in any order."""
+
+    head_size: int
+    scale: float
+    kv_cache_dtype: str
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+
+    def _cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
+        records = buffer.transpose(1, 2)
+        format = KV_FORMATS.get(self.kv_cache_dtype)
+        if format is None:
+            k, v = records.tensor_split((self.head_size,), 3)
+            return latens.KVCache.wrap(k, v, format=FORMAT_OF[buffer.dtype])
+        others = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        if format == "fp8":
+            k, v = records.tensor_split((self.head_size,), 3)
+        else:
+            parts = records.split_with_sizes(_nvfp4_parts(self.head_size, layer.head_size_v), 3)
+            k, v, others["k_block_scales"], others["v_block_scales"], _ = parts
+        return latens.KVCache.wrap(k, v, format=format, **others)
+
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
+        if kv_cache.numel():  # there is none while vLLM measures its memory
+            tokens = len(slot_mapping)
+            self._cache(layer, kv_cache).append(key[:tokens], value[:tokens], slot_mapping)
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Metadata | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise ValueError("LATENS: a quantized output (output_scale) is not supported")
+        if attn_metadata is None:
+            return output.zero_()
+        tokens = attn_metadata.num_actual_tokens
+        attn_metadata.step.attend(
+            self,
+            query[:tokens],
+            self._cache(layer, kv_cache),
+            self.window,
+            scale=self.scale,
+            softcap=self.softcap,
+            sinks=None if self.sinks is None else self.sinks.float(),
+            out=output[:tokens],
+        )
+        return output
+
+
+class Latent:
+    """An `MLACommonImpl`'s work. Its buffer is [pages, page_size, record]."""
+
+    num_heads: int
+    scale: float
+    kv_cache_dtype: str
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    kv_b_proj: Any
+
+    def _cache(self, buffer: Tensor, k_scale: Tensor) -> latens.MLACache:
+        format = MLA_FORMATS.get(self.kv_cache_dtype) or FORMAT_OF[buffer.dtype]
+        return latens.MLACache.wrap(
+            buffer,
+            format=format,
+            latent_dim=self.kv_lora_rank,
+            rope_dim=self.qk_rope_head_dim,
+            scale=k_scale if format == "fp8" else 1.0,
+        )
+
+    def do_kv_cache_update(
+        self,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str,
+        k_scale: Tensor,
+        skip_scale: bool = False,
+    ) -> None:
+        if kv_cache.numel():
+            slots = slot_mapping.flatten()
+            self._cache(kv_cache, k_scale).append(kv_c_normed[: len(slots)], k_pe[: len(slots), 0], slots)
+
+    def forward_mqa(
+        self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Decode, in the absorbed form."""
+        step: Step = attn_metadata.decode.step
+        return step.attend(self, q, self._cache(kv_c_and_k_pe_cache, layer._k_scale), scale=self.scale)
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_c_and_k_pe_cache: Tensor,
+        attn_metadata: Any,
+        k_scale: Tensor,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+    ) -> None:
+        """Prefill, in the expanded form: the new tokens, then each chunk that vLLM has cut of the old."""
+        if output_scale is not None:
+            raise ValueError("LATENS_MLA: a quantized output (output_scale) is not supported")
+        prefill, output = attn_metadata.prefill, output.view(len(q), self.num_heads, -1)
+        operands = q, *self._expand(kv_c_normed, k_pe), prefill.query_start_loc, prefill.query_start_loc
+        if prefill.chunked_context is None:
+            latens.varlen_attention(*operands, scale=self.scale, out=output)
+            return
+        out, lse = latens.varlen_attention(*operands, scale=self.scale, out_dtype=torch.float32)
+        cache = self._cache(kv_c_and_k_pe_cache, k_scale)
+        for chunk in prefill.chunked_context.chunks:
+            latent, rope = cache.read(_slots(chunk, prefill.block_table, cache.page_size))
+            rows = chunk.token_slice
+            part, part_lse = latens.varlen_attention(
+                q[rows],
+                *self._expand(latent.to(q.dtype), rope.to(q.dtype)[:, None]),
+                chunk.query_start_loc,
+                chunk.cu_seq_lens,
+                scale=self.scale,
+                causal=False,
+                out_dtype=torch.float32,
+            )
+            out[rows], lse[rows] = latens.merge((out[rows], part), (lse[rows], part_lse))
+        output.copy_(out)
+
+    def _expand(self, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        both = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
+        k_nope, v = both.tensor_split((self.qk_nope_head_dim,), 2)
+        return torch.cat([k_nope, rope.expand(-1, self.num_heads, -1)], 2), v
+
+
+def _slots(chunk: Any, page_table: Tensor, page_size: int) -> Tensor:
+    tokens = torch.arange(chunk.num_context_tokens, device=page_table.device)
+    requests = chunk.token_to_seq[: len(tokens)]
+    positions: Tensor = tokens + (chunk.starts - chunk.cu_seq_lens[:-1])[requests]
+    pages: Tensor = page_table[chunk.request_slice][requests, positions // page_size]
+    return pages.long() * page_size + positions % page_size

@@ -1,0 +1,121 @@
+"""The engines' tensor layouts, written without the engines, and what the tests of real engines share.
+
+test_vllm.py and test_sglang.py hold these layouts to the real ones. test_engine_calls.py runs on them.
+"""
+
+import importlib.util
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+INDEX_TYPES = {
+    "vllm": {"page_table": torch.int32, "kv_lens": torch.int32, "starts": torch.int32, "slots": torch.int64},
+    "sglang": {
+        "page_table": torch.int32,
+        "kv_lens": torch.int64,
+        "counts": torch.int32,
+        "slots": torch.int64,
+    },
+}
+VLLM_RECORD_BYTES = {"fp8_ds_mla": 656, "nvfp4_ds_mla": 352}
+
+
+def layout(tensor):
+    """The stride of an axis of one entry means nothing."""
+    strides = [
+        stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    return tensor.dtype, tuple(tensor.shape), strides
+
+
+def nans(shape, dtype, device):
+    memory = torch.empty(shape, dtype=dtype, device=device)
+    memory.view(torch.uint8).fill_(0xFF)
+    return memory
+
+
+def vllm_buffer(order, layers, pages, heads, page, width, dtype, device="cpu"):
+    """The last layer's [pages, heads, page, width]. `order` names the axes in memory, as vLLM does."""
+    sizes = dict(zip("LBHNC", (layers, pages, heads, page, width), strict=True))
+    return nans([sizes[axis] for axis in order], dtype, device).permute(*map(order.index, "LBHNC"))[-1]
+
+
+def vllm_chunk(page_table, query_starts, requests, starts, lengths):
+    """The part of some neighbouring prefills' old tokens that vLLM expands at once."""
+    first, end = query_starts[requests.start], query_starts[requests.stop]
+    lists = {
+        "query_start_loc": [start - first for start in query_starts[requests.start : requests.stop + 1]],
+        "cu_seq_lens": [0, *itertools.accumulate(lengths)],
+        "starts": starts,
+        "token_to_seq": [request for request, length in enumerate(lengths) for _ in range(length)],
+    }
+    tensors = {name: page_table.new_tensor(values) for name, values in lists.items()}
+    return SimpleNamespace(
+        request_slice=requests, token_slice=slice(first, end), num_context_tokens=sum(lengths), **tensors
+    )
+
+
+def sglang_buffer(size, page, heads, width, dtype, device="cpu"):
+    """A layer's K or V, or its MLA records. The first page is for padding to write to."""
+    return nans((size + page, heads, width), dtype, device)
+
+
+def require_alone(request, engine):
+    if importlib.util.find_spec(engine) is None:
+        pytest.skip(f"needs {engine}")
+    if len({item.path for item in request.session.items}) > 1:
+        pytest.skip(f"{engine} changes torch for the whole process, so run {request.path.name} on its own")
+
+
+def small_model(folder, kind):
+    """A seeded two-layer checkpoint, with weights large enough that attention is far from uniform."""
+    import transformers
+
+    sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "initializer_range": 0.1, "max_position_embeddings": 1024}
+    if kind == "mla":
+        dense = {"first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
+        yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+        yarn |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
+        sizes |= {"num_key_value_heads": 4, "q_lora_rank": 64, "rope_parameters": yarn}
+        config = transformers.DeepseekV3Config(**sizes, **dense)
+    else:
+        masks = {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64}
+        config = transformers.Gemma2Config(**sizes, num_key_value_heads=2, head_dim=64, **masks)
+        config.hidden_act = config.hidden_activation  # as in the real checkpoints
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def rounds_of_prompts(prefix, rest):
+    """Token ids. The second round is a batch, and two of its requests begin as the first round's did."""
+    ids = torch.randint(100, 500, (5, max(prefix, rest)), generator=torch.Generator().manual_seed(0)).tolist()
+    shared = ids[0][:prefix]
+    return [[shared + ids[1][:3]], [ids[2][:5], shared + ids[3][:rest], shared + ids[4][:2]]]
+
+
+def error_of(folder, answers):
+    """The largest difference from transformers' log-probabilities, for (prompt, tokens, logprobs)."""
+    import transformers
+
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
+    model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder, **options), []
+    for prompt, tokens, logprobs in answers:
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
+        errors += (logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().tolist()
+    return max(errors)
+
+
+def spy(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+
+    def record(*args, **options):
+        calls.append(args)
+        return method(*args, **options)
+
+    monkeypatch.setattr(owner, name, record)
+    return calls
