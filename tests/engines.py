@@ -76,7 +76,7 @@ def small_model(folder, kind):
     sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "initializer_range": 0.1, "max_position_embeddings": 1024}
     if kind == "mla":
-        dense = {"first_k_dense_replace": 2, "num_nextn_predict_layers": 0}
+        dense = {"first_k_dense_replace": 2, "num_nextn_predict_layers": 0, "moe_layer_freq": 1}
         yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
         yarn |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
         sizes |= {"num_key_value_heads": 4, "q_lora_rank": 64, "rope_parameters": yarn}
@@ -84,6 +84,7 @@ def small_model(folder, kind):
     else:
         masks = {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64}
         config = transformers.Gemma2Config(**sizes, num_key_value_heads=2, head_dim=64, **masks)
+        config.final_logit_softcapping = None  # SGLang has only a GPU kernel for it
         config.hidden_act = config.hidden_activation  # as in the real checkpoints
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

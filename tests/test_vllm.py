@@ -79,8 +79,27 @@ def assert_index_types(step, slots):
 
 def test_a_real_model_matches_vllms_own_backend(vllm, real_model, monkeypatch):
     from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends import triton_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+    calls, rounds = engines.spy(monkeypatch, _layers.PerHead, "forward"), [[list(range(500, 520))]]
+    with started(vllm, real_model, attention_backend="LATENS") as llm:
+        [ours], _ = answer(vllm, llm, rounds)
+    assert calls
+    calls.clear()
+
+    path = AttentionBackendEnum.TRITON_ATTN.get_path()
+    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", staticmethod(lambda *_, **__: path))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))  # it chooses a tile size
+    monkeypatch.setattr(triton_attn, "MIN_LAUNCH_GRID_SIZE_2D", 0)  # fewer programs to interpret
+    with started(vllm, real_model, attention_backend="TRITON_ATTN") as llm:
+        [theirs], _ = answer(vllm, llm, rounds)
+    assert not calls
+    assert ours[1] == theirs[1]
+    assert ours[2] == pytest.approx(theirs[2], abs=1e-3)
+
+
+def test_a_real_model_with_cached_prefixes_and_mixed_batches(vllm, real_model, monkeypatch):
     counts, forward = [], _layers.PerHead.forward
 
     def counting(*call, **options):
@@ -89,21 +108,11 @@ def test_a_real_model_matches_vllms_own_backend(vllm, real_model, monkeypatch):
         return forward(*call, **options)
 
     monkeypatch.setattr(_layers.PerHead, "forward", counting)
-    rounds, short = engines.rounds_of_prompts(40, 30), [[list(range(500, 520))]]
     with started(vllm, real_model, attention_backend="LATENS", max_num_batched_tokens=32) as llm:
-        (answers, cached), ours = answer(vllm, llm, rounds), answer(vllm, llm, short)[0][0]
+        answers, cached = answer(vllm, llm, engines.rounds_of_prompts(40, 30))
     assert cached == 2 * 32
     assert engines.error_of(real_model, answers) < 1e-3
     assert any(min(batch) == 1 and max(batch) > 1 for batch in counts), "no batch mixed decode and prefill"
-
-    path = AttentionBackendEnum.TRITON_ATTN.get_path()
-    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", staticmethod(lambda *_, **__: path))
-    counts.clear()
-    with started(vllm, real_model, attention_backend="TRITON_ATTN") as llm:
-        theirs = answer(vllm, llm, short)[0][0]
-    assert not counts
-    assert ours[1] == theirs[1]
-    assert ours[2] == pytest.approx(theirs[2], abs=1e-3)
 
 
 @pytest.mark.parametrize(
