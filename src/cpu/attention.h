@@ -33,6 +33,7 @@ class Attention {
     for (first_row_ = item_.row_begin; first_row_ < row_end; first_row_ += rows_) {
       rows_ = std::min(row_end - first_row_, fitting_rows_);
       block_rows_ = round_up(rows_, kBlockRows);
+      woven_ = rows_ > kFewRows && block_rows_ % kWovenBlockRows == 0;
       for (first_head_ = 0; first_head_ < cache_.heads; first_head_ += heads_) {
         heads_ = heads_differ ? 1 : std::min(cache_.heads - first_head_, fitting_rows_ / block_rows_);
         item_ = problem_.of_head(whole, first_head_);
@@ -69,6 +70,8 @@ class Attention {
 
   [[nodiscard]] int64_t index_of(int head, int row) const { return int64_t{head} * block_rows_ + row; }
 
+  [[nodiscard]] int scored_rows() const { return woven_ ? kWovenBlockRows : kBlockRows; }
+
   static void load_query(const Rows& from, QueryRow row, int dim, bool exists, Element* to) {
     for (int first = 0; first < padded(dim); first += kRun) {
       const Run values =
@@ -79,6 +82,18 @@ class Attention {
       } else {
         store_run<typename Arithmetic::Number>(values, reinterpret_cast<std::byte*>(to), first, kRun);
       }
+    }
+  }
+
+  // Interleaves each kWovenRows queries, sixteen bytes at a time.
+  void weave_queries() {
+    const auto quads = static_cast<int>(key_dim_ * sizeof(Element) / sizeof(Quad));
+    const auto* from = reinterpret_cast<const Quad*>(staging_);
+    for (int64_t row = 0; row < index_of(heads_, 0); row += kWovenRows) {
+      auto* to = reinterpret_cast<Quad*>(queries_ + row * key_dim_);
+      __builtin_memcpy(staging_, to, quads * sizeof(Floats));
+      for (int i = 0; i < quads * kWovenRows; ++i)
+        store(to + i, load<Quad>(from + i % kWovenRows * quads + i / kWovenRows));
     }
   }
 
@@ -93,6 +108,7 @@ class Attention {
         softmax_[index_of(head, row)] = {-kInfinity, 0.0F, 0.0F};
       }
     }
+    if (woven_) weave_queries();
     __builtin_memset(out_, 0, index_of(heads_, 0) * value_dim_ * sizeof(float));
     // Rows that only fill a block are never weighed.
     for (int row = rows_; row < block_rows_; ++row) {
@@ -107,9 +123,9 @@ class Attention {
     const bool wide_tokens = heads_ * (key_dim_ + value_dim_) > 1024 && !cache_.mla;
     const int tile_keys =
         std::min(fitting_rows_ * Arithmetic::kDepth, wide_tokens ? kTileKeys / 2 : kTileKeys);
-    const int steps =
-        heads_ * (block_rows_ / kBlockRows) *
-        (tile_keys / kBlockKeys + tile_keys / kKeysPerPrefetch * ceil_div(value_dim_, 4 * kLanes));
+    const int steps = heads_ * (block_rows_ / scored_rows() * (tile_keys / kBlockKeys) +
+                                block_rows_ / kBlockRows * (tile_keys / kKeysPerPrefetch) *
+                                    ceil_div(value_dim_, 4 * kLanes));
     const auto locate = [&](Tile& tile, int begin) {
       tile.locate(problem_, item_.request, begin, begin + std::min(tile_keys, key_end - begin));
     };
@@ -142,6 +158,17 @@ class Attention {
     add_values(tile, head, cache_.mla ? a : b, next);
   }
 
+  template <class Stored>
+  LATENS_HD void score_columns(const Element* queries, int64_t first, const Stored* const* keys, int dim,
+                               float weight, float* scores) const {
+    if constexpr (!kWidens<Arithmetic>) {
+      if (woven_)
+        return woven_score_block<Arithmetic>(queries + first * kWovenRows, key_dim_, keys, dim, weight,
+                                             first > 0, scores);
+    }
+    score_block<Arithmetic>(queries + first, key_dim_, keys, dim, weight, first > 0, scores);
+  }
+
   void score(const Tile& tile, int head, const TileRows<Arithmetic>& a, const TileRows<Arithmetic>& b,
              Prefetcher& next) {
     const int rope_dim = key_dim_ - rope_start_;
@@ -149,14 +176,12 @@ class Attention {
     const float weight = scale * cache_.a.global.of(first_head_ + head);
     const float rope_weight = rope_dim > 0 ? scale * cache_.b.global.of(first_head_ + head) : 0.0F;
     for (int key = 0; key < tile.count; key += kBlockKeys) {
-      for (int row = 0; row < block_rows_; row += kBlockRows) {
+      for (int row = 0; row < block_rows_; row += scored_rows()) {
         const Element* queries = queries_ + index_of(head, row) * key_dim_;
         float* scores = &scores_[row][key];
         next.step();
-        score_block<Arithmetic>(queries, key_dim_, a.at + key, rope_start_, weight, false, scores);
-        if (rope_dim == 0) continue;
-        score_block<Arithmetic>(queries + rope_start_, key_dim_, b.at + key, rope_dim, rope_weight, true,
-                                scores);
+        score_columns(queries, 0, a.at + key, rope_start_, weight, scores);
+        if (rope_dim > 0) score_columns(queries, rope_start_, b.at + key, rope_dim, rope_weight, scores);
       }
     }
   }
@@ -249,6 +274,7 @@ class Attention {
   int first_row_ = 0;
   int rows_ = 0;
   int block_rows_ = 0;  // `rows_`, in whole blocks
+  bool woven_ = false;  // never where Arithmetic widens, as that has few rows
   int first_head_ = 0;
   int heads_ = 0;
   Softmax softmax_[kMaxRows];

@@ -8,6 +8,8 @@ namespace latens::cpu::LATENS_ISA {
 // Query rows in a block. With four columns of sums, they take half the registers.
 inline constexpr int kBlockRows = kLanes == 16 ? 4 : 2;
 inline constexpr int kBlockKeys = 4;
+inline constexpr int kWovenRows = kLanes / 4;  // that share a vector, with sixteen bytes each
+inline constexpr int kWovenBlockRows = kBlockRows * kWovenRows;
 inline constexpr int kKeysPerPrefetch = 8;  // in value_block
 
 // scores[row][key] = weight * queries[row] . keys[key], or += where `add`.
@@ -33,6 +35,30 @@ LATENS_HD void score_block(const Element* queries, int64_t query_stride, const S
   }
   for (int row = 0; row < kBlockRows; ++row, scores += kTileKeys) {
     store(scores, sum_each(sums[row]) * weight + (add ? load<Quad>(scores) : Quad{}));
+  }
+}
+
+// The same for woven queries. A sum is then spread over four lanes, and not over a vector that must be
+// folded.
+template <class Arithmetic, class Element>
+LATENS_HD void woven_score_block(const Element* queries, int64_t query_stride, const Element* const* keys,
+                                 int dim, float weight, bool add, float* scores) {
+  Floats sums[kBlockRows][kBlockKeys]{};
+  for (int64_t i = 0; i < dim; i += sizeof(Quad) / sizeof(Element)) {
+    Floats rows[kBlockRows];
+    for (int row = 0; row < kBlockRows; ++row)
+      rows[row] = load_once(queries + (row * query_stride + i) * kWovenRows);
+    for (int key = 0; key < kBlockKeys; ++key) {
+      const Floats column = load_repeated(keys[key] + i);
+      for (int row = 0; row < kBlockRows; ++row)
+        sums[row][key] = Arithmetic::dot(rows[row], column, sums[row][key]);
+    }
+  }
+  for (int row = 0; row < kBlockRows; ++row) {
+    Quad quads[kWovenRows];
+    store(quads, sum_quads(sums[row]) * weight);
+    for (int i = 0; i < kWovenRows; ++i, scores += kTileKeys)
+      store(scores, add ? quads[i] + load<Quad>(scores) : quads[i]);
   }
 }
 

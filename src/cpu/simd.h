@@ -49,6 +49,17 @@ LATENS_HD Floats load_once(const void* from) {
   return vector;
 }
 
+// Sixteen bytes, in every group of four lanes.
+LATENS_HD Floats load_repeated(const void* from) {
+#if defined(__AVX512F__)
+  return _mm512_broadcast_f32x4(load<__m128>(from));
+#elif defined(__AVX2__)
+  return _mm256_broadcast_ps(static_cast<const __m128*>(from));
+#else
+  return load(from);
+#endif
+}
+
 LATENS_HD Floats splat(float x) { return x - Floats{}; }
 LATENS_HD Words as_words(Floats x) { return __builtin_bit_cast(Words, x); }
 LATENS_HD Floats as_floats(Words x) { return __builtin_bit_cast(Floats, x); }
@@ -108,12 +119,15 @@ LATENS_HD Floats pick(Floats a, Floats b) {
 #endif
 }
 
-// Lane i of the result is the sum of the lanes of x[i].
-LATENS_HD Quad sum_each(const Floats (&x)[4]) {
+// In each group of four lanes, lane i of the result is the sum of that group of x[i].
+LATENS_HD Floats sum_quads(const Floats (&x)[4]) {
   const Floats low = pick<0, 4, 1, 5>(x[0], x[1]) + pick<2, 6, 3, 7>(x[0], x[1]);
   const Floats high = pick<0, 4, 1, 5>(x[2], x[3]) + pick<2, 6, 3, 7>(x[2], x[3]);
-  return fold_quads(pick<0, 1, 4, 5>(low, high) + pick<2, 3, 6, 7>(low, high), kAdd);
+  return pick<0, 1, 4, 5>(low, high) + pick<2, 3, 6, 7>(low, high);
 }
+
+// Lane i of the result is the sum of the lanes of x[i].
+LATENS_HD Quad sum_each(const Floats (&x)[4]) { return fold_quads(sum_quads(x), kAdd); }
 
 // e^x for x <= 0, within 3e-7 of the larger of the result and e^-1. It is 0 below -69, which keeps
 // subnormals, slow on many processors, out of later products. NaN stays NaN.
