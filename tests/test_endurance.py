@@ -6,6 +6,7 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,9 @@ from cases import BF16, Backend, Case, assert_same_bits, gqa, mla, poisoned_allo
 from indexers import IndexCase, index
 from test_graphs import captured
 from test_linear import operands
+
+# The model of Blackwell's instructions is too slow for the full count.
+REPLAYS = 200 if Path(latens.__file__).with_name("planted").exists() else 10_000
 
 
 def attending(shape, kv_lens, query_lens=1, sparse=False):
@@ -57,7 +61,7 @@ WORK = {
 
 
 @pytest.mark.parametrize("name", WORK)
-def test_10_000_replays_beside_a_competing_stream(gpu_backend, name):
+def test_replays_beside_a_competing_stream(gpu_backend, name):
     work = WORK[name](gpu_backend)
     first = [result.view(torch.uint8) for result in work()]
     same = torch.zeros((), dtype=torch.int64, device="cuda")
@@ -72,12 +76,12 @@ def test_10_000_replays_beside_a_competing_stream(gpu_backend, name):
     square, rival = torch.ones(2048, 2048, dtype=BF16, device="cuda"), torch.cuda.Stream()
     same.zero_()
     torch.cuda.synchronize()
-    for replay in range(10_000):
+    for replay in range(REPLAYS):
         graph.replay()
         with torch.cuda.stream(rival):
             square[: 64 << replay % 6] @ square  # of many sizes, so that the free SMs keep changing
     torch.cuda.synchronize()
-    assert same == 10_000
+    assert same == REPLAYS
 
 
 @pytest.fixture(scope="module")

@@ -103,7 +103,7 @@ def test_a_plan_s_steps_allocate_nothing(gpu_backend, shape):
 def test_scratch_does_not_follow_the_context_length(gpu_backend, shape, queries):
     case = Case(gpu_backend, shape, [shape.page] * 128, queries)
     out, scratch = case.outputs()["out"], []
-    for length in (4096, 32_768):
+    for length in (8192, 32_768):  # both over the 256 MiB from which shared prefixes are provided for
         case.table = case.table[:, :1].repeat(1, length // shape.page)
         case.lens.fill_(length)
         torch.cuda.empty_cache()
