@@ -76,7 +76,7 @@ def write(folder, architecture="llama2", dtype=torch.bfloat16, shard_bytes=10**9
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": {"content": "<s>"}, "chat_template": TEMPLATE}
+    settings = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
