@@ -91,7 +91,7 @@ void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backen
       if (backend == Backend::kSm90 && sm90::suits_vector(product))
         return sm90::multiply_vector(product, stream);
     }
-    if (is_skinny(product) && !(backend == Backend::kSm90 && favours_tiles(product)))
+    if (is_skinny(product) && (backend != Backend::kSm90 || !favours_tiles(product)))
       return portable::multiply_skinny(product, stream);
     auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {

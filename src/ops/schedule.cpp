@@ -294,6 +294,7 @@ void Schedule::attend(const Checks& checks, const Target& target, const Operands
   if (!selection) return attend_densely(target, problem);
   selection->step = step_;
   if (target.checks_indices()) check_entries(checks, target, operands, *selection);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
   sparse_->run(target, problem, *selection, call_scratch_);
 }
 
