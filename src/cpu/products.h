@@ -17,6 +17,7 @@ template <class Arithmetic, class Element, class Stored>
 LATENS_HD void score_block(const Element* queries, int64_t query_stride, const Stored* const* keys, int dim,
                            float weight, bool add, float* scores) {
   Floats sums[kBlockRows][kBlockKeys]{};
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the two types differ in other instantiations
   constexpr int kParts = sizeof(Element) / sizeof(Stored);  // vectors of a query that meet one of a key
   for (int64_t i = 0; i < dim; i += sizeof(Floats) / sizeof(Stored)) {
     Floats rows[kParts][kBlockRows];
@@ -54,9 +55,9 @@ LATENS_HD void woven_score_block(const Element* queries, int64_t query_stride, c
         sums[row][key] = Arithmetic::dot(rows[row], column, sums[row][key]);
     }
   }
-  for (int row = 0; row < kBlockRows; ++row) {
+  for (const auto& row : sums) {
     Quad quads[kWovenRows];
-    store(quads, sum_quads(sums[row]) * weight);
+    store(quads, sum_quads(row) * weight);
     for (int i = 0; i < kWovenRows; ++i, scores += kTileKeys)
       store(scores, add ? quads[i] + load<Quad>(scores) : quads[i]);
   }
