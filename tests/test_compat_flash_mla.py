@@ -35,7 +35,7 @@ def decode(case, metadata=None, **options):
 def test_dense_decode(device, heads, queries, causal):
     case = case_on(device, mla("fp16" if heads == 9 else "bf16", heads), [20, 0, 140, 1, 700], queries)
     out, lse = decode(case, causal=causal)
-    assert (out.shape, lse.shape, lse.is_contiguous()) == (
+    assert (out.shape, lse.shape, lse.mT.is_contiguous()) == (
         (5, queries, heads, 512),
         (5, heads, queries),
         True,

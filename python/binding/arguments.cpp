@@ -70,15 +70,34 @@ Scale Arguments::scale(Name name, nb::handle object) const {
   return {1.0F, view};
 }
 
+// Where a drop-in's tensor has one more axis than `rank`, joins `axis` with the next.
+void Arguments::fold(Name name, Tensor& tensor, int rank, int axis) const {
+  if (!foreign_ || tensor.rank != rank + 1) return;
+  auto& shape = tensor.shape;
+  auto& strides = tensor.strides;
+  if (shape[axis + 1] != 1) {
+    checks_.require(shape[axis] <= 1 || strides[axis] == shape[axis + 1] * strides[axis + 1], name,
+                    " must allow a view that joins its axes ", axis, " and ", axis + 1, ", got strides ",
+                    strides[axis], " and ", strides[axis + 1]);
+    strides[axis] = strides[axis + 1];
+  }
+  shape[axis] *= shape[axis + 1];
+  std::shift_left(shape.begin() + axis + 1, shape.end(), 1);
+  std::shift_left(strides.begin() + axis + 1, strides.end(), 1);
+  tensor.rank = rank;
+}
+
 Cache Arguments::cache(nb::handle object) const {
-  const nb::object mla = nb::getattr(object, "_mla", nb::none());
+  const nb::object mla = nb::getattr(object, interned("_mla"), nb::none());
   if (mla.is_none()) refuse_type("cache", "an MLACache or a KVCache", object);
   const auto field = [&](auto convert, const char* name) {
-    return (this->*convert)(name, object.attr(name));
+    return (this->*convert)(name, nb::getattr(object, interned(name)));
   };
   const Format format = field(&Arguments::choice<Format>, "format");
   if (nb::cast<bool>(mla)) {
-    return MLACache{field(&Arguments::tensor, "data"), format, field(&Arguments::integer, "latent_dim"),
+    Tensor records = field(&Arguments::tensor, "data");
+    if (records.shape[2] == 1) fold("data", records, 3, 1);
+    return MLACache{records, format, field(&Arguments::integer, "latent_dim"),
                     field(&Arguments::integer, "rope_dim"), field(&Arguments::scale, "scale")};
   }
   return KVCache{field(&Arguments::tensor, "k"),
@@ -121,7 +140,21 @@ Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& 
   operands.tree_mask = optional_tensor("tree_mask", call[3]);
   if (!call[4].is_none()) operands.q_scale = scale("q_scale", call[4]);
   select(operands, call[7], call[8], call[9]);
+  if (Tensor& lse = operands.lse; foreign_ && lse.rank == 3) {  // [B, H, S]
+    std::swap(lse.shape[1], lse.shape[2]);
+    std::swap(lse.strides[1], lse.strides[2]);
+  }
+  fold("q", operands.q, 3);
+  fold("out", operands.out, 3);
+  fold("lse", operands.lse, 2);
+  fold("tokens", operands.tokens, 2);
   return operands;
+}
+
+Dialect Arguments::dialect(const nb::tuple& call) const {
+  if (!foreign_) return {};
+  const auto parts = nb::cast<nb::tuple>(call[10]);
+  return {number("empty_lse", parts[0]), optional_tensor("peaks", parts[1]), flag("skips_unheld", parts[2])};
 }
 
 void Arguments::select(Operands& operands, nb::handle blocks, nb::handle block_size,

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "ops/schedule.h"
 #include "torch.h"
 
 namespace latens::python {
@@ -15,6 +16,11 @@ inline bool is_pair(nb::handle q) { return nb::isinstance<nb::tuple>(q) && nb::l
 class Arguments {
  public:
   explicit Arguments(const char* operation) : checks_(operation) {}
+  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect).
+  // A drop-in's `dialect` is (empty_lse, peaks, skips_unheld), and its tensors may come as its original takes
+  // them, as each view that torch made of them would cost a microsecond or two.
+  Arguments(const char* operation, const nb::tuple& call)
+      : checks_(operation), foreign_(!call[10].is_none()) {}
 
   [[nodiscard]] Tensor tensor(Name name, nb::handle object) const;
   [[nodiscard]] Tensor optional_tensor(Name name, nb::handle object) const;
@@ -33,8 +39,8 @@ class Arguments {
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
   [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
   [[nodiscard]] Operands queries(nb::handle q, const Cache& cache) const;
-  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens).
   [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
+  [[nodiscard]] Dialect dialect(const nb::tuple& call) const;
   void select(Operands& operands, nb::handle blocks, nb::handle block_size, nb::handle tokens) const;
   // `plan` is (causal, window, shard, splits, invariant, backend).
   [[nodiscard]] PlanOptions options(int64_t requests, const nb::tuple& plan) const;
@@ -45,8 +51,10 @@ class Arguments {
                                         std::span<const std::string_view> names) const;
   [[nodiscard]] Scale scale(Name name, nb::handle object) const;
   [[nodiscard]] Shard shard(nb::handle object) const;
+  void fold(Name name, Tensor& tensor, int rank, int axis = 0) const;
 
   Checks checks_;
+  bool foreign_ = false;
 };
 
 }  // namespace latens::python

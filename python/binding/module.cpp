@@ -52,31 +52,36 @@ nb::object workspace_for(Any q, std::size_t bytes) {
   return allocate_beside(is_pair(q) ? nb::object(q[0]) : nb::borrow(q), bytes);
 }
 
-void run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options) {
+// Returns whether the dialect's peaks were heeded.
+bool run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options,
+              const Dialect& dialect) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
   Schedule schedule(Schedule::Use::kOnce, operands, batch, options, stream);
   // torch's allocator hands these bytes out again only to later work on this stream.
   const nb::object bytes = workspace_for(q, schedule.workspace_size());
   const Workspace workspace = workspace_in(bytes);
   const nb::gil_scoped_release release;
-  schedule.run_once(operands, batch, workspace, stream);
+  schedule.run_once(operands, batch, workspace, stream, dialect);
+  return schedule.finds_peaks();
 }
 
-void attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::tuple& plan,
+bool attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::tuple& plan,
             const nb::tuple& call) {
-  const Arguments arguments("attention");
+  const Arguments arguments("attention", call);
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
-  run_once(q, operands, batch, arguments.options(batch.page_table.shape[0], plan));
+  return run_once(q, operands, batch, arguments.options(batch.page_table.shape[0], plan),
+                  arguments.dialect(call));
 }
 
 void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const nb::tuple& plan,
                    const nb::tuple& call) {
-  const Arguments arguments("varlen_attention");
+  const Arguments arguments("varlen_attention", call);
   const Operands operands = arguments.operands(q, arguments.unpaged(k, v), call);
   const Batch batch{.query_starts = arguments.tensor("query_starts", query_starts),
                     .kv_starts = arguments.tensor("kv_starts", kv_starts)};
-  run_once(q, operands, batch, arguments.options(batch.query_starts.shape[0] - 1, plan));
+  run_once(q, operands, batch, arguments.options(batch.query_starts.shape[0] - 1, plan),
+           arguments.dialect(call));
 }
 
 void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse) {
@@ -91,7 +96,7 @@ void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse)
 
 // A plan that owns its workspace.
 struct OwningPlan {
-  Plan plan;
+  Schedule plan;
   nb::object workspace;
 };
 
@@ -104,7 +109,7 @@ OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_st
   PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
   Stream stream = follow_torch(operands.q.device);
-  Plan plan(operands, batch, options);
+  Schedule plan(Schedule::Use::kPlan, operands, batch, options);
   nb::object bytes = workspace_for(q, plan.workspace_size());
   plan.initialize(workspace_in(bytes), batch, stream);
   return {std::move(plan), std::move(bytes)};
@@ -116,9 +121,10 @@ void update_plan(OwningPlan& self, Any page_table, Any kv_lens, Any query_starts
 }
 
 void run_plan(const OwningPlan& self, Any q, Any cache, const nb::tuple& call) {
-  const Arguments arguments("plan");
+  const Arguments arguments("plan", call);
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
-  submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream); });
+  const Dialect dialect = arguments.dialect(call);
+  submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream, dialect); });
 }
 
 nb::list list_gpus() {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <string>
+#include <unordered_map>
 
 namespace latens::python {
 namespace {
@@ -94,6 +95,13 @@ void import_torch() {
   if (exchange->major_version == 1 && exchange->view != nullptr) torch.exchange = exchange;
 }
 
+nb::handle interned(const char* literal) {
+  static std::unordered_map<const char*, nb::handle> strings;  // guarded by the GIL
+  nb::handle& string = strings[literal];
+  if (!string) string = PyUnicode_InternFromString(literal);
+  return string;
+}
+
 bool is_tensor(nb::handle object) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_class.ptr())) != 0;
 }
@@ -125,7 +133,7 @@ Stream follow_torch(Device device) {
 }
 
 nb::object allocate_beside(nb::handle tensor, std::size_t bytes) {
-  return tensor.attr("new_empty")(bytes, nb::arg("dtype") = torch.uint8);
+  return tensor.attr(interned("new_empty"))(bytes, nb::arg("dtype") = torch.uint8);
 }
 
 }  // namespace latens::python

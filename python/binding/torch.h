@@ -11,6 +11,9 @@ namespace nb = nanobind;
 
 void import_torch();
 
+// A string literal as Python's own. An attribute is found several times as fast by that.
+nb::handle interned(const char* literal);
+
 bool is_tensor(nb::handle object);
 
 // A view that lasts as long as `object`. It has rank 0 if `object` has no axes.

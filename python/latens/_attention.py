@@ -80,7 +80,7 @@ def attention(
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
     options = (causal, window, shard, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
+    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, None)
     _ops.attention(q, cache, page_table, kv_lens, query_starts, options, call)
     return out, lse
 
@@ -111,7 +111,7 @@ def varlen_attention(
     require_tensor("varlen_attention", "v", v)
     out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
     options = (causal, window, None, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, None, out, lse, None, 1, None)
+    call = (scale, softcap, sinks, tree_mask, None, out, lse, None, 1, None, None)
     _ops.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
@@ -151,7 +151,7 @@ class Plan:
     ) -> tuple[Tensor, Tensor]:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
         out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
-        call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
+        call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, None)
         _ops.run(self._handle, q, cache, call)
         return out, lse
 

@@ -10,7 +10,7 @@ architectures: list[int]
 
 # (causal, window, shard, splits, invariant, backend)
 _PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
-# (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens)
+# (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect)
 _CallOptions: TypeAlias = tuple[object, ...]
 
 class Plan:
@@ -44,7 +44,7 @@ def attention(
     plan: _PlanOptions,
     call: _CallOptions,
     /,
-) -> None: ...
+) -> bool: ...
 def varlen_attention(
     q: object,
     k: object,

@@ -116,16 +116,21 @@ def _plan(arguments: _Arguments) -> Any:
 
 _CALL = (
     "float scale, float? softcap, Tensor? sinks, Tensor? tree_mask, Tensor? q_scale_tensor, float? q_scale, "
-    "Tensor(a!) out, Tensor(b!)? lse, Tensor? blocks, SymInt block_size, Tensor? tokens"
+    "Tensor(a!) out, Tensor(b!)? lse, Tensor? blocks, SymInt block_size, Tensor? tokens, "
+    "float? empty_lse, bool skips_unheld"
 )
 
 
 def _flat_call(call: tuple[Any, ...]) -> tuple[Any, ...]:
-    return *call[:4], *_flat_scale(call[4]), *call[5:]
+    """A dialect's peaks are left out: a graph could not tell whether a kernel had found them."""
+    empty_lse, _, skips_unheld = call[10] or (None, None, False)
+    return *call[:4], *_flat_scale(call[4]), *call[5:10], empty_lse, skips_unheld
 
 
 def _call(arguments: _Arguments) -> tuple[Any, ...]:
-    return *_take(arguments, 4), _either(arguments), *_take(arguments, 5)
+    call = *_take(arguments, 4), _either(arguments), *_take(arguments, 5)
+    empty_lse, skips_unheld = _take(arguments, 2)
+    return *call, None if empty_lse is None else (empty_lse, None, skips_unheld)
 
 
 def _matrix_parameters(name: str) -> str:
@@ -206,13 +211,13 @@ def _attention(arguments: _Arguments) -> None:
     _core.attention(q, cache, table, lens, starts, _plan(arguments), _call(arguments))
 
 
-def attention(q: Any, cache: object, table: Tensor, lens: Tensor, starts: Any, plan: Any, call: Any) -> None:
-    if is_compiling():
-        _attention(
-            *_flat_queries(q), *_flat_cache(cache), table, lens, starts, *_flat_plan(plan), *_flat_call(call)
-        )
-    else:
-        _core.attention(q, cache, table, lens, starts, plan, call)
+def attention(q: Any, cache: object, table: Tensor, lens: Tensor, starts: Any, plan: Any, call: Any) -> bool:
+    if not is_compiling():
+        return _core.attention(q, cache, table, lens, starts, plan, call)
+    _attention(
+        *_flat_queries(q), *_flat_cache(cache), table, lens, starts, *_flat_plan(plan), *_flat_call(call)
+    )
+    return False
 
 
 @_operation(

@@ -256,7 +256,7 @@ class Attention {
             values.at[i] = out[Arithmetic::position(first) + Arithmetic::position(i)];
           store_run(empty ? Run{} : values * factor, to.out, to.dtype, first, dim);
         }
-        if (to.lse != nullptr) *to.lse = empty ? -kInfinity : softmax.peak + logf(softmax.sum);
+        to.write_lse(empty ? -kInfinity : softmax.peak + logf(softmax.sum));
       }
     }
   }

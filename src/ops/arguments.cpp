@@ -229,7 +229,7 @@ Extent check_indices(const Checks& checks, const Target& target, const Batch& ba
 }
 
 void check_entries(const Checks& checks, const Target& target, const Operands& operands,
-                   const Selection& selection) {
+                   const Selection& selection, bool skips_unheld) {
   const auto on_host = [&](const void* data, int rows, int columns, int64_t row_bytes = 0) {
     return target.on_host(Tensor(const_cast<void*>(data), DType::kInt32, checks.device(), {rows, columns},
                                  {std::max<int64_t>(row_bytes / size_of(DType::kInt32), columns), 1}));
@@ -254,6 +254,7 @@ void check_entries(const Checks& checks, const Target& target, const Operands& o
         for (int i = 0; i < selection.k; ++i) sorted[i] = entries.at(i, stride > 0 ? token : 0);
         std::ranges::sort(sorted);
         for (int i = 0; i < selection.k; ++i) {
+          if (skips_unheld && (sorted[i] < 0 || sorted[i] >= count)) continue;
           checks.require(-1 <= sorted[i] && sorted[i] < count, Name(name, token),
                          " must hold entries from -1 to ", count - 1, ", as request ", request, " has ",
                          lengths.at(request), " keys, got ", sorted[i]);

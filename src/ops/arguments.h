@@ -39,6 +39,6 @@ Extent check_indices(const Checks& checks, const Target& target, const Batch& ba
 
 // Checks that entries lie within their requests, and are distinct.
 void check_entries(const Checks& checks, const Target& target, const Operands& operands,
-                   const Selection& selection);
+                   const Selection& selection, bool skips_unheld);
 
 }  // namespace latens

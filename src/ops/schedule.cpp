@@ -282,18 +282,26 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
 }
 
 void Schedule::attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
-                      PageTable pages) const {
+                      PageTable pages, const Dialect& dialect) const {
   checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
                  "tree_mask must have a column for each of a request's ", extent_.longest,
                  " new tokens, got ", problem.tree.width);
   problem.pages = pages;
+  problem.empty_lse = dialect.empty_lse;
   problem.mask = largest_.mask;
   problem.tree.depths = depths_;
   if (problem.mask.offset > 0) problem.sinks = nullptr;
   std::optional<Selection> selection = selection_of(checks, operands, problem, problem.mask);
   if (!selection) return attend_densely(target, problem);
   selection->step = step_;
-  if (target.checks_indices()) check_entries(checks, target, operands, *selection);
+  if (target.checks_indices()) check_entries(checks, target, operands, *selection, dialect.skips_unheld);
+  if (dialect.peaks) {
+    const int64_t heads = operands.q.shape[1];
+    checks.output("peaks", dialect.peaks, kFloat32Only, {problem.tokens, heads});
+    checks.require(byte_stride(dialect.peaks, 0) == heads * int64_t{sizeof(float)},
+                   "peaks must be contiguous");
+    problem.peaks = static_cast<float*>(dialect.peaks.data);
+  }
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
   sparse_->run(target, problem, *selection, call_scratch_);
 }
@@ -313,7 +321,7 @@ void Schedule::attend_densely(const Target& target, const Problem& problem) cons
   target.attend(requests, &groups);
 }
 
-void Schedule::run(const Operands& operands, Stream stream) const {
+void Schedule::run(const Operands& operands, Stream stream, const Dialect& dialect) const {
   const Checks checks = checks_for("plan", operands.cache);
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
   const Problem problem = problem_of(checks, operands);
@@ -325,15 +333,16 @@ void Schedule::run(const Operands& operands, Stream stream) const {
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
   target.require_support(backend_, kernel_, problem);
-  attend(checks, target, operands, problem, {table_, max_pages_});
+  attend(checks, target, operands, problem, {table_, max_pages_}, dialect);
 }
 
-void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream) {
+void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream,
+                        const Dialect& dialect) {
   const Checks checks = checks_once(operands, batch);
   require_runnable(checks, operands);
   const Target target(checks, stream);
   plan(checks, target, batch, &workspace);
-  if (planned_.tokens > 0) attend(checks, target, operands, planned_, table_of(batch));
+  if (planned_.tokens > 0) attend(checks, target, operands, planned_, table_of(batch), dialect);
 }
 
 }  // namespace latens

@@ -8,6 +8,14 @@
 
 namespace latens {
 
+// Where another library's entry point, for which a drop-in stands, differs from ours.
+struct Dialect {
+  float empty_lse = -kInfinity;
+  // Float32 [T, H], to be raised to each row's largest score. See Schedule::finds_peaks.
+  Tensor peaks{};
+  bool skips_unheld = false;  // a selection's entries that are no key's, which are otherwise an error
+};
+
 class Schedule {
  public:
   // A plan copies each step's page table. A single call reads the caller's.
@@ -21,12 +29,16 @@ class Schedule {
   [[nodiscard]] Occupancy occupancy() const { return occupancy_; }
   [[nodiscard]] std::vector<std::string> kernels() const;
 
+  // Whether a single call with a selection heeds Dialect::peaks.
+  [[nodiscard]] bool finds_peaks() const { return sparse_ && sparse_->finds_peaks(); }
+
   void initialize(Workspace workspace, const Batch& batch, Stream stream);
   void update(const Batch& batch, Stream stream);
-  void run(const Operands& operands, Stream stream) const;
+  void run(const Operands& operands, Stream stream, const Dialect& dialect = {}) const;
 
   // For Use::kOnce, with the constructor's arguments, which are not checked again.
-  void run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream);
+  void run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream,
+                const Dialect& dialect = {});
 
  private:
   [[nodiscard]] Checks checks_of(const char* operation) const {
@@ -42,7 +54,7 @@ class Schedule {
   void require_same_kind(const Checks& checks, const Problem& problem) const;
   // Adds what belongs to the plan, and runs the kernels.
   void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
-              PageTable pages) const;
+              PageTable pages, const Dialect& dialect) const;
   void attend_densely(const Target& target, const Problem& problem) const;
 
   Use use_;

@@ -26,6 +26,8 @@ Problem slice_of(Problem problem, const Selection& selection) {
   for (Rows* rows : {&problem.q, &problem.q_rope, &problem.out, &problem.lse}) {
     if (rows->data != nullptr) rows->data = rows->at(selection.first_token, 0);
   }
+  if (problem.peaks != nullptr)
+    problem.peaks += int64_t{selection.first_token} * problem.group * problem.cache.heads;
   problem.tokens = selection.tokens;
   return problem;
 }

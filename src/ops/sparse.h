@@ -16,6 +16,7 @@ class Sparse {
   // `largest` has the capacities, the mask and the way of splitting.
   Sparse(const Target& target, Backend backend, const Problem& problem, const Step& largest);
 
+  [[nodiscard]] bool finds_peaks() const { return kernel_->finds_peaks; }
   [[nodiscard]] Occupancy occupancy() const { return configuration_.occupancy; }
   [[nodiscard]] std::vector<std::string> kernels(const Problem& problem, const Selection& selection) const;
 

@@ -44,6 +44,11 @@ struct Destination {
   std::byte* out;
   float* lse;
   DType dtype;
+  float empty_lse = -kInfinity;
+
+  LATENS_HD void write_lse(float value) const {
+    if (lse != nullptr) *lse = value == -kInfinity ? empty_lse : value;
+  }
 };
 
 struct Problem {
@@ -55,6 +60,9 @@ struct Problem {
   Rows q_rope;            // MLA: the part that meets plane `b`
   Rows out;
   Rows lse;
+  float empty_lse = -kInfinity;  // of a row that sees no key
+  // Where not null: [tokens, heads], which a kernel that `finds_peaks` raises to each row's largest score.
+  float* peaks = nullptr;
   int tokens = 0;  // of this call's q, which may be fewer than the plan's
   int group = 0;   // query heads per KV head
   Divisor by_group{1};
@@ -158,7 +166,7 @@ struct Problem {
 
   [[nodiscard]] LATENS_HD Destination result(QueryRow row) const {
     auto* row_lse = lse.data != nullptr ? reinterpret_cast<float*>(lse.at(row.token, row.head)) : nullptr;
-    return {out.at(row.token, row.head), row_lse, out.dtype};
+    return {out.at(row.token, row.head), row_lse, out.dtype, empty_lse};
   }
 
   [[nodiscard]] LATENS_HD Destination partial(const WorkList& work, int partial_row, int kv_head) const {

@@ -1,15 +1,15 @@
 """What the drop-ins share. They are on the path of every eager call, so each step here is cheap."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from latens._attention import Plan, plan
-from latens._cache import FORMAT_OF, KVCache, MLACache
+from latens._cache import FORMAT_OF
 from latens._checks import is_recording, require_tensor
 
+_E4M3 = torch.float8_e4m3fn
 _MOST_CONSTANTS = 1024
 _constants: dict[tuple[int, int, int, torch.device], Tensor] = {}
 
@@ -49,13 +49,52 @@ def progression(first: int, step: int, count: int, device: torch.device) -> Tens
     return _constants.setdefault(key, values.to(device)) if keep else values
 
 
-def empty_as_infinity(lse: Tensor) -> Tensor:
-    """A contiguous `lse` in which a row with no keys has +inf, in one kernel."""
-    if torch.compiler.is_compiling():
-        return lse.nan_to_num(math.nan, math.inf, math.inf).contiguous()
-    if lse.is_contiguous():
-        return lse.nan_to_num_(math.nan, math.inf, math.inf)
-    return torch.nan_to_num(lse, math.nan, math.inf, math.inf, out=lse.new_empty(lse.shape))
+def results(q: Tensor, v_dim: int, out: Tensor | None, with_lse: bool = True) -> tuple[Tensor, Any]:
+    """For `q` [T, H, D], `lse` is [T, H]. For [B, S, H, D] it is [B, H, S], with the heads side by side."""
+    *rows, heads, _ = q.shape
+    if out is None and q.dtype is _E4M3:
+        out = q.new_empty((*rows, heads, v_dim), dtype=torch.bfloat16)
+    elif out is None:
+        out = q.new_empty((*rows, heads, v_dim))
+    if not with_lse:
+        return out, None
+    if len(rows) == 1:
+        return out, q.new_empty((rows[0], heads), dtype=torch.float32)
+    batch, queries = rows
+    if queries == 1:
+        return out, q.new_empty((batch, heads, 1), dtype=torch.float32)
+    return out, q.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads), dtype=torch.float32)
+
+
+def joinable(x: Tensor) -> Tensor:
+    """The extension joins a batch's axis with its tokens', where that takes no copy."""
+    return x if x.is_contiguous() else x.flatten(0, 1)
+
+
+class Records:
+    """An `MLACache` that is checked only when it is used. Its data may have an axis for the one head."""
+
+    __slots__ = "data", "format", "latent_dim", "rope_dim", "scale"
+    _mla = True
+
+    def __init__(
+        self, data: Tensor, format: str, latent_dim: int, rope_dim: int, scale: float | Tensor
+    ) -> None:
+        self.data, self.format, self.scale = data, format, scale
+        self.latent_dim, self.rope_dim = latent_dim, rope_dim
+
+
+class Heads:
+    """The same for a `KVCache` without block scales."""
+
+    __slots__ = "format", "k", "k_scale", "v", "v_scale"
+    _mla = interleaved_v_scales = False
+    k_block_scales = v_block_scales = None
+
+    def __init__(
+        self, k: Tensor, v: Tensor, format: str, k_scale: float | Tensor, v_scale: float | Tensor
+    ) -> None:
+        self.k, self.v, self.format, self.k_scale, self.v_scale = k, v, format, k_scale, v_scale
 
 
 class Schedule:
@@ -69,12 +108,20 @@ class Schedule:
     def current(self, table: Tensor, lengths: Tensor, kind: object) -> Plan | None:
         """The plan, if it is still right. Unlike the originals' schedules it holds a copy of the table."""
         # A capture plans again, so that its replays follow the tensors.
-        now = _state(table), _state(lengths), table.is_cuda and torch.cuda.is_current_stream_capturing(), kind
+        try:
+            now = (
+                _state(table),
+                _state(lengths),
+                table.is_cuda and torch.cuda.is_current_stream_capturing(),
+                kind,
+            )
+        except AttributeError:  # the caller's checks will name what is no tensor
+            return None
         if now != self._made_for:
             self._plan, self._made_for, self._sources = None, now, (table, lengths)
         return self._plan
 
-    def make(self, q: Tensor, cache: MLACache | KVCache, *batch: Any, **options: Any) -> Plan:
+    def make(self, q: Tensor, cache: Any, *batch: Any, **options: Any) -> Plan:
         self._plan = plan(q, cache, *batch, **options)
         return self._plan
 

@@ -4,15 +4,16 @@ Positional arguments are FlashAttention-2's. Keywords also take the names that F
 SGLang use.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latens._attention import attention, varlen_attention
-from latens._cache import KVCache, MLACache
-from latens.compat._common import check, empty_as_infinity, format_of, progression, refuse
+from latens import _ops
+from latens._cache import KVCache
+from latens.compat._common import Heads, Records, check, format_of, joinable, progression, refuse, results
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -49,7 +50,7 @@ def _descale(operation: str, name: str, descale: Tensor | None) -> float | Tenso
     return descale[0]
 
 
-def _latent_cache(operation: str, k: Tensor, v: Tensor, format: str, scale: float | Tensor) -> MLACache:
+def _latent_cache(operation: str, k: Tensor, v: Tensor, format: str, scale: float | Tensor) -> Records:
     """With `qv`, engines pass their MLA records twice: the latents as values, and RoPE as keys."""
     latent_dim, rope_dim = v.shape[3], k.shape[3]
     adjoining = k.data_ptr() == v.data_ptr() + latent_dim * v.element_size()
@@ -58,7 +59,7 @@ def _latent_cache(operation: str, k: Tensor, v: Tensor, format: str, scale: floa
             f"{operation}: qv needs v and k to be the two ends of one cache's records, of 1 head"
         )
     records = v.as_strided((*v.shape[:2], latent_dim + rope_dim), (*v.stride()[:2], 1))
-    return MLACache.wrap(records, format=format, latent_dim=latent_dim, rope_dim=rope_dim, scale=scale)
+    return Records(records, format, latent_dim, rope_dim, scale)
 
 
 def _attend(
@@ -72,6 +73,7 @@ def _attend(
     causal: bool,
     window_size: Sequence[int] | None,
     softcap: float | None,
+    version: int | None,
     /,
     *,
     qv: Tensor | None = None,
@@ -85,33 +87,43 @@ def _attend(
     out: Tensor | None = None,
     cp_world_size: int = 1,
     **others: object,
-) -> tuple[Tensor, Tensor]:
-    """`q` is packed. `batch` is `attention`'s if `k` and `v` are paged, or else `varlen_attention`'s."""
+) -> tuple[Tensor, Tensor | None]:
+    """`batch` is `attention`'s if `k` and `v` are paged, or else `varlen_attention`'s.
+
+    `lse` comes with heads before tokens, and only for a `version`. An empty row has +inf in 2, and then -inf.
+    """
     _refuse_others(operation, others)
     if cp_world_size != 1:
         refuse(operation, cp_world_size=cp_world_size)
     qv, sinks = q_v if qv is None else qv, s_aux if sinks is None else sinks
-    dim, v_dim = q.shape[2], v.shape[-1]
+    dim, v_dim = q.shape[-1], v.shape[-1]
     causal, window = _window(operation, causal, window_size, queries)
     if softmax_scale is None:
         softmax_scale = (dim if qv is None else dim + v_dim) ** -0.5
-    options: dict[str, Any] = {"scale": softmax_scale, "causal": causal, "window": window}
-    if softcap is not None and softcap > 0:
-        options["softcap"] = softcap
-    if sinks is not None:
-        options["sinks"] = sinks.float()
-    if num_splits == 1:  # larger counts are upper bounds, and the plan balances the batch itself
-        options["splits"] = 1
-    rows = out if out is None or out.ndim == 3 else out.view(len(q), *out.shape[2:])
     padded = qv is None and (dim % _DIM_MULTIPLE or v_dim % _DIM_MULTIPLE)
     if padded:
         q, k, v = (torch.nn.functional.pad(x, (0, -x.shape[-1] % _DIM_MULTIPLE)) for x in (q, k, v))
-    else:
-        options["out"] = rows
-
+    result, lse = results(q, v.shape[-1] if padded else v_dim, None if padded else out, version is not None)
+    q = q if q.ndim == 3 else joinable(q)
+    is_fp8 = q.dtype is torch.float8_e4m3fn and k.ndim == 4
+    # Larger counts of splits are upper bounds, and the plan balances the batch itself.
+    plan = causal, window, None, 1 if num_splits == 1 else None, False, "auto"
+    call = (
+        softmax_scale,
+        softcap if softcap is not None and softcap > 0 else None,
+        None if sinks is None else sinks.float(),
+        None,
+        _descale(operation, "q_descale", q_descale) if is_fp8 else None,
+        result,
+        lse,
+        None,
+        1,
+        None,
+        (math.inf if version == 2 else -math.inf, None, False),
+    )
     if k.ndim == 3:
         refuse(f"{operation} with no page table", qv=qv)
-        result, lse = varlen_attention(q, k, v, *batch, **options)
+        _ops.varlen_attention(q, k, v, batch[0], batch[1], plan, call)
     else:
         format = format_of(operation, "k", k)
         k_scale: float | Tensor = 1.0
@@ -119,30 +131,25 @@ def _attend(
         if format == "fp8":  # as in the original, other types have no scales
             k_scale = _descale(operation, "k_descale", k_descale)
             v_scale = _descale(operation, "v_descale", v_descale)
-            if q.dtype is torch.float8_e4m3fn:
-                options["q_scale"] = _descale(operation, "q_descale", q_descale)
+        table, lengths, starts = batch
         if qv is None:
-            cache = KVCache.wrap(k, v, format=format, k_scale=k_scale, v_scale=v_scale)
-            result, lse = attention(q, cache, *batch, **options)
+            _ops.attention(q, Heads(k, v, format, k_scale, v_scale), table, lengths, starts, plan, call)
         else:
             check(operation, "qv", qv, 3, 4)
             if len({x.data_ptr() if isinstance(x, Tensor) else None for x in (k_scale, v_scale)}) > 1:
                 raise ValueError(f"{operation}: with qv, k_descale and v_descale must be one tensor, got two")
             records = _latent_cache(operation, k, v, format, k_scale)
-            result, lse = attention((qv.flatten(0, -3), q), records, *batch, **options)
+            _ops.attention((qv.flatten(0, -3), q.flatten(0, -3)), records, table, lengths, starts, plan, call)
     if padded:
-        result = result[..., :v_dim].contiguous() if rows is None else rows.copy_(result[..., :v_dim])
-    return result, lse
+        result = (
+            result[..., :v_dim].contiguous() if out is None else out.copy_(result[..., :v_dim].view_as(out))
+        )
+    return result, None if lse is None else (lse.T if lse.ndim == 2 else lse).contiguous()
 
 
-def _version(options: dict[str, Any]) -> int:
-    return int(options.pop("fa_version", None) or options.pop("ver", None) or 2)
-
-
-def _lse(lse: Tensor, version: int) -> Tensor:
-    """Heads before tokens. A row with no keys has +inf in version 2, and -inf in later ones."""
-    lse = lse.transpose(-1, -2)
-    return empty_as_infinity(lse) if version == 2 else lse.contiguous()
+def _version(options: dict[str, Any], with_lse: bool) -> int | None:
+    version = int(options.pop("fa_version", None) or options.pop("ver", None) or 2)
+    return version if with_lse else None
 
 
 def _dense_last_axis(operation: str, name: str, x: Tensor, *ranks: int) -> Tensor:
@@ -165,18 +172,17 @@ def flash_attn_func(
     **options: Any,
 ) -> Any:
     """`q`, `k` and `v` are [B, S, heads, D]. With `return_attn_probs`, returns (out, lse [B, H, S], None)."""
-    name, version = "flash_attn_func", _version(options)
+    name, version = "flash_attn_func", _version(options, return_attn_probs)
     q, k, v = (_dense_last_axis(name, *named, 4) for named in (("q", q), ("k", k), ("v", v)))
     refuse(name, dropout_p=dropout_p, alibi_slopes=alibi_slopes)
-    batch, queries, heads, _ = q.shape
+    batch, queries, _, _ = q.shape
     if not k.shape[:2] == v.shape[:2] == (batch, k.shape[1]):
         shapes = f"{list(k.shape)} and {list(v.shape)}"
         raise ValueError(f"{name}: k and v must have q's batch, {batch}, and one length, got {shapes}")
     starts = progression(0, queries, batch + 1, q.device), progression(0, k.shape[1], batch + 1, q.device)
-    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    out, lse = _attend(name, *packed, starts, queries, softmax_scale, causal, window_size, softcap, **options)
-    out = out.view(batch, queries, heads, v.shape[3])
-    return (out, _lse(lse.view(batch, queries, heads), version), None) if return_attn_probs else out
+    masks = queries, softmax_scale, causal, window_size, softcap
+    out, lse = _attend(name, q, k.flatten(0, 1), v.flatten(0, 1), starts, *masks, version, **options)
+    return (out, lse, None) if return_attn_probs else out
 
 
 def flash_attn_varlen_func(
@@ -203,7 +209,7 @@ def flash_attn_varlen_func(
     **options: Any,
 ) -> Any:
     """`q` is packed, and `k` and `v` are packed or paged. `lse` is [H, T]."""
-    name, version = "flash_attn_varlen_func", _version(options)
+    name, version = "flash_attn_varlen_func", _version(options, return_attn_probs or return_softmax_lse)
     table = page_table if block_table is None else block_table
     rank = 3 if table is None else 4
     q, k, v = (_dense_last_axis(name, *named) for named in (("q", q, 3), ("k", k, rank), ("v", v, rank)))
@@ -218,11 +224,11 @@ def flash_attn_varlen_func(
     else:
         raise ValueError(f"{name}: seqused_k or cu_seqlens_k must be given, got neither")
     out, lse = _attend(
-        name, q, k, v, batch, max_seqlen_q, softmax_scale, causal, window_size, softcap, **options
+        name, q, k, v, batch, max_seqlen_q, softmax_scale, causal, window_size, softcap, version, **options
     )
     if return_softmax_lse:
-        return out, _lse(lse, version)
-    return (out, _lse(lse, version), None) if return_attn_probs else out
+        return out, lse
+    return (out, lse, None) if return_attn_probs else out
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
@@ -266,11 +272,12 @@ def flash_attn_with_kvcache(
     **options: Any,
 ) -> Any:
     """Appends `k` and `v`, if given, and attends. `q` is [B, S, H, D], or packed with `cu_seqlens_q`."""
-    name, version = "flash_attn_with_kvcache", _version(options)
+    name, version = "flash_attn_with_kvcache", _version(options, return_softmax_lse)
     check(name, "q", q, 4 if cu_seqlens_q is None else 3)
     check(name, "k_cache", k_cache, 4)
     check(name, "v_cache", v_cache, 4)
-    refuse(name, cache_leftpad=cache_leftpad, alibi_slopes=alibi_slopes)
+    if cache_leftpad is not None or alibi_slopes is not None:
+        refuse(name, cache_leftpad=cache_leftpad, alibi_slopes=alibi_slopes)
     shape = q.shape
     batch, queries = shape[:2] if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, max_seqlen_q)
     table = page_table if block_table is None else block_table
@@ -310,10 +317,7 @@ def flash_attn_with_kvcache(
     elif k is not None or v is not None or rotary_cos is not None:
         raise ValueError(f"{name}: k, v and rotary_cos each need k, v and cache_seqlens, got some without")
 
-    packed = q if cu_seqlens_q is not None else q.flatten(0, 1)
     masks = queries, softmax_scale, causal, window_size, softcap
     pages = table, lengths, cu_seqlens_q
-    out, lse = _attend(name, packed, k_cache, v_cache, pages, *masks, num_splits=num_splits, **options)
-    if cu_seqlens_q is None:
-        out = out.view(*shape[:3], v_cache.shape[3])
-    return (out, _lse(lse.view(shape[:-1]), version)) if return_softmax_lse else out
+    out, lse = _attend(name, q, k_cache, v_cache, pages, *masks, version, num_splits=num_splits, **options)
+    return (out, lse) if return_softmax_lse else out

@@ -1,14 +1,26 @@
 """In place of `flash_mla`, with the dense FP8 decode that vLLM adds to it."""
 
+import copy
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from latens._attention import attention, varlen_attention
-from latens._cache import KVCache, MLACache
-from latens.compat._common import Schedule, check, empty_as_infinity, format_of, progression, refuse
+from latens import _core, _ops
+from latens._attention import varlen_attention
+from latens.compat._common import (
+    Heads,
+    Records,
+    Schedule,
+    check,
+    format_of,
+    joinable,
+    progression,
+    refuse,
+    results,
+)
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -23,6 +35,8 @@ __all__ = [
 ]
 
 _SHARPENING = 2**20  # of scores, after which their lse is their maximum
+_DENSE = math.inf, None, False  # a row with no keys has an lse of +inf
+_UNMASKED = False, None, None, None, False, "auto"
 
 
 class FlashMLASchedMeta(Schedule):
@@ -38,27 +52,21 @@ get_mla_metadata_dense_fp8 = get_mla_metadata
 
 def _cache(
     operation: str, k_cache: Tensor, format: str, key_dim: int, v_dim: int, scale: float | Tensor = 1.0
-) -> MLACache | KVCache:
+) -> Records | Heads:
     if not 0 < v_dim <= key_dim:
         raise ValueError(f"{operation}: the values' dimension must be from 1 to q's {key_dim}, got {v_dim}")
     if k_cache.shape[2] != 1:
-        return KVCache.wrap(k_cache, k_cache[..., :v_dim], format=format, k_scale=scale, v_scale=scale)
-    records = k_cache.squeeze(2)
-    return MLACache.wrap(records, format=format, latent_dim=v_dim, rope_dim=key_dim - v_dim, scale=scale)
-
-
-def _heads_first(lse: Tensor, batch: int, queries: int, heads: int) -> Tensor:
-    return empty_as_infinity(
-        lse.view(batch, heads, 1) if queries == 1 else lse.view(batch, queries, heads).mT
-    )
+        return Heads(k_cache, k_cache[..., :v_dim], format, scale, scale)
+    return Records(k_cache, format, v_dim, key_dim - v_dim, scale)
 
 
 def _dense(
     operation: str,
     q: Tensor,
-    cache: MLACache | KVCache,
-    block_table: Tensor,
-    cache_seqlens: Tensor,
+    cache: Records | Heads,
+    v_dim: int,
+    table: Tensor,
+    lengths: Tensor,
     metadata: FlashMLASchedMeta,
     scale: float | None,
     causal: bool,
@@ -69,39 +77,57 @@ def _dense(
     if not isinstance(metadata, FlashMLASchedMeta):
         kind = type(metadata).__name__
         raise TypeError(f"{operation}: tile_scheduler_metadata must come from get_mla_metadata, got {kind}")
-    check(operation, "block_table", block_table, 2)
-    check(operation, "cache_seqlens", cache_seqlens, 1)
-    batch, queries, heads, dim = shape = q.shape
-    if block_table.shape[0] != batch:
-        raise ValueError(f"{operation}: block_table must have q's {batch} rows, got {len(block_table)}")
-    q, scale = q.flatten(0, 1), dim**-0.5 if scale is None else scale
-    rows = None if out is None else out.view(batch * queries, heads, cache.v_dim)
-    if torch.compiler.is_compiling():
-        operands = q, cache, block_table, cache_seqlens
-        rows, lse = attention(
-            *operands, scale=scale, causal=causal, q_scale=q_scale, invariant=invariant, out=rows
+    shape = q.shape
+    kind_of_call = shape, causal, invariant
+    plan = None if is_compiling() else metadata.current(table, lengths, kind_of_call)
+    if plan is None:
+        check(operation, "block_table", table, 2)
+        check(operation, "cache_seqlens", lengths, 1)
+        if len(table) != shape[0]:
+            raise ValueError(f"{operation}: block_table must have q's {shape[0]} rows, got {len(table)}")
+    out, lse = results(q, v_dim, out)
+    scale = shape[3] ** -0.5 if scale is None else scale
+    call = scale, None, None, None, q_scale, out, lse, None, 1, None, _DENSE
+    if plan is None and is_compiling():
+        _ops.attention(
+            joinable(q), cache, table, lengths, None, (causal, None, None, None, invariant, "auto"), call
         )
-    else:
-        plan = metadata.current(block_table, cache_seqlens, (shape, causal, invariant)) or metadata.make(
-            q, cache, block_table, cache_seqlens, causal=causal, invariant=invariant
-        )
-        rows, lse = plan(q, cache, scale=scale, q_scale=q_scale, out=rows)
-    out = rows.view(batch, queries, heads, cache.v_dim) if out is None else out
-    return out, _heads_first(lse, batch, queries, heads)
+        return out, lse
+    if plan is None:
+        planned = copy.copy(cache)
+        if isinstance(planned, Records):
+            planned.data = planned.data.squeeze(2)
+        plan = metadata.make(q.flatten(0, 1), planned, table, lengths, causal=causal, invariant=invariant)
+    _core.run(plan._core, joinable(q), cache, call)
+    return out, lse
 
 
 def _sparse(
-    q: Tensor, cache: MLACache | KVCache, slots: Tensor, scale: float, sink: Tensor | None, out: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The whole cache is one request, whose positions are therefore slots."""
-    pages = cache.num_pages
-    whole = progression(0, 1, pages, q.device)[None], progression(pages * cache.page_size, 0, 1, q.device)
-    if sink is None:
-        return attention(q, cache, *whole, scale=scale, causal=False, tokens=slots, out=out)
+    q: Tensor,
+    cache: Records | Heads,
+    v_dim: int,
+    slots: Tensor,
+    scale: float,
+    sink: Tensor | None,
+    out: Tensor | None,
+    peaks: Tensor | None = None,
+    skips_unheld: bool = False,
+) -> tuple[Tensor, Tensor, bool]:
+    """The whole cache is one request, whose positions are therefore slots. Also says if it found `peaks`."""
+    pages, page_size, _, _ = (cache.data if isinstance(cache, Records) else cache.k).shape
+    device = q.device
+    whole = progression(0, 1, pages, device).unsqueeze(0), progression(pages * page_size, 0, 1, device)
     # This sink stays out of lse, and may be infinite.
-    wide, lse = attention(q, cache, *whole, scale=scale, causal=False, tokens=slots, out_dtype=torch.float32)
-    shares = torch.sigmoid(lse - sink).nan_to_num_(0.0)
-    return torch.mul(wide, shares[..., None], out=q.new_empty(wide.shape) if out is None else out), lse
+    wide = None if sink is None else q.new_empty((*q.shape[:-1], v_dim), dtype=torch.float32)
+    out, lse = results(q, v_dim, out)
+    dialect = math.inf if sink is None else -math.inf, peaks, skips_unheld
+    call = scale, None, None, None, None, out if wide is None else wide, lse, None, 1, slots, dialect
+    found = _ops.attention(q if q.ndim == 3 else joinable(q), cache, *whole, None, _UNMASKED, call)
+    if sink is not None and wide is not None:
+        shares = torch.sigmoid((lse if q.ndim == 3 else lse.mT) - sink).nan_to_num_(0.0)
+        torch.mul(wide, shares[..., None], out=out)
+        lse.nan_to_num_(math.nan, math.inf, math.inf)
+    return out, lse, found
 
 
 def _within(indices: Tensor, lengths: Tensor | None) -> Tensor:
@@ -135,21 +161,24 @@ def flash_mla_with_kvcache(
     name = "flash_mla_with_kvcache"
     check(name, "q", q, 4)
     check(name, "k_cache", k_cache, 4)
-    refuse(
-        name,
-        num_splits=num_splits,
-        extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache,
-        extra_topk_length=extra_topk_length,
-    )
-    batch, queries, heads, dim = q.shape
+    if not (num_splits is extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
+        refuse(
+            name,
+            num_splits=num_splits,
+            extra_k_cache=extra_k_cache,
+            extra_indices_in_kvcache=extra_indices_in_kvcache,
+            extra_topk_length=extra_topk_length,
+        )
+    dim = q.shape[3]
     if is_fp8_kvcache and (dim, k_cache.shape[2:]) != (576, (1, 656)):
         shape = list(k_cache.shape)
         raise ValueError(
             f"{name}: is_fp8_kvcache needs a k_cache of [pages, page, 1, 656] bytes, got {shape}"
         )
     format = "fp8_block" if is_fp8_kvcache else format_of(name, "k_cache", k_cache)
-    cache = _cache(name, k_cache.view(torch.uint8) if is_fp8_kvcache else k_cache, format, dim, head_dim_v)
+    if is_fp8_kvcache and k_cache.dtype is not torch.uint8:
+        k_cache = k_cache.view(torch.uint8)
+    cache = _cache(name, k_cache, format, dim, head_dim_v)
     if indices is None:
         if attn_sink is not None or topk_length is not None or block_table is None or cache_seqlens is None:
             raise ValueError(
@@ -157,15 +186,13 @@ def flash_mla_with_kvcache(
                 "and attn_sink and topk_length must not"
             )
         call = tile_scheduler_metadata, softmax_scale, causal, None, out, enable_batch_invariant
-        return _dense(name, q, cache, block_table, cache_seqlens, *call)
+        return _dense(name, q, cache, head_dim_v, block_table, cache_seqlens, *call)
 
     check(name, "indices", indices, 3)
     refuse(f"{name} with indices", causal=causal, enable_batch_invariant=enable_batch_invariant)
-    slots = _within(indices, topk_length).flatten(0, 1)
+    slots = joinable(_within(indices, topk_length))
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
-    rows = None if out is None else out.view(batch * queries, heads, head_dim_v)
-    rows, lse = _sparse(q.flatten(0, 1), cache, slots, scale, attn_sink, rows)
-    return rows.view(batch, queries, heads, head_dim_v), _heads_first(lse, batch, queries, heads)
+    return _sparse(q, cache, head_dim_v, slots, scale, attn_sink, out)[:2]
 
 
 def flash_mla_with_kvcache_fp8(
@@ -188,7 +215,7 @@ def flash_mla_with_kvcache_fp8(
     refuse(name, num_splits=num_splits)
     cache = _cache(name, k_cache, "fp8", q.shape[3], head_dim_v, 1.0 if descale_k is None else descale_k)
     call = tile_scheduler_metadata, softmax_scale, causal, descale_q
-    return _dense(name, q, cache, block_table, cache_seqlens, *call)
+    return _dense(name, q, cache, head_dim_v, block_table, cache_seqlens, *call)
 
 
 def flash_mla_sparse_fwd(
@@ -205,7 +232,7 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Prefill on the rows `indices` [Sq, 1, k] of `kv`. Returns (out, max_logits, lse).
 
-    `max_logits` takes a second pass over the keys. `return_max_logits=False` gives None for it instead.
+    `max_logits` may take a second pass over the keys. `return_max_logits=False` gives None for it instead.
     """
     name = "flash_mla_sparse_fwd"
     for argument, tensor in ("q", q), ("kv", kv), ("indices", indices):
@@ -213,13 +240,13 @@ def flash_mla_sparse_fwd(
     if (kv.shape[1], indices.shape[1]) != (1, 1):
         raise ValueError(f"{name}: kv and indices must have 1 head, got {kv.shape[1]} and {indices.shape[1]}")
     cache = _cache(name, kv[None], format_of(name, "kv", kv), q.shape[2], d_v)
-    slots = _within(indices, topk_length)[:, 0].clamp(-1, len(kv))
-    slots.masked_fill_(slots == len(kv), -1)
-    max_logits = None
-    if return_max_logits:
-        max_logits = _sparse(q, cache, slots, sm_scale * _SHARPENING, None, None)[1].div_(_SHARPENING)
-    out, lse = _sparse(q, cache, slots, sm_scale, attn_sink, out)
-    return out, max_logits, empty_as_infinity(lse)
+    operands = q, cache, d_v, _within(indices, topk_length)
+    peaks = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32) if return_max_logits else None
+    out, lse, found = _sparse(*operands, sm_scale, attn_sink, out, peaks, skips_unheld=True)
+    if peaks is not None and not found:
+        sharpened = _sparse(*operands, sm_scale * _SHARPENING, None, None, skips_unheld=True)[1]
+        peaks = (sharpened / _SHARPENING).nan_to_num_(math.nan, -math.inf)
+    return out, peaks, lse
 
 
 def flash_attn_varlen_func(

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from latens import _ops
 from latens._cache import KVCache, MLACache
-from latens.compat._common import check, format_of, refuse
+from latens.compat._common import Records, check, format_of, refuse
 
 __all__ = [
     "concat_and_cache_mla",
@@ -55,11 +55,11 @@ def sm100_cutlass_mla_decode(
     check(name, "out", out, 3)
     _, heads, latent_dim = q_nope.shape
     format = format_of(name, "kv_c_and_k_pe_cache", kv_c_and_k_pe_cache)
-    cache = MLACache.wrap(kv_c_and_k_pe_cache, format=format, latent_dim=latent_dim, rope_dim=q_pe.shape[2])
+    cache = Records(kv_c_and_k_pe_cache, format, latent_dim, q_pe.shape[2], 1.0)
     results = _first_heads(out, heads), _first_heads(lse, heads) if lse.numel() else None
     options, call = (
         (True, None, None, None, False, "auto"),
-        (scale, None, None, None, None, *results, None, 1, None),
+        (scale, None, None, None, None, *results, None, 1, None, None),
     )
     _ops.attention((q_nope, q_pe), cache, page_table, seq_lens, None, options, call)
     return out

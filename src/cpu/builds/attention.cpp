@@ -38,7 +38,7 @@ void merge_row(int count, Parts part, const Destination& to, int dim) {
   const RowMerge merge(count, part);
   for (int first = 0; first < dim; first += kRun)
     store_run(merge.run(first, dim), to.out, to.dtype, first, dim);
-  if (to.lse != nullptr) *to.lse = merge.lse();
+  to.write_lse(merge.lse());
 }
 
 inline void merge_token(const Merge& merge, int64_t token) {

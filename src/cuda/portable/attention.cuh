@@ -350,8 +350,8 @@ class Attention {
       const float decay = peak == peak_ ? 1.0F : ptx::exp2(peak_ - peak);
       const float weight = sink == -kInfinity ? 0.0F : ptx::exp2(sink - peak + kWeightExponent);
       shared_.factors[own_row] = sum == 0.0F ? 0.0F : decay / (rounded_sum * decay + weight);
-      float* lse = problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + own_row).lse;
-      if (lse != nullptr) *lse = (peak + (log2f(sum * decay + weight) - kWeightExponent)) * kLn2;
+      problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + own_row)
+          .write_lse((peak + (log2f(sum * decay + weight) - kWeightExponent)) * kLn2);
     }
     __syncthreads();
     const float unit = cache_.values().global.of(task_.kv_head) * (has_block_scales() ? value_unit_ : 1.0F);

@@ -130,7 +130,7 @@ struct MergeVisits {
     const float factor = total == 0 ? 0 : __fdividef(problem.cache.b.global.of(kv_head), total);
     tile::store_runs<4, 2>(to, octet / 4 * 32 + octet % 4 * 2, 8,
                            [&](int pair, int i) { return out[2 * pair + i] * factor; });
-    if (octet == 0 && to.lse != nullptr) *to.lse = reference + __logf(total);
+    if (octet == 0) to.write_lse(reference + __logf(total));
   }
 };
 

@@ -119,7 +119,7 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
     const float factor = sum.total == 0 ? 0 : __fdividef(1, sum.total);
     tile::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
                                 [&](int cell, int i) { return sum.out[cell][i] * factor; });
-    if (place == 0 && to.lse != nullptr) *to.lse = sum.reference + __logf(sum.total);
+    if (place == 0) to.write_lse(sum.reference + __logf(sum.total));
   }
 }
 

@@ -202,7 +202,7 @@ class MlaWeigher {
           shrink * row.normalizer() * tile::factors_for<kFormat, true>(problem_, 0).out;
       const Destination to = problem_.destination(work_, task.item, 0, task.row_begin + own);
       ending.destinations[own] = to;
-      if (to.lse != nullptr) *to.lse = row.lse();
+      to.write_lse(row.lse());
     }
     synchronize();
     write(count, task.item.key_begin < task.item.key_end);

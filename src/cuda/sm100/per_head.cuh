@@ -112,7 +112,7 @@ class HeadWeigher {
       const float shrink = row.add_sink(problem_.sink(task.item, task.kv_head, own));
       multiplier = shrink * row.normalizer() * tile::factors_for<kFormat, false>(problem_, task.kv_head).out;
       to = problem_.destination(work_, task.item, task.kv_head, own);
-      if (to.lse != nullptr) *to.lse = row.lse();
+      to.write_lse(row.lse());
     }
     shared_.handoffs.weights.wait_empty(progress_.tiles);
 #pragma unroll 1

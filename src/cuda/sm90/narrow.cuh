@@ -340,7 +340,7 @@ class NarrowWorker {
       const float shrink = row.add_sink(problem_.sink(task.item, task.kv_head, index));
       const float factor = row.normalizer() * shrink * out_factor;
       const Destination to = problem_.destination<false>(work, task.item, task.kv_head, index);
-      if (to.lse != nullptr && thread.warp == 0 && thread.row == 0) *to.lse = row.lse();
+      if (thread.warp == 0 && thread.row == 0) to.write_lse(row.lse());
       tile::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
           to, Values::first_channel(thread), Values::kRunStride, [&](int run, int i) {
             const int slice = run * Values::kRun + i;

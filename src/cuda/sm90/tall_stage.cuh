@@ -142,6 +142,7 @@ struct alignas(16) TallRow {
   float* lse = nullptr;
   KeyRange visible{};
   float sink = -kInfinity;
+  float empty_lse = -kInfinity;
 
   TallRow() = default;
   __device__ TallRow(const Problem& problem, const WorkList& work, const TallTask& task, int index) {
@@ -151,8 +152,11 @@ struct alignas(16) TallRow {
     const Destination to = problem.destination(work, task.item, task.kv_head, row);
     out = to.out;
     lse = to.lse;
+    empty_lse = to.empty_lse;
     sink = problem.sink(task.item, task.kv_head, row);
   }
+
+  [[nodiscard]] __device__ Destination destination(DType dtype) const { return {out, lse, dtype, empty_lse}; }
 };
 
 struct TallBarriers {

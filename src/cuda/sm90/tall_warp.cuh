@@ -141,7 +141,7 @@ class TallWarp {
     for (int i = 0; i < 2; ++i) {
       const float shrink = rows[i].add_sink(described[i].sink);
       factors[i] = shrink * rows[i].normalizer() * task().out_factor;
-      if (described[i].lse != nullptr && thread.quad == 0) *described[i].lse = rows[i].lse();
+      if (thread.quad == 0) described[i].destination(dtype).write_lse(rows[i].lse());
     }
     if constexpr (tile::is_16_bit(kFormat)) {
       const bool aligned = tile::is_aligned(described[0].out, 16) && tile::is_aligned(described[1].out, 16);
@@ -152,7 +152,7 @@ class TallWarp {
     for (int i = 0; i < 2; ++i) {
       if (described[i].out != nullptr) {
         tile::store_runs<Config::kValueDim / 4 / kRun, kRun>(
-            {described[i].out, nullptr, dtype}, kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
+            described[i].destination(dtype), kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
               const int index = Config::kEightBits ? 8 * run + channel % 2 * 4 + channel / 2
                                                    : tile::spread_accumulator<kFormat>(run, channel);
               return out[index + 2 * i] * factors[i];

@@ -28,7 +28,7 @@ AttentionKernel wide_kernel() {
     cuda::launch(wide_attention<kFormat>, {blocks, kWideThreads, kBytes, stream, true, paired ? 2 : 1},
                  problem, work, source, paired);
   };
-  return {name.c_str(), kWideRows, supports, configure, run};
+  return {name.c_str(), kWideRows, supports, configure, run, false, !Shared::kQuantized};
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ class WideScorer {
     // Rows that see nothing get one tile too, of zeros and all masked.
     const int end = ptx::uniform(std::max(item.key_begin + 1, item.key_end));
     Row rows[2];
+    float peaks[] = {-kInfinity, -kInfinity};
     int held = kNone;
     for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
       // The last tile's weights are held back until this tile's scores are under way, so that their product
@@ -52,7 +53,7 @@ class WideScorer {
       }
       if (on_edge) mask(scores, tasks.at(task.index), key);
       constexpr bool kScaled = kFormat == Format::kFP8Block;
-      softmax(scores, {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]}, rows);
+      softmax(scores, {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]}, rows, peaks);
       const bool last = key + tile::kTileKeys >= end;
       if (last) normalize(rows, tasks.at(task.index));
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
@@ -61,20 +62,38 @@ class WideScorer {
       ring_.advance();
     }
     release(held);
-    write_lse(work, tasks.at(task.index), rows);
+    write_lse(work, tasks.at(task.index), rows, {peaks[0] * score_factors[0], peaks[1] * score_factors[1]});
     __syncwarp();
   }
 
  private:
   static constexpr int kNone = -1;
 
-  __device__ void write_lse(const WorkList& work, const tile::Task& task, const Row (&rows)[2]) const {
+  __device__ void write_lse(const WorkList& work, const tile::Task& task, const Row (&rows)[2],
+                            const float (&peaks)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = task.row_begin + row_of(i);
-      float* lse = row < task.row_end ? problem_.destination(work, task.item, 0, row).lse : nullptr;
-      if (thread_.quad == 0 && lse != nullptr) *lse = rows[i].lse();
+      if (row >= task.row_end) break;
+      if (thread_.quad == 0) problem_.destination(work, task.item, 0, row).write_lse(rows[i].lse());
+      if (finds_peaks())
+        tile::raise_atomically(problem_.peaks[task.item.first_token * problem_.group + row], peaks[i] * kLn2);
     }
+  }
+
+  [[nodiscard]] __device__ bool finds_peaks() const {
+    return !Shared::kQuantized && problem_.peaks != nullptr;
+  }
+
+  // The softmax has just found the bounds, which are exact once they are positive.
+  __device__ static void raise_peaks(const float (&scores)[32], float (&peaks)[2]) {
+    float tops[] = {tile::bound_of_row(scores, 0), tile::bound_of_row(scores, 1)};
+    if (__any_sync(~0U, fminf(fmaxf(peaks[0], tops[0]), fmaxf(peaks[1], tops[1])) <= 0)) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) tops[i] = tile::largest_of_row(scores, i);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) peaks[i] = fmaxf(peaks[i], tops[i]);
   }
 
   [[nodiscard]] __device__ tile::Factors factors() const {
@@ -258,9 +277,11 @@ class WideScorer {
     }
   }
 
-  __device__ void softmax(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2]) {
+  __device__ void softmax(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
+                          float (&peaks)[2]) {
     float shrinks[2] = {1, 1};
     tile::raise_rows(scores, factors, rows, shrinks);
+    if (finds_peaks()) raise_peaks(scores, peaks);
     const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
     const int four_lanes = 8 * thread.warp + thread.row;
     shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);

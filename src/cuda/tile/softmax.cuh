@@ -165,6 +165,15 @@ __device__ __forceinline__ float bound_of_row(const float (&values)[kCount], int
   return __int_as_float(max(bounds[0], bounds[1]));
 }
 
+// Negative floats are ordered against their bits.
+__device__ __forceinline__ void raise_atomically(float& to, float value) {
+  if (signbit(value)) {
+    atomicMin(reinterpret_cast<uint32_t*>(&to), __float_as_uint(value));
+  } else {
+    atomicMax(reinterpret_cast<int*>(&to), __float_as_int(value));
+  }
+}
+
 // For two rows that each lie across four lanes, as wgmma leaves them, and whose scores are products times
 // positive factors. Returns whether any of the warp's references moved, and then sets `shrinks`.
 template <class Row, int kCount>
