@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import transformers
 import typer
+from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import latens
-from latens._models import find_model, load_model
-from latens._terminal import choose_device, device_name, one_line_errors
+from latens._terminal import choose_device, device_name, find_model, one_line_errors
 
 LENGTHS = [16, 256, 4096, 32768, 131072]
 MLA_FORMATS = ["bf16", "fp16", "fp8", "fp8_block", "nvfp4"]
@@ -74,7 +74,7 @@ def activations(model: Any, ids: Tensor, lengths: list[int]) -> Data:
         scales.append(options.get("scaling") or q.shape[-1] ** -0.5)
         raise CapturedError
 
-    AttentionInterface.register("capture", capture)
+    transformers.AttentionInterface.register("capture", capture)
     model.set_attn_implementation("capture")
     stride = min(window, (len(ids) - window) // max(count - 1, 1))  # a short text's windows overlap
     for index in range(count):
@@ -158,19 +158,12 @@ def print_table(title: str, headings: list[str], rows: list[list[str]]) -> None:
         print("| " + " | ".join(cells) + " |")
 
 
-def print_sizes() -> None:
-    def cell(cache: latens.MLACache | latens.KVCache, values: int) -> str:
-        return f"{cache.bytes_per_token:,} ({2 * values / cache.bytes_per_token:.2f}x)"
-
-    rows = [
-        [
-            f"`{format}`",
-            cell(latens.MLACache(1, 1, format=format), LATENT + ROPE),
-            cell(latens.KVCache(1, 1, 8, 128, format=format), 2 * 8 * 128) if format in KV_FORMATS else "",
-        ]
-        for format in MLA_FORMATS
-    ]
-    print_table("Bytes per token and layer", ["Format", "MLA, 512 + 64", "8 KV heads of 128"], rows)
+def load_model(folder: Path) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {str(folder)!r} cannot be read: {error}") from None
 
 
 @torch.no_grad()
@@ -184,7 +177,7 @@ def main(
     device, text = choose_device(device_option), text_file.read_text(encoding="utf-8")
     lengths = [n for n in LENGTHS if n <= max_length]
     name, folder = find_model(folder, "--model DIR")
-    model, tokenizer = load_model(folder, device, "sdpa")
+    model, tokenizer = load_model(folder).to(device), transformers.AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"], device=device)
     real = activations(model, ids, lengths)
 
@@ -202,7 +195,6 @@ def main(
                 kernels.update(names)
 
     print(f"{device_name(device)}; {name} on {len(ids):,} tokens; kernels: {', '.join(sorted(kernels))}")
-    print_sizes()
     headings = ["Data", "Cache", "Format", *(f"{n:,}" for n in lengths)]
     print_table("The kernel's error, in percent, by length", headings, kernel_rows)
     print_table("The format's error, in percent, by length", headings, format_rows)

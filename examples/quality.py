@@ -9,10 +9,9 @@ from pathlib import Path
 import typer
 
 from latens._checkpoint import Checkpoint, locate
-from latens._models import DEFAULT_MODEL
 from latens._network import Network, choose_formats
 from latens._quality import compare, windows_of
-from latens._terminal import choose_device, one_line_errors, progress
+from latens._terminal import DEFAULT_MODEL, choose_device, one_line_errors, progress
 from latens._text import Text
 
 WEIGHTS = ["bf16", "fp8", "nvfp4", "mxfp4"]

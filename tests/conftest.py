@@ -7,6 +7,7 @@ import torch
 
 import latens
 from cases import Backend
+from latens._terminal import find_model
 
 HAS_GPU = torch.cuda.is_available()
 CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
@@ -89,8 +90,6 @@ def gpu(request):
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of the demo's model."""
-    from latens._models import find_model  # imports transformers, which most tests do without
-
     try:
         return find_model(None, "(none in tests)")[1]
     except OSError:

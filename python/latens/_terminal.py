@@ -1,4 +1,4 @@
-"""What the command line and the demo share: plain output, one-line errors and the device option."""
+"""What the command line and the demo share: plain output, one-line errors, and their defaults."""
 
 import os
 import re
@@ -7,13 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from latens._checkpoint import locate
 from latens._checks import usable_device
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOG_SECONDS = 5
 
 
@@ -73,6 +76,18 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], object]]:
 
     with bar:
         yield advance
+
+
+def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:
+    """A model's name and folder: the user's, or else the default from the hub or its local cache."""
+    if folder is not None:
+        if not (folder / "config.json").is_file():
+            raise ValueError(f"the model must be a folder that holds config.json; got {str(folder)!r}")
+        return str(folder), folder
+    try:
+        return DEFAULT_MODEL, locate(DEFAULT_MODEL)
+    except OSError:
+        raise OSError(f"cannot download {DEFAULT_MODEL}; name a local model folder: {hint}") from None
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -11,12 +11,11 @@ import torch
 import typer
 from rich.table import Table
 
-from latens import _convert, _info, _quality, bench
+from latens import _convert, _core, _quality, bench
 from latens._checkpoint import Checkpoint, locate
 from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
-from latens._models import DEFAULT_MODEL
 from latens._network import Network
-from latens._terminal import choose_device, console, ending_cleanly, one_line_errors, progress
+from latens._terminal import DEFAULT_MODEL, choose_device, console, ending_cleanly, one_line_errors, progress
 from latens.bench import report
 
 __all__ = ["main"]
@@ -164,14 +163,13 @@ def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network
 @_app.command("info")
 def _show_info() -> None:
     """Show this build and the devices that it can use."""
-    info = _info.describe()
     table = Table.grid(padding=(0, 2))
-    table.add_row("version", f"{info['version']}, commit {info['commit']}")
-    table.add_row("GPU kernels", ", ".join(info["architectures"]) or "none in this build")
-    table.add_row("cpu", f"{info['cpu_instruction_set']}, {info['threads']} threads")
-    for index, gpu in enumerate(info["gpus"]):
-        backend = f"backend {gpu['backend']}" if gpu["backend"] else "not supported by this build"
-        table.add_row(f"cuda:{index}", f"{gpu['name']}, {gpu['architecture']}, {backend}")
+    table.add_row("version", f"{_core.version}, commit {_core.commit}")
+    table.add_row("GPU kernels", ", ".join(f"sm_{n}" for n in _core.architectures) or "none in this build")
+    table.add_row("cpu", f"{_core.instruction_set()}, {torch.get_num_threads()} threads")
+    for index, (name, capability, backend) in enumerate(_core.gpus()):
+        support = f"backend {backend}" if backend else "not supported by this build"
+        table.add_row(f"cuda:{index}", f"{name}, sm_{capability}, {support}")
     console().print(table)
 
 

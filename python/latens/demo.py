@@ -9,9 +9,8 @@ from rich import box
 from rich.table import Table
 
 from latens._model import Model
-from latens._models import find_model
 from latens._quality import compare
-from latens._terminal import choose_device, console, device_name, one_line_errors
+from latens._terminal import choose_device, console, device_name, find_model, one_line_errors
 from latens.bench import decode
 from latens.bench.report import microseconds
 
