@@ -1,12 +1,14 @@
 """The backends and devices that tests run on. `-k sm90` selects one, and `-m gpu` all that need a GPU."""
 
 import os
+import sys
 
 import pytest
 import torch
 
 import latens
 from cases import Backend
+from latens import cli
 from latens._terminal import find_model
 
 HAS_GPU = torch.cuda.is_available()
@@ -94,3 +96,17 @@ def real_model():
         return find_model(None, "(none in tests)")[1]
     except OSError:
         pytest.skip("needs a model from Hugging Face, which cannot be reached")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `latens` in this process, in an empty folder. Gives its exit status or message, and its output."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["latens", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, capsys.readouterr().out
+
+    return run

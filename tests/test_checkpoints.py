@@ -169,7 +169,14 @@ def test_a_bad_tensor_is_named_with_its_file(folder, name, tensor, cause):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": "128"}, "hidden_size"),
-        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"hidden_size": 2**16 + 1}, "hidden_size.* to 65536"),
+        ({"num_attention_heads": 2**16}, "num_attention_heads.* to 65535"),
+        ({"num_hidden_layers": 1025}, "num_hidden_layers.* to 1024"),
+        ({"head_dim": 4098}, "head_dim.* to 4096"),
+        ({"head_dim": 63}, "head_dim must be even"),
+        ({"vocab_size": 2**24 + 1}, "vocab_size.* to 16777216"),
+        ({"intermediate_size": 2**24 + 1}, "intermediate_size.* to 16777216"),
+        ({"max_position_embeddings": 2**24 + 1}, "max_position_embeddings.* to 16777216"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method.*'gptq'"),
@@ -180,6 +187,13 @@ def test_a_config_that_cannot_run_is_refused_by_its_key(folder, changes, cause):
     change_json(folder / "config.json", **changes)
     with pytest.raises(ValueError, match=rf"config\.json: .*{cause}"):
         load(folder)
+
+
+def test_heads_that_no_kernel_takes_are_refused_before_a_weight_is_read(folder, device, monkeypatch):
+    change_json(folder / "config.json", head_dim=24)
+    monkeypatch.setattr(Checkpoint, "tensor", lambda *_: pytest.fail("a weight was read"))
+    with pytest.raises(ValueError, match=r"head_dim 24 cannot run.* of 16"):
+        load(folder, None, "nvfp4" if device == "cpu" else None, device=device)
 
 
 def test_json_and_templates_as_windows_saves_them(folder):

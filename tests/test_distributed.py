@@ -148,6 +148,21 @@ def test_bad_input_is_refused_by_name(alone):
     assert ranks.slots(case.cache, case.table, torch.tensor([0]), torch.tensor([-1])).tolist() == [-1]
 
 
+@pytest.mark.parametrize(("row", "position"), [(-1, 0), (2, 0), (1, 32)])
+def test_a_token_outside_the_page_table_gets_no_slot(alone, device, monkeypatch, row, position):
+    alone("gloo")
+    operands = gqa().cache(4, device), int32([[0, 1], [3, 2]], device)
+    requests, positions = int32([1, row, 99], device), int32([31, position, -1], device)
+    if device == "cuda":
+        assert ContextParallel().slots(*operands, requests, positions).tolist() == [47, -1, -1]
+        monkeypatch.setenv("LATENS_CHECK", "1")
+    with pytest.raises(ValueError, match=f"got position {position} of request {row}"):
+        ContextParallel().slots(*operands, requests, positions)
+    assert ContextParallel().slots(*operands, requests[[0, 2]], positions[[0, 2]]).tolist() == [47, -1]
+    with pytest.raises(TypeError, match="positions must be int32 or int64"):
+        ContextParallel().slots(*operands, requests, positions.float())
+
+
 def test_the_example_under_torchrun():
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -1,21 +1,29 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's code runs, its signatures and public names are the real ones, and its links lead somewhere."""
 
+import ast
+import importlib
+import inspect
+import os
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import checkpoints
 import latens
 from cases import Backend, Case, gqa, mla
+from latens import _checkpoint
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def code_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def decode(shape):
@@ -57,6 +65,68 @@ def test_code_runs(page, request, monkeypatch):
         if dist.is_initialized():
             dist.destroy_process_group()
     assert all(names[name].isfinite().all() for name in ("out", "y", "h") if name in names)
+
+
+def test_the_commands_of_generation_run(command, tmp_path_factory, monkeypatch):
+    small = checkpoints.write(tmp_path_factory.mktemp("model"))
+    monkeypatch.setattr(_checkpoint, "_download", lambda *_: small)
+    Path("book.txt").write_text("Once upon a time.")
+    (commands,) = code_of(ROOT / "docs" / "generation.md", "sh")
+    for line in commands.splitlines():
+        assert command(*shlex.split(line)[1:])[0] == 0, line
+
+
+def test_the_cpp_excerpts_compile():
+    """examples/cpp runs such calls."""
+    excerpts = [code for page in PAGES for code in code_of(page, "cpp")]
+    assert excerpts
+    source = """
+        #include <latens/latens.h>
+        #include <stdexcept>
+        extern latens::Tensor q, q_latent, q_rope, k, v, out, page_table, kv_lens, query_starts, kv_starts;
+        extern latens::Tensor index_q;
+        extern latens::KVCache cache, index_cache;
+        extern latens::Batch batch;
+        extern latens::Stream stream;
+        extern float scale;
+        extern void *memory, *allocate(std::size_t);
+    """ + "".join(f"void excerpt{number}() {{\n{code}}}\n" for number, code in enumerate(excerpts))
+    compiler = [
+        os.environ.get("CXX", "c++"),
+        "-std=c++20",
+        "-fsyntax-only",
+        f"-I{ROOT}/include",
+        "-xc++",
+        "-",
+    ]
+    result = subprocess.run(compiler, input=source, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def signatures():
+    """The name and parameters of each call that a text block declares. sparse.md's are uses."""
+    for page in "api.md", "selection.md":
+        text = re.sub(r"#.*", "", "".join(code_of(ROOT / "docs" / page, "text")))
+        yield from re.findall(r"^(?:plan = latens\.)?([\w.]+)\(([^)]*)\)", text, re.MULTILINE)
+    yield from re.findall(
+        r"^`(\w+)\(([^)]*\*[^)]*)\)`", (ROOT / "docs" / "weights.md").read_text(), re.MULTILINE
+    )
+
+
+@pytest.mark.parametrize(("name", "parameters"), signatures(), ids=[name for name, _ in signatures()])
+def test_signatures_are_the_real_ones(name, parameters):
+    plan = latens.plan(**{key: value for key, value in decode(gqa()).items() if key != "scale"})
+    names = vars(latens) | ({} if name == "plan" and "page_table" in parameters else {"plan": plan})
+    real = inspect.signature(eval(name, names))
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in real.parameters.values()]
+    written = ast.parse(f"lambda {' '.join(parameters.split())}: None", mode="eval").body.args
+    assert f"({ast.unparse(written)})" == str(inspect.Signature(bare))
+
+
+@pytest.mark.parametrize("module", ["latens", "latens.distributed", "latens.integrations.transformers"])
+def test_every_public_name_is_in_the_manual(module):
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    assert set(importlib.import_module(module).__all__) <= words
 
 
 def anchors_of(page):

@@ -19,6 +19,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _MAX_LAYERS = 1024
 _MAX_HEAD_DIM = 4096
+_MAX_HEADS = 2**16 - 1
+_MAX_WIDTH = 2**16
 _MAX_SIZE = 2**24
 
 
@@ -99,7 +101,8 @@ def parse_config(given: dict[str, Any]) -> Config:
     quantization.require("quant_method", "compressed-tensors", "modelopt")
     quantization.require("transform_config", {})
 
-    width, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
+    width = fields.size("hidden_size", most=_MAX_WIDTH)
+    heads = fields.size("num_attention_heads", most=_MAX_HEADS)
     kv_heads = fields.size("num_key_value_heads", heads)
     head_dim = fields.size("head_dim", width // heads, _MAX_HEAD_DIM)
     if heads % kv_heads:

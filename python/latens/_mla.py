@@ -80,7 +80,7 @@ class _Layer:
         """How many cached tokens are expanded at a time."""
         _, heads, nope_dim = self.q_nope.shape
         elements = heads * (nope_dim + self.cache.rope_dim + self.w_uv.shape[2])
-        return max(1, _CHUNK_BYTES // (elements * self.q_nope.element_size()))
+        return max(1, _CHUNK_BYTES // max(1, elements * self.q_nope.element_size()))
 
     def expanding_pays(self, queries: int, context: int, causal: bool, window: int | None) -> bool:
         """Absorbing projects each query; expanding projects each key, but its dot products are shorter."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from latens import _core
+from latens._attention import plan
 from latens._cache import KVCache
 from latens._checkpoint import EMBEDDING, HEAD, require_finite
 from latens._config import Config
@@ -110,6 +111,17 @@ def _require_memory(what: str, needed: float, device: torch.device) -> None:
         raise MemoryError(f"{what} would take {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
 
 
+def _require_kernel(config: Config, formats: Formats, device: torch.device) -> None:
+    """Plans an empty batch, so that heads which nothing takes are refused before any weight is read."""
+    q = torch.empty(0, config.heads, config.head_dim, dtype=_DTYPES[formats.activations], device=device)
+    page_table = torch.empty(0, 1, dtype=torch.int32, device=device)
+    try:
+        cache = KVCache(1, 1, config.kv_heads, config.head_dim, format=formats.cache, device=device)
+        plan(q, cache, page_table, page_table[:, 0])
+    except ValueError as error:
+        raise ValueError(f"a model of head_dim {config.head_dim} cannot run on {device}: {error}") from None
+
+
 def _tensors_of(matrix: Matrix | None) -> list[Tensor]:
     parts = (
         [matrix.codes, matrix.scales, matrix.global_scale]
@@ -148,6 +160,7 @@ class Network:
         needed = len(config.windows) * in_layer * _WEIGHT_BYTES[formats.weights]
         needed += (1 + has_head) * table[0] * table[1] * _WEIGHT_BYTES[formats.activations]
         _require_memory(f"the weights in {formats.weights}", needed, device)
+        _require_kernel(config, formats, device)
 
         self.embedding = self._plain(EMBEDDING, source.tensor(f"{EMBEDDING}.weight", *table))
         self.head: Matrix = self.embedding

@@ -1,5 +1,6 @@
 """Context parallelism: each rank holds a shard of every request's keys. See docs/distributed.md."""
 
+import os
 from typing import Any
 
 import torch
@@ -8,11 +9,16 @@ from torch import Tensor
 
 from latens._attention import attention, merge
 from latens._cache import KVCache, MLACache
-from latens._checks import require_dtype, require_sizes, require_tensor
+from latens._checks import is_recording, require_dtype, require_sizes, require_tensor
 
 __all__ = ["ContextParallel"]
 
 _TAIL = 4  # floats after a row's output: its lse, and padding that keeps rows aligned to 16 bytes
+
+
+def _checks_indices(device: torch.device) -> bool:
+    """As the extension does: on a GPU only if asked, since it synchronizes."""
+    return (device.type == "cpu" or os.environ.get("LATENS_CHECK") == "1") and not is_recording(device)
 
 
 class ContextParallel:
@@ -41,13 +47,28 @@ class ContextParallel:
         """
         for name, tensor in ("page_table", page_table), ("requests", requests), ("positions", positions):
             require_tensor("slots", name, tensor)
+            if tensor.dtype not in (torch.int32, torch.int64):
+                raise TypeError(f"slots: {name} must be int32 or int64, got {tensor.dtype}")
+        if page_table.ndim != 2:
+            raise ValueError(
+                f"slots: page_table must have shape [B, max_pages], got {list(page_table.shape)}"
+            )
         rank, world, interleave = self.shard
         turns = positions.long() // interleave
         mine = (turns % world == rank) & (positions >= 0)
-        places = (turns // world * interleave + positions % interleave) * mine
-        if page_table.shape[1] == 0 and not mine.any():  # an empty shard needs no pages
-            return torch.full_like(places, -1)
-        pages = page_table[requests, places // cache.page_size].long()
+        places = turns // world * interleave + positions % interleave
+        columns = places // cache.page_size
+        inside = (requests >= 0) & (requests < len(page_table)) & (columns < page_table.shape[1])
+        if _checks_indices(page_table.device) and (outside := mine & ~inside).any():
+            request, position = (int(x.expand_as(outside)[outside][0]) for x in (requests, positions))
+            raise ValueError(
+                f"slots: requests and positions must lie within a page_table of {list(page_table.shape)}, "
+                f"got position {position} of request {request}"
+            )
+        mine = mine & inside
+        if page_table.numel() == 0:  # an empty shard needs no pages
+            return torch.full_like(mine, -1, dtype=torch.int64)
+        pages = page_table[requests * mine, columns * mine].long()
         return torch.where(mine, pages * cache.page_size + places % cache.page_size, -1)
 
     def attention(

@@ -1,4 +1,4 @@
-// Vectors of this build's width. Each file in builds/ names its namespace, LATENS_ISA.
+// Vectors of this build's width. isa.h says what a build is.
 #pragma once
 
 #ifdef __AVX2__

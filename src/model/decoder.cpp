@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/arena.h"
+#include "ops/arguments.h"
 #include "ops/cache.h"
 #include "ops/limits.h"
 
@@ -105,9 +106,7 @@ std::vector<std::string> Decoder::kernels() const {
 
 void Decoder::initialize(Workspace workspace, Stream stream) {
   checks_.require(!loop_, "initialize must come once");
-  const std::size_t bytes = workspace_size();
-  checks_.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
-                  workspace.bytes);
+  check_workspace(checks_, workspace, workspace_size());
   lay_out(workspace.data);
   const Target target(checks_, stream);
   std::vector<int> pages(pages_);

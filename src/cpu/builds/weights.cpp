@@ -7,8 +7,8 @@ namespace latens::cpu::LATENS_ISA {
 namespace {
 
 constexpr int kGroup = 4;  // features in a register block
-constexpr int kBlockTokens =
-    kLanes == 16 ? 6 : 3;           // with them, the sums take three quarters of the registers
+// With this many tokens, a block's sums take three quarters of the registers.
+constexpr int kBlockTokens = kLanes == 16 ? 6 : 3;
 constexpr int kPanelColumns = 640;  // a tile's expanded features stay in the first cache
 constexpr int kFewTokens = 4;       // for more, expanding once beats expanding for each
 constexpr int kHalf = kTileFeatures / 2;

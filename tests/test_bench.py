@@ -1,0 +1,169 @@
+"""`latens bench`: its rows, their checks of themselves, and its files."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import latens
+from latens import bench
+from latens.bench import decode, generate, prefill, recorded, sparse, timing
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _brief_timings(monkeypatch):
+    monkeypatch.setattr(timing, "_CPU_WINDOW_S", 0.01)
+    monkeypatch.setattr(timing, "_MAX_COPIES", 2)
+
+
+def test_names_describe_workloads():
+    w = decode.parse("mla-nvfp4-h24-q2-7x5000")
+    assert (w.format, w.heads, w.queries, w.page_size, w.lengths) == ("nvfp4", 24, 2, 64, (5000,) * 7)
+    w = decode.parse("gqa-fp8-64x4096")
+    assert (w.heads, w.kv_heads, w.key_dim, w.page_size) == (32, 8, 128, 16)
+    assert sum(decode.parse("mla-bf16-h16-ragged").lengths) == 650_446
+    w = prefill.parse("prefill-h128-d192-1x8192")
+    assert (w.kv_heads, w.key_dim, w.value_dim, w.query_lens, w.paged) == (128, 192, 128, (8192,), False)
+    w = prefill.parse("mixed")
+    assert (w.query_lens, w.lengths) == ((2048, *[1] * 63), (8192, *[4096] * 63))
+    w = prefill.parse("shared-prefix")
+    assert (w.shared_pages * w.page_size, w.lengths) == (32768, (33024,) * 64)
+    assert prefill.parse("prefill-full-4x4096").flops == 4 * 4 * 4096**2 * 32 * 128
+
+
+def test_suites_and_globs_select_rows():
+    gpu = torch.device("cuda")
+    attention = ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
+    assert list(bench.select(["decode", "prefill"], CPU)) == attention
+    assert list(bench.select([], CPU)) == list(bench.select(list(bench.SUITES), CPU))
+    assert list(bench.select(["generate"], gpu)) == ["llama7b-bf16", "llama7b-nvfp4"]
+    assert len(bench.select(["decode", "gqa-*"], gpu)) == 22
+    assert list(bench.select(["???-fp8-*"], gpu)) == ["mla-fp8-h16-32x32768", "gqa-fp8-64x4096"]
+    assert all(decode.parse(name) for name in decode.rows(gpu))
+    assert list(bench.select(["prefill"], gpu)) == prefill.rows(gpu)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prefill-h8-d64-2x100",
+        "prefill-full-h2-d192-1x70",
+        "chunk-nvfp4-h4-kv2-d64-q70-2x130",
+        "mixed-h4-kv2-d64-q70-3x50",
+        "shared-prefix-h4-kv2-d64-3x70",
+    ],
+)
+def test_prefill_rows_check_themselves_and_their_peers(name, device):
+    row = prefill.measure(name, torch.device(device), peers=device == "cpu")
+    assert 0 < row.error < 0.01
+    assert not row.refusals
+    assert bool(row.peers) == (device == "cpu" and "shared" not in name)
+
+
+def test_sparse_rows_are_plotted_beside_dense_by_length(command, device):
+    names = ["msa-decode-h4-kv2-k2-2x300", "msa-decode-h4-kv2-k2-2x2048", "msa-prefill-nvfp4-h4-kv2-k2-300"]
+    names += ["dsa-decode-fp8_block-h4-q2-k50-2x300", "dsa-prefill-h2-k50-9-of-55"]
+    assert command("bench", *names, "--device", device, "--json", "a.json", "--plot", "a.svg")[0] == 0
+    rows = json.loads(Path("a.json").read_text())["rows"]
+    assert all(0 < rows[name]["error"] < 0.01 for name in names)
+    assert "msa-decode-h4-kv2-k2-2xN" in Path("a.svg").read_text()
+    assert all(sparse.parse(name) for name in sparse.rows(torch.device("cuda")))
+
+
+def test_selection_rows_check_themselves(command, device, monkeypatch):
+    names = ["topk-k7-3x500", "tokens-nvfp4-h3-q2-k9-2x300"]
+    status, table = command("bench", *names, "--device", device)
+    assert status == 0
+    assert "torch.topk" in table
+    topk, select_tokens = latens.topk, latens.select_tokens
+    monkeypatch.setattr(latens, "topk", lambda *a: topk(*a) // 2)
+    monkeypatch.setattr(latens, "select_tokens", lambda *a, **k: select_tokens(*a, **k) // 2)
+    assert command("bench", *names, "--device", device)[1].count("FAILED") == 2
+
+
+def test_a_wrong_selection_gets_no_time(command, monkeypatch):
+    right = latens.select_blocks
+    monkeypatch.setattr(latens, "select_blocks", lambda q, *a, **k: right(-q, *a, **k))
+    status, table = command("bench", "msa-decode-h4-kv2-k3-1x4096", "--device", "cpu")
+    assert status == 1
+    assert "the selection is not the best" in table
+
+
+@pytest.fixture
+def small_vocabulary(monkeypatch):
+    monkeypatch.setitem(generate._SHAPES, "smollm135m", (30, (576, 1536, 9, 3, 1000)))
+    monkeypatch.setitem(generate._TIMED, "cpu", 3)
+
+
+@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.usefixtures("small_vocabulary")
+def test_generate_rows_check_themselves(format, device):
+    row = generate.measure(f"smollm135m-{format}-l2-p9", torch.device(device), peers=format == "bf16")
+    assert 0 < row.error < 0.01
+    assert bool(row.peers) == (device == "cpu" and format == "bf16")
+
+
+@pytest.mark.usefixtures("small_vocabulary")
+def test_a_wrong_decoder_gets_no_time(command, monkeypatch):
+    right = generate._reference
+    monkeypatch.setattr(generate, "_reference", lambda *a: right(*a)[[0, *range(7)]])
+    status, table = command("bench", "smollm135m-bf16-l1-p2", "--device", "cpu")
+    assert status == 1
+    assert "FAILED smollm135m-bf16-l1-p2: a greedy token" in table
+
+
+def test_bench_writes_json_and_plots_it_later(command, device):
+    names = ["mla-nvfp4-h5-q2-3x100", "gqa-fp8-h4-kv2-d64-q3-p8-2x70", "plan-3x100"]
+    status, table = command("bench", *names, "--device", device, "--json", "a.json")
+    assert status == 0
+    rows = json.loads(Path("a.json").read_text())["rows"]
+    assert list(rows) == names
+    assert all(row["us"] > 0 and name in table for name, row in rows.items())
+    assert all(rows[name]["peers"] and 0 < rows[name]["error"] < 0.01 for name in names[:2])
+    assert command("bench", "--from-json", "a.json", "--plot", "a.svg") == (0, table)
+    assert names[0] in Path("a.svg").read_text()
+
+
+def test_recorded_times_are_for_their_own_card(command, monkeypatch):
+    monkeypatch.setitem(recorded._TIMES, "mla-bf16-h16-1x64", {"FlashMLA": 5})
+    assert "FlashMLA" not in command("bench", "mla-fp8-h16-1x64", "--device", "cpu")[1]
+    monkeypatch.setattr(bench, "device_name", lambda _: recorded.DEVICE)
+    table = command("bench", "mla-fp8-h16-1x64", "--device", "cpu")[1]
+    assert "FlashMLA* (5.0)" in table
+    assert recorded.SOURCE in " ".join(table.split())
+
+
+def test_a_wrong_result_gets_no_time(command, monkeypatch):
+    right = latens.Plan.__call__
+    monkeypatch.setattr(latens.Plan, "__call__", lambda *a, **k: right(*a, **k)[0].mul_(1.05))
+    status, table = command("bench", "gqa-bf16-1x64", "--device", "cpu", "--json", "a.json")
+    assert status == 1
+    assert "FAILED gqa-bf16-1x64" in table
+    assert json.loads(Path("a.json").read_text())["rows"] == {}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "word"),
+    [
+        (["[bold]decod"], "'[bold]decod'"),
+        (["mla-bf16-q9-1x4"], "mla-bf16-q9-1x4"),
+        (["chunk-bf16-q65-1x64"], "keys"),
+        (["gqa-bf16-h7-1x64", "--device", "cpu"], "7"),
+        (["--device", "tpu"], "tpu"),
+        (["--device", "cuda:99"], "cuda:99"),
+        (["--plot", "a.bmp"], "a.bmp"),
+        (["--plot", "missing/a.svg"], "missing/a.svg"),
+        (["--from-json", "missing.json"], "missing.json"),
+        (["--from-json", __file__], "test_bench.py"),
+    ],
+)
+def test_bad_arguments_get_one_line_and_write_nothing(command, arguments, word):
+    message, output = command("bench", *arguments, "--json", "a.json")
+    assert word in message
+    assert "\n" not in message
+    assert not output
+    assert not os.listdir()
