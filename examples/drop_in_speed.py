@@ -83,6 +83,11 @@ def per_head() -> Iterator[Pair]:
         flash_attn.flash_attn_with_kvcache, q, cache.k, cache.v, cache_seqlens=lens, block_table=table
     )
     yield "flash_attn_with_kvcache, 64 / 4 heads, 64 x 4096", native, drop_in
+    yield (
+        "flash_attn_with_kvcache, 64 / 4 heads, 8 x 4096",
+        partial(latens.attention, q[:8, 0], cache, table[:8], lens[:8], scale=128**-0.5),
+        partial(drop_in.func, q[:8], cache.k, cache.v, cache_seqlens=lens[:8], block_table=table[:8]),
+    )
     plan = msa.fmha_sm100_plan(torch.ones_like(lens), lens, 64, 4, page_size=128, kv_block_num=16)
     blocks = chosen(64 * 4, 32, 16).view(64, 4, 16)
     drop_in = partial(msa.fmha_sm100, q[:, 0], k, v, plan, table.flatten(), blocks)
@@ -96,7 +101,7 @@ def per_head() -> Iterator[Pair]:
     )
 
 
-def host_microseconds(call: Call, rounds: int = 9, count: int = 40) -> float:
+def host_microseconds(call: Call, rounds: int = 31, count: int = 40) -> float:
     """Few enough calls are queued at a time that none waits for the GPU."""
     samples = []
     for _ in range(rounds):

@@ -171,6 +171,17 @@ def test_sparse_prefill(device, heads, rope, keys, k, extras):
     assert_same_bits(fast[::2], (out, lse))
 
 
+def test_max_logits_below_zero(device):
+    generator = torch.Generator().manual_seed(0)
+    q, kv = (
+        torch.rand(*shape, 576, generator=generator).bfloat16().to(device) for shape in [(5, 64), (300, 1)]
+    )
+    indices = torch.arange(256, dtype=torch.int32, device=device).repeat(5, 1, 1)
+    max_logits = flash_mla.flash_mla_sparse_fwd(-q, kv, indices, 0.04)[1]
+    expected = (-q.double() @ kv[:256, 0].double().T * 0.04).amax(2)
+    torch.testing.assert_close(max_logits, expected.float(), rtol=3e-5, atol=0)
+
+
 @pytest.mark.parametrize(("dim", "kv_heads", "causal"), [(192, 8, True), (128, 2, False)])
 def test_dense_prefill(device, dim, kv_heads, causal):
     case = case_on(device, gqa("bf16", 8, kv_heads, dim, v_dim=128), [150, 64, 300], [150, 1, 70])

@@ -36,14 +36,14 @@ def _results(
         return out, lse
     q = q[0] if isinstance(q, tuple) and len(q) == 2 else q
     require_tensor(operation, "q", q)
-    rows = q.shape[:2]
+    rows = (*q.shape, 0, 0)[:2]  # torch takes separate sizes a microsecond sooner than a tuple of them
     if out_dtype is not None:
         allowed = [out.dtype] if isinstance(out, Tensor) else [_out_dtype(q), torch.float32]
         require_dtype(operation, out_dtype, *allowed)
     if out is None:
-        out = q.new_empty((*rows, v_dim), dtype=out_dtype or _out_dtype(q))
+        out = q.new_empty(*rows, v_dim, dtype=out_dtype or _out_dtype(q))
     if lse is None:
-        lse = q.new_empty(rows, dtype=torch.float32)
+        lse = q.new_empty(*rows, dtype=torch.float32)
     return out, lse
 
 

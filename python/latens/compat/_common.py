@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.cuda import is_current_stream_capturing
 
 from latens._attention import Plan, plan
 from latens._cache import FORMAT_OF
 from latens._checks import is_recording, require_tensor
 
-_E4M3 = torch.float8_e4m3fn
+_E4M3, _FLOAT32 = torch.float8_e4m3fn, torch.float32
 _MOST_CONSTANTS = 1024
-_constants: dict[tuple[int, int, int, torch.device], Tensor] = {}
+_constants: dict[tuple[object, ...], Tensor] = {}
 
 
 def refuse(operation: str, **arguments: object) -> None:
@@ -38,32 +40,36 @@ def format_of(operation: str, name: str, tensor: Tensor) -> str:
     return format
 
 
-def progression(first: int, step: int, count: int, device: torch.device) -> Tensor:
+def progression(
+    first: int, step: int, count: int, device: torch.device, new_axis: int | None = None
+) -> Tensor:
     """Int32, and not to be changed. It is kept for good, so that later calls and graphs need no kernel."""
-    key = first, step, count, device
-    if not torch.compiler.is_compiling() and (kept := _constants.get(key)) is not None:
+    key = first, step, count, device, new_axis
+    if not is_compiling() and (kept := _constants.get(key)) is not None:
         return kept
     keep = not is_recording(device) and len(_constants) < _MOST_CONSTANTS and count <= 2**16
     # One that is kept comes by a blocking copy, after which any stream may read it.
     values = torch.arange(count, dtype=torch.int32, device="cpu" if keep else device) * step + first
+    values = values if new_axis is None else values.unsqueeze(new_axis)
     return _constants.setdefault(key, values.to(device)) if keep else values
 
 
 def results(q: Tensor, v_dim: int, out: Tensor | None, with_lse: bool = True) -> tuple[Tensor, Any]:
     """For `q` [T, H, D], `lse` is [T, H]. For [B, S, H, D] it is [B, H, S], with the heads side by side."""
-    *rows, heads, _ = q.shape
+    # torch takes separate sizes a microsecond sooner than a tuple of them.
+    *rows, _ = q.shape
     if out is None and q.dtype is _E4M3:
-        out = q.new_empty((*rows, heads, v_dim), dtype=torch.bfloat16)
+        out = q.new_empty(*rows, v_dim, dtype=torch.bfloat16)
     elif out is None:
-        out = q.new_empty((*rows, heads, v_dim))
+        out = q.new_empty(*rows, v_dim)
     if not with_lse:
         return out, None
-    if len(rows) == 1:
-        return out, q.new_empty((rows[0], heads), dtype=torch.float32)
-    batch, queries = rows
+    if len(rows) == 2:
+        return out, q.new_empty(*rows, dtype=_FLOAT32)
+    batch, queries, heads = rows
     if queries == 1:
-        return out, q.new_empty((batch, heads, 1), dtype=torch.float32)
-    return out, q.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads), dtype=torch.float32)
+        return out, q.new_empty(batch, heads, 1, dtype=_FLOAT32)
+    return out, q.new_empty_strided((batch, heads, queries), (queries * heads, 1, heads), dtype=_FLOAT32)
 
 
 def joinable(x: Tensor) -> Tensor:
@@ -107,12 +113,14 @@ class Schedule:
 
     def current(self, table: Tensor, lengths: Tensor, kind: object) -> Plan | None:
         """The plan, if it is still right. Unlike the originals' schedules it holds a copy of the table."""
-        # A capture plans again, so that its replays follow the tensors.
         try:
             now = (
-                _state(table),
-                _state(lengths),
-                table.is_cuda and torch.cuda.is_current_stream_capturing(),
+                table.data_ptr(),
+                lengths.data_ptr(),
+                None if table.is_inference() else table._version,
+                None if lengths.is_inference() else lengths._version,
+                # A capture plans again, so that its replays follow the tensors.
+                table.is_cuda and is_current_stream_capturing(),
                 kind,
             )
         except AttributeError:  # the caller's checks will name what is no tensor
@@ -124,7 +132,3 @@ class Schedule:
     def make(self, q: Tensor, cache: Any, *batch: Any, **options: Any) -> Plan:
         self._plan = plan(q, cache, *batch, **options)
         return self._plan
-
-
-def _state(x: Tensor) -> tuple[int, int]:
-    return x.data_ptr(), 0 if x.is_inference() else x._version

@@ -92,7 +92,8 @@ def _attend(
 
     `lse` comes with heads before tokens, and only for a `version`. An empty row has +inf in 2, and then -inf.
     """
-    _refuse_others(operation, others)
+    if others:
+        _refuse_others(operation, others)
     if cp_world_size != 1:
         refuse(operation, cp_world_size=cp_world_size)
     qv, sinks = q_v if qv is None else qv, s_aux if sinks is None else sinks
@@ -121,7 +122,7 @@ def _attend(
         None,
         (math.inf if version == 2 else -math.inf, None, False),
     )
-    if k.ndim == 3:
+    if len(batch) == 2:
         refuse(f"{operation} with no page table", qv=qv)
         _ops.varlen_attention(q, k, v, batch[0], batch[1], plan, call)
     else:
@@ -148,7 +149,7 @@ def _attend(
 
 
 def _version(options: dict[str, Any], with_lse: bool) -> int | None:
-    version = int(options.pop("fa_version", None) or options.pop("ver", None) or 2)
+    version = int(options.pop("fa_version", None) or options.pop("ver", None) or 2) if options else 2
     return version if with_lse else None
 
 
@@ -279,17 +280,17 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None or alibi_slopes is not None:
         refuse(name, cache_leftpad=cache_leftpad, alibi_slopes=alibi_slopes)
     shape = q.shape
-    batch, queries = shape[:2] if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, max_seqlen_q)
+    batch, queries = (shape[0], shape[1]) if cu_seqlens_q is None else (len(cu_seqlens_q) - 1, max_seqlen_q)
     table = page_table if block_table is None else block_table
     if table is None:  # each row of the cache is then one page
-        table = (progression(0, 1, batch, q.device) if cache_batch_idx is None else cache_batch_idx)[:, None]
+        table = progression(0, 1, batch, q.device, 1) if cache_batch_idx is None else cache_batch_idx[:, None]
     elif cache_batch_idx is not None:
         table = table[cache_batch_idx]
     if table.shape[0] != batch:
         raise ValueError(f"{name}: the page table must have q's {batch} rows, got {len(table)}")
-    page_size, lengths = k_cache.shape[1], cache_seqlens
+    lengths = cache_seqlens
     if not isinstance(lengths, Tensor):
-        length = table.shape[1] * page_size if lengths is None else lengths
+        length = table.shape[1] * k_cache.shape[1] if lengths is None else lengths
         lengths = torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
     if k is not None and v is not None and cache_seqlens is not None:
@@ -306,6 +307,7 @@ def flash_attn_with_kvcache(
             masked = causal or tuple(window_size or (-1, -1)) != (-1, -1)
             own = lengths[:, None] + progression(0, int(masked), shape[1], q.device)
             q = _rotate(q, rotary_cos, rotary_sin, own, rotary_interleaved)
+        page_size = k_cache.shape[1]
         columns = positions.long() // page_size
         slots = (
             table.gather(1, columns.clamp(0, table.shape[1] - 1)).long() * page_size + positions % page_size

@@ -78,8 +78,7 @@ def _dense(
         kind = type(metadata).__name__
         raise TypeError(f"{operation}: tile_scheduler_metadata must come from get_mla_metadata, got {kind}")
     shape = q.shape
-    kind_of_call = shape, causal, invariant
-    plan = None if is_compiling() else metadata.current(table, lengths, kind_of_call)
+    plan = None if is_compiling() else metadata.current(table, lengths, (shape, causal, invariant))
     if plan is None:
         check(operation, "block_table", table, 2)
         check(operation, "cache_seqlens", lengths, 1)
@@ -116,7 +115,7 @@ def _sparse(
     """The whole cache is one request, whose positions are therefore slots. Also says if it found `peaks`."""
     pages, page_size, _, _ = (cache.data if isinstance(cache, Records) else cache.k).shape
     device = q.device
-    whole = progression(0, 1, pages, device).unsqueeze(0), progression(pages * page_size, 0, 1, device)
+    whole = progression(0, 1, pages, device, 0), progression(pages * page_size, 0, 1, device)
     # This sink stays out of lse, and may be infinite.
     wide = None if sink is None else q.new_empty((*q.shape[:-1], v_dim), dtype=torch.float32)
     out, lse = results(q, v_dim, out)
@@ -170,7 +169,7 @@ def flash_mla_with_kvcache(
             extra_topk_length=extra_topk_length,
         )
     dim = q.shape[3]
-    if is_fp8_kvcache and (dim, k_cache.shape[2:]) != (576, (1, 656)):
+    if is_fp8_kvcache and (dim, *k_cache.shape[2:]) != (576, 1, 656):
         shape = list(k_cache.shape)
         raise ValueError(
             f"{name}: is_fp8_kvcache needs a k_cache of [pages, page, 1, 656] bytes, got {shape}"
@@ -189,7 +188,8 @@ def flash_mla_with_kvcache(
         return _dense(name, q, cache, head_dim_v, block_table, cache_seqlens, *call)
 
     check(name, "indices", indices, 3)
-    refuse(f"{name} with indices", causal=causal, enable_batch_invariant=enable_batch_invariant)
+    if causal or enable_batch_invariant:
+        refuse(f"{name} with indices", causal=causal, enable_batch_invariant=enable_batch_invariant)
     slots = joinable(_within(indices, topk_length))
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
     return _sparse(q, cache, head_dim_v, slots, scale, attn_sink, out)[:2]

@@ -174,11 +174,13 @@ def fmha_sm100(
 
     options: dict[str, Any] = {"scale": scale, "out": out}
     is_whole = kv_lens is plan.kv_lens and kv_block_indexes is None
-    if kv_indices is not None and is_whole:
-        run = plan.current(kv_indices, kv_lens, (q.shape, q.dtype, cache.format)) or plan.make(
-            q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, causal=plan.causal
+    if kv_indices is not None and kv_lens is plan.kv_lens:
+        selection: dict[str, Any] = {"blocks": kv_block_indexes, "block_size": plan.page}
+        kind = q.shape, q.dtype, cache.format, getattr(kv_block_indexes, "shape", None)
+        run = plan.current(kv_indices, kv_lens, kind) or plan.make(
+            q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, causal=plan.causal, **selection
         )
-        out, _ = run(q, cache, **options)
+        out, _ = run(q, cache, **options, **selection)
     elif is_whole and not plan.is_shortened and k.element_size() > 1:
         out, _ = varlen_attention(q, k, v, plan.query_starts, plan.kv_starts, causal=plan.causal, **options)
     else:
