@@ -1,57 +1,63 @@
 """Small calls of every kernel family, for compute-sanitizer. Results are the other tests' concern.
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python tests/sanitize.py [PART ...]
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python tests/sanitize.py [GLOB ...]
 
 Without torch's cache each tensor is an allocation of its own, so a read past its end is seen.
 """
 
+import fnmatch
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import checkpoints
 import latens
-from cases import Backend
+import test_sparse
+from cases import Backend, Case
 from fuzz import moved
 from fuzz_calls import KINDS, Draw
 from test_endurance import WORK
 
-SEEDS = 60
+SEEDS = 100
 
 
-def families(backend):
-    for prepare in WORK.values():
-        prepare(Backend(backend, "cuda"))()
+def family(name, backend):
+    WORK[name](Backend(backend, "cuda"))()
 
 
-def random_calls(backend, first=0):
-    for seed in range(first, first + SEEDS):
-        draw = Draw(seed, Backend(backend, "cuda"))
-        (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
-        draw.room /= 4
-        call = kind(draw)
-        call.function(**moved(call.arguments, "cuda"))
+def random_call(seed, backend):
+    draw = Draw(seed, Backend(backend, "cuda"))
+    (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
+    draw.room /= 4
+    call = kind(draw)
+    call.function(**moved(call.arguments, "cuda"))
 
 
-def generation():
+def generation(weights):
     with tempfile.TemporaryDirectory() as folder:
-        path = checkpoints.write(Path(folder))
-        for weights in "bf16", "nvfp4":
-            list(latens.Model.load(path, weights, device="cuda").generate("Once upon", 3, seed=1))
+        path = checkpoints.write(Path(folder), "qwen3", hidden_size=512, intermediate_size=1024)
+        list(latens.Model.load(path, weights, device="cuda").generate("Once upon", 3, seed=1))
 
 
-PARTS = {
-    "tuned": lambda: families("auto"),
-    "portable": lambda: families("portable"),
-    "random": lambda: random_calls("auto"),
-    "random_portable": lambda: random_calls("portable", SEEDS),
-    "generation": generation,
-}
+def inverted():
+    shape, block_size, k = test_sparse.INVERTED[0]
+    case = Case(Backend("auto", "cuda"), shape, [2700, 900], [2100, 1])
+    case.run(**test_sparse.draw(case, k, block_size))
+
+
+PARTS = {"auto-inverted": inverted}
+PARTS |= {f"auto-generate-{weights}": partial(generation, weights) for weights in ("bf16", "nvfp4")}
+for backend in "auto", "portable":
+    PARTS |= {f"{backend}-family-{name}": partial(family, name, backend) for name in WORK}
+    PARTS |= {f"{backend}-seed-{seed}": partial(random_call, seed, backend) for seed in range(SEEDS)}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or PARTS:
-        PARTS[part]()
-        torch.cuda.synchronize()
-        print(part, "ran", flush=True)
+    for glob in sys.argv[1:] or ["*"]:
+        for name in fnmatch.filter(PARTS, glob):
+            print(name, flush=True)
+            PARTS[name]()
+            torch.cuda.synchronize()
+    print("All ran")

@@ -125,9 +125,17 @@ class _Heap(ctypes.Structure):
     _fields_ = [(name, ctypes.c_size_t) for name in _names.split()]
 
 
+def _fill_thread_cache(libc):
+    """glibc keeps up to seven freed blocks of each small size for a thread, and counts them as in use."""
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    for block in [libc.malloc(size) for size in range(24, 1033, 16) for _ in range(14)]:
+        libc.free(block)
+
+
 def assert_no_leak(work, device, rounds):
     """Caches and pools grow now and then, but a leak grows in every stretch of calls."""
-    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) or pytest.skip("needs glibc 2.33 or later")
+    libc = ctypes.CDLL(None)
+    mallinfo = getattr(libc, "mallinfo2", None) or pytest.skip("needs glibc 2.33 or later")
     mallinfo.restype = _Heap
     marks = torch.zeros(6, 3, dtype=torch.int64)
     for mark in marks:
@@ -138,6 +146,7 @@ def assert_no_leak(work, device, rounds):
         if device == "cuda":
             torch.cuda.synchronize()
             mark[2] = torch.cuda.memory_allocated()
+        _fill_thread_cache(libc)
         heap = mallinfo()
         mark[0], mark[1] = heap.uordblks + heap.hblkhd, sys.getallocatedblocks()
     host_bytes, objects, device_bytes = marks.diff(dim=0).amin(0).tolist()

@@ -214,11 +214,28 @@ class Planner {
       if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
     }
     quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));
-    if (!balances || geometry_.queued) return;
+    if (!balances) return;
+    if (geometry_.queued) return choose_last_round();
     const int splits = std::max(1, teams_ / units_);
     const int64_t rounds = ceil_div(units_, teams_);
     const int64_t even_cost = rounds * (ceil_div(longest_, splits) + geometry_.item_cost);
     if (even_cost <= quota_ + int64_t{2} * geometry_.item_cost) even_splits_ = splits;
+  }
+
+  // A queue runs units of about one length in rounds. Those that are left over are cut to fill one or two.
+  LATENS_HD void choose_last_round() {
+    constexpr int kMergeTiles = 4;
+    const int left = units_ % teams_;
+    if (left == 0 || 4 * line_ < int64_t{3} * units_ * longest_) return;
+    int least_cost = longest_ - kMergeTiles;
+    for (int rounds = 1; rounds <= 2; ++rounds) {
+      const int splits = std::max(1, std::min(rounds * teams_ / left, longest_ / kLeastQueuedTiles));
+      const int cost = ceil_div(left * splits, teams_) * (ceil_div(longest_, splits) + geometry_.item_cost);
+      if (cost >= least_cost) continue;
+      least_cost = cost;
+      last_units_ = left;
+      last_splits_ = splits;
+    }
   }
 
   [[nodiscard]] LATENS_HD bool cuts_the_line() const {
@@ -243,7 +260,9 @@ class Planner {
         const int64_t first_tile = unit.start + geometry_.item_cost;
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
       }
-      if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
+      if (last_units_ > 0) {
+        if (index < last_units_) unit.splits = std::max(1, std::min(last_splits_, tiles / kLeastQueuedTiles));
+      } else if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
         // Rounding up would give a few units a second round of their own.
         const int64_t shares = units_ < teams_ ? int64_t{tiles + geometry_.item_cost} * teams_ / line_
                                                : ceil_div<int64_t>(tiles, quota_);
@@ -276,7 +295,8 @@ class Planner {
       return {team, std::max<int64_t>(0, team * quota_ - origin), (team + 1) * quota_ - origin};
     }
     const auto boundary = [&](int i) { return i * (tiles / unit.splits) + std::min(i, tiles % unit.splits); };
-    if (geometry_.queued) return {0, boundary(split), boundary(split + 1)};
+    if (geometry_.queued)
+      return {last_units_ > 0 && unit_index >= last_units_ ? 1 : 0, boundary(split), boundary(split + 1)};
     const int team = even_splits_ > 0
                          ? (unit_index * even_splits_ + split) / ceil_div(units_, teams_)
                          : team_at(unit.start + boundary(split) + int64_t{split} * geometry_.item_cost);
@@ -343,8 +363,10 @@ class Planner {
   int slices_ = 0;
   int longest_ = 0;      // in key tiles
   int even_splits_ = 0;  // set where every unit is cut alike
-  int64_t line_ = 0;     // the cost of all units
-  int64_t quota_ = 1;    // a team's share of it
+  int last_units_ = 0;   // the first few, which a queue runs last
+  int last_splits_ = 0;
+  int64_t line_ = 0;   // the cost of all units
+  int64_t quota_ = 1;  // a team's share of it
 };
 
 }  // namespace latens

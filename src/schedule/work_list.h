@@ -58,7 +58,7 @@ struct Geometry {
   // team.
   int layers = 1;
   int least_share = 1;
-  // Teams claim items as they come free, so only a unit longer than a team's share is split.
+  // Teams claim items as they come free, from the last to the first. Share 0 waits for all heads of the rest.
   bool queued = false;
 
   [[nodiscard]] LATENS_HD int unit_rows() const { return tile_rows * row_tiles; }

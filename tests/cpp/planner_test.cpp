@@ -331,6 +331,18 @@ TEST(Planner, AQueueSplitsOnlyWhatIsLongerThanAShare) {
   EXPECT_EQ(tiles, (std::vector{10, 10, 10, 10, 0}));
 }
 
+TEST(Planner, AQueueCutsWhatIsLeftOverFromWholeRounds) {
+  const Case given{.geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 4, .queued = true},
+                   .step = {.requests = 5, .tokens = 5, .max_keys = 8192, .group = 1},
+                   .kv_lens = std::vector(5, 40 * 128),
+                   .query_starts = {0, 1, 2, 3, 4, 5}};
+  const Planned planned = plan(given);
+  std::vector<int> tiles;
+  for (const Item& item : planned.items) tiles.push_back((item.key_end - item.key_begin) / 128);
+  EXPECT_EQ(tiles, (std::vector{10, 10, 10, 10, 40, 40, 40, 40}));
+  EXPECT_EQ(planned.shares[1], 4);
+}
+
 TEST(Planner, EachGroupReadsItsLongestCommonPagesOnce) {
   // All begin with one system prompt. Requests 0, 2 and 5 go on to one document, and 1 and 4 to another.
   constexpr int kColumns = 40;

@@ -1,6 +1,6 @@
 // Attention for few query rows, transposed: S^T = K Q^T, then O^T += V^T P^T. Keys fill the 64-row side of
-// wgmma, so nothing is padded to 64 heads. Each warpgroup is a worker with its own tasks and ring of stages,
-// which one warp of a last warpgroup keeps full.
+// wgmma, so nothing is padded to 64 heads. Each warpgroup is a worker with its own ring of stages, which one
+// warp of a last warpgroup keeps full.
 #pragma once
 
 #include <functional>
@@ -18,6 +18,9 @@ struct Narrow {
   static constexpr int kDim = kDim_;
   static constexpr int kRows = kRows_;
   static constexpr int kWorkers = kWorkers_;
+  // The workers that share a task, and take its tiles in turn. A latent's partial results are large, so a
+  // block sums its own, where its stages leave room.
+  static constexpr int kCrew = kDim == kLatent && kFormat != Format::kFP8Block ? kWorkers : 1;
 };
 
 template <class Config>
@@ -27,7 +30,9 @@ class NarrowWorker {
   static constexpr DType kType = tile::operand_type(kFormat);
   static constexpr int kDim = Config::kDim;
   static constexpr int kRows = Config::kRows;
-  static constexpr int kColumns = kRows / 4;  // the query rows that one thread sees
+  static constexpr int kCrew = Config::kCrew;
+  static constexpr int kColumns = kRows / 4;           // the query rows that one thread sees
+  static constexpr int kStagers = std::min(kCrew, 2);  // the workers that stage the queries
   using Values = ValueReader<kFormat, kDim>;
   using Row = tile::SoftmaxRow<kFormat>;
 
@@ -35,20 +40,33 @@ class NarrowWorker {
   using Stage = sm90::Stage<kFormat, kDim>;
   static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
 
-  struct Scratch {
+  struct Crew {
     tile::Operand<kRows, kDim + kRopeTerms * kRope> queries;
+    // One worker's sums and rows, on their way to the same threads of the next.
+    static constexpr int kRelays = kCrew > 1 ? ptx::kWarpgroup : 1;
+    float2 relayed_sums[kColumns][kDim / 64][kRelays];
+    float2 relayed_rows[kColumns][kRelays];
+    uint32_t largest_query[4 * kCrew];
+  };
+
+  struct Scratch {
     tile::Operand<kRows, tile::kTileKeys> weights[2];  // two, so that a tile needs only one barrier
     float2 by_warp[kRows][4];
-    uint32_t largest_query[4];
     ptx::Barrier full[4];
     ptx::Barrier empty[4];
   };
-  static constexpr int kStages =
-      std::min<int>(4, (tile::kSharedBytes / Config::kWorkers - sizeof(Scratch)) / sizeof(Stage));
+  static constexpr int kStages = std::min<int>(
+      4, (tile::kSharedBytes / Config::kWorkers - sizeof(Crew) / kCrew - sizeof(Scratch)) / sizeof(Stage));
   static_assert(kStages >= 2);
+  static_assert(kCrew == 1 || !Row::kRoundsCoarsely, "the relay carries one total");
 
-  __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, int warp)
-      : problem_(problem), stages_(stages), scratch_(scratch), thread_{warp % 4}, barrier_(warp / 4 + 1) {}
+  __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, Crew& crew, int warp)
+      : problem_(problem),
+        stages_(stages),
+        scratch_(scratch),
+        crew_(crew),
+        thread_{warp % 4},
+        barrier_(warp / 4 + 1) {}
 
   __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
     tile::Factors factors = tile::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
@@ -57,7 +75,8 @@ class NarrowWorker {
         problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kRows, task.row_end));
     float out[kDim / 64][kRows / 2] = {};
     Row rows[kColumns];
-    for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
+    for (int key = task.item.key_begin + turn() * tile::kTileKeys; key < task.item.key_end;
+         key += kCrew * tile::kTileKeys) {
       scratch_.full[ring_.stage].wait(ring_.lap);
       Stage& stage = stages_[ring_.stage];
       KeyReader<kFormat, kDim> keys(stage, thread_);
@@ -74,7 +93,8 @@ class NarrowWorker {
       ring_.advance();
       weights_ ^= 1;
     }
-    finish(work, tasks.at(task.index), rows, out, factors.out);
+    if constexpr (kCrew > 1) relay(rows, out);
+    if (turn() == kCrew - 1) finish(work, tasks.at(task.index), rows, out, factors.out);
     __syncwarp();  // or ptxas takes the whole loop for divergent, and keeps no address in uniform registers
   }
 
@@ -82,19 +102,22 @@ class NarrowWorker {
   // For code that seldom runs, whose addresses should not hold registers through the main loop.
   [[nodiscard]] __device__ Thread fresh_thread() const { return {thread_.warp, ptx::fresh_lane()}; }
 
+  [[nodiscard]] __device__ int turn() const { return kCrew > 1 ? barrier_ - 1 : 0; }
+  __device__ void sync_crew() const { ptx::warpgroup_sync(kCrew > 1 ? kCrew + 1 : barrier_, kCrew); }
+
   // Accumulator i belongs to key number i / 2 % 2 and to this column, of the thread's own.
   __device__ static constexpr int column_of(int i) { return i / 4 * 2 + i % 2; }
   __device__ static int row_of(const Thread& thread, int column) {
     return column / 2 * 8 + 2 * thread.quad + column % 2;
   }
 
-  static constexpr int kLanesPerQuery = ptx::kWarpgroup / kRows;
+  static constexpr int kLanesPerQuery = kStagers * ptx::kWarpgroup / kRows;
 
   template <Format kPart, int kRuns>
   __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane,
                                 int headroom) {
     constexpr int kPairs = tile::pairs_per_word(kPart);
-    auto& pairs = scratch_.queries.pairs;
+    auto& pairs = crew_.queries.pairs;
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       if constexpr (!tile::is_16_bit(kFormat)) tile::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
@@ -117,7 +140,7 @@ class NarrowWorker {
   // Returns the exponent of the power of two by which the queries were scaled.
   __device__ int stage_queries(const tile::Task& task) {
     const Thread thread = fresh_thread();
-    const unsigned index = 32 * thread.warp + thread.lane;
+    const unsigned index = turn() % kStagers * ptx::kWarpgroup + 32 * thread.warp + thread.lane;
     const int row = index / 8 / kLanesPerQuery * 8 + index % 8;
     const int lane = index / 8 % kLanesPerQuery;
     // Spare rows and lanes read what others do, so that no branch parts the loads.
@@ -139,15 +162,18 @@ class NarrowWorker {
     }
     int headroom = 0;
     if (!tile::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
-      uint32_t* largest = scratch_.largest_query;
-      largest[thread.warp] = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
-      ptx::warpgroup_sync(barrier_);
-      headroom = tile::fp16_headroom(max(max(largest[0], largest[1]), max(largest[2], largest[3])));
+      uint32_t* largest = crew_.largest_query;
+      const uint32_t own = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
+      if (thread.lane == 0) largest[4 * turn() + thread.warp] = own;
+      sync_crew();
+      headroom = tile::fp16_headroom(__reduce_max_sync(~0U, largest[thread.lane % (4 * kStagers)]));
     }
-    if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
-    if (Stage::kMla && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
+    if (turn() < kStagers) {
+      if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
+      if (Stage::kMla && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
+    }
     ptx::fence_for_async();
-    ptx::warpgroup_sync(barrier_);
+    sync_crew();
     return headroom;
   }
 
@@ -156,8 +182,7 @@ class NarrowWorker {
     ptx::pin(steps);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      ptx::wgmma<kOperand>(scores, steps[i], scratch_.queries.columns(first_step + i));
+    for (int i = 0; i < 4; ++i) ptx::wgmma<kOperand>(scores, steps[i], crew_.queries.columns(first_step + i));
     ptx::wgmma_commit();
   }
 
@@ -318,6 +343,42 @@ class NarrowWorker {
     ptx::pin(out);
   }
 
+  // Leaves the crew's sums with its last worker. Each adds those of the one before to its own.
+  __device__ void relay(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2]) {
+    const int thread = ptx::fresh_thread() % ptx::kWarpgroup;
+#pragma unroll 1
+    for (int giver = 0; giver < kCrew - 1; ++giver) {
+      if (turn() == giver) {
+#pragma unroll
+        for (int column = 0; column < kColumns; ++column) {
+          crew_.relayed_rows[column][thread] = {rows[column].reference, rows[column].total};
+          const int i = column / 2 * 4 + column % 2;
+#pragma unroll
+          for (int block = 0; block < kDim / 64; ++block)
+            crew_.relayed_sums[column][block][thread] = {out[block][i], out[block][i + 2]};
+        }
+      }
+      sync_crew();
+      if (turn() != giver + 1) continue;
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        Row& row = rows[column];
+        const float2 given = crew_.relayed_rows[column][thread];
+        const float reference = fmaxf(row.reference, given.x);
+        const float own = ptx::exp2(row.reference - reference);
+        const float other = ptx::exp2(given.x - reference);
+        row = {reference, fmaf(row.total, own, given.y * other)};
+        const int i = column / 2 * 4 + column % 2;
+#pragma unroll
+        for (int block = 0; block < kDim / 64; ++block) {
+          const float2 sums = crew_.relayed_sums[column][block][thread];
+          out[block][i] = fmaf(out[block][i], own, sums.x * other);
+          out[block][i + 2] = fmaf(out[block][i + 2], own, sums.y * other);
+        }
+      }
+    }
+  }
+
   __device__ void finish(const WorkList& work, const tile::Task& task, Row (&rows)[kColumns],
                          const float (&out)[kDim / 64][kRows / 2], float out_factor) {
     const Thread thread = fresh_thread();
@@ -352,6 +413,7 @@ class NarrowWorker {
   const Problem& problem_;
   Stage* stages_;
   Scratch& scratch_;
+  Crew& crew_;
   const Thread thread_;
   const int barrier_;
   tile::RingCursor<kStages> ring_;

@@ -10,6 +10,7 @@ template <class Config>
 struct NarrowShared {
   using Worker = NarrowWorker<Config>;
   typename Worker::Stage stages[Config::kWorkers][Worker::kStages];
+  typename Worker::Crew crews[Config::kWorkers / Config::kCrew];
   typename Worker::Scratch scratch[Config::kWorkers];
 };
 
@@ -19,6 +20,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
                      const __grid_constant__ tile::Source source) {
   using Worker = NarrowWorker<Config>;
   constexpr int kWorkers = Config::kWorkers;
+  constexpr int kCrew = Config::kCrew;
   auto& shared = tile::shared_memory<NarrowShared<Config>>();
   const int warp = ptx::warp_index();
   const bool loads = warp >= 4 * kWorkers;
@@ -37,7 +39,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
 
   // Neighbouring members go to different SMs, so that a small batch spreads out.
   const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;
-  const auto member = tile::Member::numbered(worker * gridDim.x + blockIdx.x, work.geometry, heads);
+  const auto member = tile::Member::numbered(worker / kCrew * gridDim.x + blockIdx.x, work.geometry, heads);
   const auto for_each_task = [&](auto visit) {
     if (worker >= kWorkers || ptx::uniform(member.team >= work.geometry.teams)) return;
     tile::Tasks tasks(problem, work, member, Worker::Stage::kMla);
@@ -52,7 +54,8 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
     tile::RingCursor<Worker::kStages> ring;
     auto& scratch = shared.scratch[worker];
     for_each_task([&](const tile::Tasks&, const tile::Task& task) {
-      for (int key = task.item.key_begin; key < task.item.key_end; key += tile::kTileKeys) {
+      for (int key = task.item.key_begin + worker % kCrew * tile::kTileKeys; key < task.item.key_end;
+           key += kCrew * tile::kTileKeys) {
         const tile::Fetch<tile::kTileKeys> fetch(problem, source, task.item, key);
         scratch.empty[ring.stage].wait(ring.lap ^ 1);
         shared.stages[worker][ring.stage].fill(fetch, problem.cache, task.kv_head, scratch.full[ring.stage]);
@@ -61,7 +64,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
     });
   } else {
     if constexpr (kWorkers > 1) ptx::grow_registers<kWorkerRegisters>();
-    Worker self(problem, shared.stages[worker], shared.scratch[worker], warp);
+    Worker self(problem, shared.stages[worker], shared.scratch[worker], shared.crews[worker / kCrew], warp);
     for_each_task([&](const tile::Tasks& tasks, const tile::Task& task) { self.run(work, tasks, task); });
   }
 }
@@ -71,6 +74,7 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
   using Stage = sm90::Stage<Config::kFormat, Config::kDim>;
   constexpr int kThreads = (Config::kWorkers + 1) * ptx::kWarpgroup;
   constexpr int kBytes = sizeof(NarrowShared<Config>);
+  constexpr int kCrews = Config::kWorkers / Config::kCrew;
   static const std::string name = kernel_name("narrow", Config::kFormat, Config::kDim, Config::kRows);
   const auto supports = [](const Problem& problem) { return takes(problem, Config::kFormat, Config::kDim); };
   const auto configure = [](const Problem& problem, int rows) {
@@ -82,10 +86,10 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
     const Geometry tiles{.tile_rows = Config::kRows,
                          .tile_keys = tile::kTileKeys,
                          .item_cost = std::max(1, kItemBytes / Stage::kBulkBytes),
-                         .layers = Config::kWorkers,
+                         .layers = kCrews,
                          .least_share = 5 * kPartialBytes / Stage::kBulkBytes};
     return Configuration{
-        team_geometry(tiles, blocks * Config::kWorkers, problem.cache.heads, rows),
+        team_geometry(tiles, blocks * kCrews, problem.cache.heads, rows),
         {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
@@ -94,8 +98,8 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
     // One warp issues all of a tile's copies, and for short rows the bulk ones take it longer.
     if (source.box_tokens == 1 && Stage::Layout::kRowBytes < 512) source.box_tokens = 0;
     const int members = work.geometry.teams * problem.cache.heads * work.geometry.row_tiles;
-    const dim3 blocks(std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
-                               ceil_div(members, Config::kWorkers)));
+    const dim3 blocks(
+        std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), ceil_div(members, kCrews)));
     cuda::launch(narrow_attention<Config>, {blocks, kThreads, kBytes, stream, true}, problem, work, source);
   };
   return {name.c_str(), most_rows, supports, configure, run};

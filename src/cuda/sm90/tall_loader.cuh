@@ -9,7 +9,9 @@ template <class Config>
 class TallLoader {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kWarpKeys = kKeys / 4;
-  static constexpr int kLead = Config::Values::kCodeStages * kKeys;  // by which codes are fetched ahead
+  // Codes are fetched this far ahead of their expansion, and 16-bit keys ahead of their values.
+  static constexpr bool kPlain = Config::Values::kCodeStages == 0;
+  static constexpr int kLead = larger(Config::Values::kCodeStages, 1) * kKeys;
   using Fetch = tile::Fetch<kWarpKeys>;
 
  public:
@@ -33,11 +35,13 @@ class TallLoader {
       // place of the queries.
       const int first_half = smaller(end, keys.begin + kKeys + kLead);
       const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
+      const unsigned early = kPlain ? claim() : 0;  // as there are registers
+      Fetch fetch(source_);
       for (int key = keys.begin;; key += kKeys) {
-        if (key == first_half) more = find_task(claim(count), count + 1);
+        if (key == first_half) more = find_task(ticket_of(kPlain ? early : claim(), count), count + 1);
         if (key == second_half) start_task(count + 1);
         if (key == end) break;
-        step(task, keys, key);
+        step(task, keys, key, fetch);
       }
     }
   }
@@ -50,9 +54,17 @@ class TallLoader {
   [[nodiscard]] __device__ int items() const { return work_.shares[work_.geometry.teams]; }
 
   // There is one claim for each ticket, so the counter wraps to zero for the next call.
-  [[nodiscard]] __device__ int claim(uint32_t count) const {
-    const unsigned last = items() * problem_.cache.heads - 1;
-    if (warp_ + loader_ == 0 && ptx::elect_one()) shared_.ticket[count % 2] = atomicInc(work_.counter, last);
+  [[nodiscard]] __device__ unsigned claim() const {
+    unsigned claimed = 0;
+    if (claims()) claimed = atomicInc(work_.counter, items() * problem_.cache.heads - 1);
+    __syncwarp();
+    return claimed;
+  }
+
+  [[nodiscard]] __device__ bool claims() const { return warp_ + loader_ == 0 && lane() == 0; }
+
+  [[nodiscard]] __device__ int ticket_of(unsigned claimed, uint32_t count) const {
+    if (claims()) shared_.ticket[count % 2] = claimed;
     __syncwarp();
     ptx::warpgroup_sync(kBarrier, Config::kLoaders);
     return ptx::uniform(static_cast<int>(gridDim.x + shared_.ticket[count % 2]));
@@ -63,12 +75,18 @@ class TallLoader {
   // Returns whether there is a task. Every warp writes it, for its own use too.
   __device__ bool find_task(int ticket, uint32_t place) const {
     TallTask& task = shared_.tasks[place % 4];
-    const int count = items();
-    if (ptx::uniform(ticket >= count * problem_.cache.heads)) {
+    const int last = work_.shares[1];
+    int end_item = items();
+    if (ptx::uniform(ticket >= end_item * problem_.cache.heads)) {
       task.kv_head = kNoTask;
       return false;
     }
-    Item item = problem_.of_head(work_.items[count - 1 - ticket % count], ticket / count);
+    int count = end_item - last;
+    if (ticket >= count * problem_.cache.heads) {
+      ticket -= count * problem_.cache.heads;
+      end_item = count = last;
+    }
+    Item item = problem_.of_head(work_.items[end_item - 1 - ticket % count], ticket / count);
     item.row_end = problem_.row_end(item);
     task.item = item;
     task.kv_head = ticket / count;
@@ -138,16 +156,17 @@ class TallLoader {
     }
   }
 
-  __device__ void step(const TallTask& task, KeyRange keys, int key) {
-    const Fetch fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
-    const bool fills = kLead > 0 && key >= keys.begin + kLead;
-    const bool fetches = kLead == 0 || key < keys.end;
+  __device__ void step(const TallTask& task, KeyRange keys, int key, Fetch& fetch) {
+    const bool fills = key >= keys.begin + kLead;
+    const bool fetches = key < keys.end;
+    const Fetch before = fetch;
+    fetch = fetches ? Fetch(problem_, source_, task.item, key + kWarpKeys * warp_) : Fetch(source_);
     const auto load_keys = [&] {
       if (loader_ == 0) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
     };
     if constexpr (!Config::kEightBits) load_keys();
     if (loader_ == Config::kLoaders - 1)
-      load<1>(shared_.values, problem_.cache.b, fetch, task.kv_head, fills, fetches);
+      load<1>(shared_.values, problem_.cache.b, kPlain ? before : fetch, task.kv_head, fills, fetches);
     if constexpr (Config::kEightBits) load_keys();  // which are needed after the values just filled
     __syncwarp();
     if (fills) ++filled_;
@@ -179,10 +198,11 @@ class TallLoader {
       fetch.template rows<Layout>(ptx::shared_address(ring.codes[stage][warp_]), plane.codes, kPlane, kv_head,
                                   done);
       fetch.template commit<Layout>(done, 1, Ring::kScaleBytes > 0);
-    } else if (fetches) {
-      barriers.empty[fetched_ % 2].wait(fetched_ / 2 % 2 ^ 1);
-      ptx::Barrier& done = barriers.full[fetched_ % 2];
-      const uint32_t to = ptx::shared_address(ring.tiles[fetched_ % 2]) + kWarpKeys * warp_ * Layout::kSpan;
+    } else if (kPlane == 0 ? fetches : fills) {
+      const unsigned tile = kPlane == 0 ? fetched_ : filled_;
+      barriers.empty[tile % 2].wait(tile / 2 % 2 ^ 1);
+      ptx::Barrier& done = barriers.full[tile % 2];
+      const uint32_t to = ptx::shared_address(ring.tiles[tile % 2]) + kWarpKeys * warp_ * Layout::kSpan;
       fetch.template rows<Layout>(to, plane.codes, kPlane, kv_head, done);
       fetch.template commit<Layout>(done, 1);
     }

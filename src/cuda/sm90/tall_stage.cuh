@@ -176,13 +176,15 @@ struct Tall {
   static constexpr int kValueDim = value_dim_for(kDim);
   // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
   static constexpr int kKeys = kValueDim == 256 || (kExpands && kDim > 128) ? 64 : 128;
-  // One warpgroup cannot expand both keys and values in time, and a second takes the queries' registers.
-  // ptxas refuses a 256-wide wgmma in a block of four.
-  static constexpr int kLoaders = kExpands && kValueDim < 256 ? 2 : 1;
+  // One warpgroup cannot bring both quantized keys and values in time, and a second takes the queries'
+  // registers. ptxas refuses a 256-wide wgmma in a block of four.
+  static constexpr int kLoaders = !tile::is_16_bit(kFormat) && kValueDim < 256 ? 2 : 1;
   static constexpr bool kHoldsQueries = kDim <= 128 && kLoaders == 1;
   static constexpr bool kHasRoomForRows = !kExpands || kFormat != Format::kFP8 || kDim < 256;
+  static constexpr int kOutputRuns = kDim <= 128 ? kDim / 32 : 1;  // of 32 channels, as there is room
   static constexpr int kThreads = (2 + kLoaders) * ptx::kWarpgroup;
   static constexpr int kWorkerRegisters = [] {
+    if (kLoaders == 2 && kEightBits) return 216;
     if (kLoaders == 2) return kKeys == 128 ? 208 : 184;
     return kValueDim == 256 && !tile::is_16_bit(kFormat) ? 216 : 232;
   }();
@@ -199,7 +201,7 @@ struct Tall {
     Keys keys;
     Values values;
     alignas(1024) std::byte queries[QueryLayout::kBytes];
-    uint4 outputs[8][tile::is_16_bit(kFormat) ? 64 : 1];  // each warp's, on their way out
+    uint4 outputs[8][tile::is_16_bit(kFormat) ? 64 * kOutputRuns : 1];  // each warp's, on their way out
     // Each of these comes with its queries.
     TallRow rows[2][kHasRoomForRows ? kTallRows : 1];
     KeyRange unmasked[2][8];   // for each warp

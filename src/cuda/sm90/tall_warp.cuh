@@ -215,44 +215,50 @@ class TallWarp {
       return tile::mask_by_tree(scores, problem_, task().item,
                                 [&](int i) { return int2{row + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2}; });
     }
-    const KeyRange ranges[] = {describe(thread, 0).visible, describe(thread, 1).visible};
+    // A bit for each of this thread's keys, as one instruction turns seven bits into predicates.
+    const auto before = [&](int bound) {
+      const unsigned keys = smaller(larger(bound - key, 0), kKeys);
+      return __funnelshift_lc(~0U, 0, keys / 8 * 2 + smaller(keys % 8, 2U));
+    };
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if (i / 4 * 8 + i % 2 >= ranges[i / 2 % 2].end - key) scores[i] = -kInfinity;
-    }
-    if (first_key >= unmasked_.begin) return;
+    for (int row = 0; row < 2; ++row) {
+      const KeyRange visible = describe(thread, row).visible;
+      const uint32_t seen = before(visible.end) & ~before(visible.begin);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if (i / 4 * 8 + i % 2 < ranges[i / 2 % 2].begin - key) scores[i] = -kInfinity;
+      for (int i = 0; i < kKeys / 4; ++i) {
+        if ((seen & 1U << i) == 0) scores[i / 2 * 4 + 2 * row + i % 2] = -kInfinity;
+      }
     }
   }
 
   // A thread's channels come in twos. Four lanes swap theirs through shared memory, to store 16 bytes each.
   __device__ void store_sectors(const Out& out, const TallRow (&rows)[2], const float (&factors)[2]) const {
+    constexpr int kAtOnce = 2 * Config::kOutputRuns;  // each run of 32 channels has two rows
     const tile::Thread thread{warp_, ptx::fresh_lane()};
     const auto place = [](int octet, int row) { return 8 * octet + (row + 2 * octet) % 8; };
     uint4* room = shared_.outputs[warp_];
 #pragma unroll
-    for (int run = 0; run < Config::kValueDim / 32; ++run) {
+    for (int first = 0; first < Config::kValueDim / 32; first += Config::kOutputRuns) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kAtOnce; ++i) {
         uint32_t pairs[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int index = 16 * run + 4 * j + 2 * i;
-          pairs[j] = tile::pack<Config::kType>(out[index] * factors[i], out[index + 1] * factors[i]);
+          const int index = 16 * (first + i / 2) + 4 * j + i % 2 * 2;
+          pairs[j] = tile::pack<Config::kType>(out[index] * factors[i % 2], out[index + 1] * factors[i % 2]);
         }
         ptx::store_matrices(ptx::shared_address(room + 32 * i + place(thread.lane / 8, thread.lane % 8)),
                             pairs);
       }
       __syncwarp();
-      const uint4 octets[] = {room[place(thread.quad, thread.row)],
-                              room[32 + place(thread.quad, thread.row)]};
+      uint4 octets[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) octets[i] = room[32 * i + place(thread.quad, thread.row)];
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (rows[i].out != nullptr)
-          __stwb(reinterpret_cast<uint4*>(rows[i].out) + 4 * run + thread.quad, octets[i]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        auto* to = reinterpret_cast<uint4*>(rows[i % 2].out);
+        if (to != nullptr) __stwb(to + 4 * (first + i / 2) + thread.quad, octets[i]);
       }
     }
   }

@@ -170,13 +170,12 @@ class WideSummer {
 
   // Returns the tile's `finished_item`.
   __device__ int start_sum(float (&out)[128], unsigned index) {
-    constexpr uint32_t kBF16Ones = 0x3F803F80;
     const unsigned stage = index % kStages;
     shared_.weighed[stage].wait(index / kStages % 2);
     const int finished = ptx::uniform(shared_.finished_item[stage]);
-    const uint32_t shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
+    const float2 shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
     if (finished == kQueries) return finished;
-    if (__any_sync(~0U, shrinks != kBF16Ones)) scale(out, tile::unpack<DType::kBFloat16>(shrinks));
+    if (__any_sync(~0U, shrinks.x * shrinks.y != 1)) scale(out, shrinks);
     if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[stage].any_mantissas()))
       apply_mantissas(stage);
     const KeyTile& tile = shared_.tiles[stage];
@@ -192,9 +191,8 @@ class WideSummer {
 
   __device__ void end_sum(float (&out)[128], unsigned index, int finished) {
     const unsigned stage = index % kStages;
-    if (finished >= 0) scale(out, shared_.normalizers[threadIdx.x / 4 % 32]);
+    if (finished >= 0) scale(out, shared_.shrinks[(index + 1) % kStages][threadIdx.x / 4 % 32]);
     __syncwarp();
-    if (lane() == 0 && finished >= 0) shared_.normalized.arrive();
     if (lane() == 0) shared_.emptied[stage].arrive();
     if (lane() == 0 && pair_rank_ >= 0) shared_.emptied[stage].arrive_in_block(pair_rank_ ^ 1);
   }
@@ -246,7 +244,6 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   if (thread < kSummingWarps * Shared::kCodeStages) {
     shared.codes_loaded[thread / kSummingWarps][thread % kSummingWarps].init(1);
   }
-  if (thread == 0) shared.normalized.init(kSummingWarps);
   if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
   ptx::fence_for_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();

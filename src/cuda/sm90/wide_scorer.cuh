@@ -10,7 +10,9 @@ namespace latens::sm90 {
 template <Format kFormat>
 class WideScorer {
   using Shared = WideShared<kFormat>;
-  using Row = tile::SoftmaxRow<kFormat>;
+  // This warpgroup sets the pace, and has no time to sum the weights as rounded unless they hold scales.
+  static constexpr bool kUnrounded = kFormat != Format::kFP8Block;
+  using Row = tile::SoftmaxRow<kFormat, kUnrounded>;
   static constexpr DType kType = tile::operand_type(kFormat);
   static constexpr Format kRopeFormat = tile::rope_format(kFormat);
   static constexpr int kHeldSteps = Shared::kHeldSteps;
@@ -18,7 +20,11 @@ class WideScorer {
 
  public:
   __device__ WideScorer(const Problem& problem, Shared& shared, int warp, bool small_pages)
-      : problem_(problem), shared_(shared), thread_{warp}, small_pages_(small_pages) {}
+      : problem_(problem),
+        shared_(shared),
+        thread_{warp},
+        small_pages_(small_pages),
+        finds_peaks_(!Shared::kQuantized && ptx::uniform(problem.peaks != nullptr) != 0) {}
 
   __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
     // In shared memory, as there is no register for it.
@@ -76,13 +82,9 @@ class WideScorer {
       const int row = task.row_begin + row_of(i);
       if (row >= task.row_end) break;
       if (thread_.quad == 0) problem_.destination(work, task.item, 0, row).write_lse(rows[i].lse());
-      if (finds_peaks())
+      if (finds_peaks_)
         tile::raise_atomically(problem_.peaks[task.item.first_token * problem_.group + row], peaks[i] * kLn2);
     }
-  }
-
-  [[nodiscard]] __device__ bool finds_peaks() const {
-    return !Shared::kQuantized && problem_.peaks != nullptr;
   }
 
   // The softmax has just found the bounds, which are exact once they are positive.
@@ -281,10 +283,10 @@ class WideScorer {
                           float (&peaks)[2]) {
     float shrinks[2] = {1, 1};
     tile::raise_rows(scores, factors, rows, shrinks);
-    if (finds_peaks()) raise_peaks(scores, peaks);
+    if (finds_peaks_) raise_peaks(scores, peaks);
     const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
     const int four_lanes = 8 * thread.warp + thread.row;
-    shared_.shrinks[ring_.stage][four_lanes] = tile::pack<DType::kBFloat16>(shrinks[0], shrinks[1]);
+    shared_.shrinks[ring_.stage][four_lanes] = {shrinks[0], shrinks[1]};
     ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
     const uint32_t to =
         shared_.tiles[ring_.stage].address() +
@@ -299,8 +301,9 @@ class WideScorer {
         const float first = row.weight(scores[i], factors[j % 2]);
         const float second = row.weight(scores[i + 1], factors[j % 2]);
         pairs[j] = tile::pack<kType>(first, second);
-        row.add(first, tile::unpack<kType>(pairs[j]).x, token_factor(-exponent(i)));
-        row.add(second, tile::unpack<kType>(pairs[j]).y, token_factor(-exponent(i + 1)));
+        const float2 summed = kUnrounded ? float2{first, second} : tile::unpack<kType>(pairs[j]);
+        row.add(first, summed.x, token_factor(-exponent(i)));
+        row.add(second, summed.y, token_factor(-exponent(i + 1)));
       }
       ptx::store_matrices(KeyLayout::moved(to, 0, 32 * step), pairs);
     }
@@ -315,16 +318,18 @@ class WideScorer {
       const float shrink = rows[i].add_sink(problem_.sink(task.item, 0, task.row_begin + row_of(i)));
       normalizers[i] = rows[i].normalizer() * shrink * factors().out;
     }
-    shared_.normalized.wait(tasks_lap_ ^= 1);
-    shared_.normalizers[8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
+    auto next = ring_;
+    next.advance();
+    shared_.emptied[next.stage].wait(next.lap ^ 1);
+    shared_.shrinks[next.stage][8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
   }
 
   const Problem& problem_;
   Shared& shared_;
   const tile::Thread thread_;
   const bool small_pages_;
+  const bool finds_peaks_;
   tile::RingCursor<Shared::kStages> ring_;
-  uint32_t tasks_lap_ = 0;
 };
 
 }  // namespace latens::sm90

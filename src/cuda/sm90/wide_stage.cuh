@@ -68,25 +68,24 @@ struct WideShared {
   using Queries = tile::Operand<kWideRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
   static constexpr int kCodeStages =
       (tile::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
+  static constexpr int kExpandingWarps = kQuantized ? kSummingWarps : 1;
   // A thread's queries and outputs come in runs of this many pairs of channels. See Expander.
   static constexpr int kRunPairs = kQuantized ? 4 : 1;
 
   KeyTile tiles[kStages];
   Queries queries;  // the rest
   alignas(128) std::byte codes[std::max(1, kCodeStages* CodeLayout::kBytes)];
-  // These two are for each four lanes' two rows.
-  uint32_t shrinks[kStages][32];  // powers of two, so BF16 holds them
-  float2 normalizers[32];         // of the item that is being finished
-  int finished_item[kStages];     // the item that ends with this tile, or kKeys, or kQueries
-  int query_item[std::max(1, kCodeStages)]
-                [kSummingWarps];  // whose queries stand in for these codes, or kKeys
-  KeyRange seen_by_all[4];        // each scoring warp's copy
+  // For each four lanes' two rows. Queries have none, so their place takes the item before's normalizers.
+  float2 shrinks[kStages][32];
+  int finished_item[kStages];  // the item that ends with this tile, or kKeys, or kQueries
+  // Whose queries stand in for these codes, or kKeys.
+  int query_item[std::max(1, kCodeStages)][kExpandingWarps];
+  KeyRange seen_by_all[4];  // each scoring warp's copy
   BlockScales<kFormat == Format::kFP8Block ? tile::kTileKeys : 1> scales[kStages];
   ptx::Barrier loaded[kStages];
   ptx::Barrier weighed[kStages];
   ptx::Barrier emptied[kStages];
-  ptx::Barrier normalized;
-  ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kSummingWarps];
+  ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kExpandingWarps];
 };
 
 // Expands a quarter of one key, 32 channels at a time. Of those 32, the pair that `expand` gives as number j

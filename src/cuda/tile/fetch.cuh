@@ -90,8 +90,9 @@ enum class Twin : uint8_t { kNone, kSends, kReceives };
 template <int kRows>
 class Fetch {
  public:
+  __device__ explicit Fetch(const Source& source) : source_(&source) {}
   __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
-      : source_(source) {
+      : source_(&source) {
     const KeyRange used{problem.first_used_key(item), item.key_end};
     bulk_ = source.box_tokens != 0 && used.holds(first_key, kRows);
     const int key_offset = problem.key_offset(item.request);
@@ -113,11 +114,11 @@ class Fetch {
     for (int i = 0; i < kPasses; ++i) {
       if (!bulk_) {
         gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
-      } else if (!Layout::kSwizzled && source_.box_tokens == 1) {
+      } else if (!Layout::kSwizzled && source_->box_tokens == 1) {
         const std::byte* record = from.at(pages_[i], offsets_[i], head);
         if (row(i) < kRows)
-          ptx::copy_bytes(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, source_.eviction);
-      } else if (row(i) < kRows && (row(i) & (source_.box_tokens - 1)) == 0 && twin != Twin::kSends) {
+          ptx::copy_bytes(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, source_->eviction);
+      } else if (row(i) < kRows && (row(i) & (source_->box_tokens - 1)) == 0 && twin != Twin::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
           const uint32_t corner = to + (panel * Layout::kRows + row(i) * Layout::kDepth) * Layout::kSpan;
@@ -125,9 +126,9 @@ class Fetch {
               kByLines<Layout> ? ptx::Box{0, 0, offsets_[i], pages_[i]}
                                : ptx::Box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
           if (twin == Twin::kNone) {
-            ptx::copy_box(corner, &source_.maps[plane], box, done, source_.eviction);
+            ptx::copy_box(corner, &source_->maps[plane], box, done, source_->eviction);
           } else {
-            ptx::copy_box_to_pair(corner, &source_.maps[plane], box, done, source_.eviction);
+            ptx::copy_box_to_pair(corner, &source_->maps[plane], box, done, source_->eviction);
           }
         }
       }
@@ -151,7 +152,7 @@ class Fetch {
   template <class Layout>
   __device__ void commit(ptx::Barrier& done, int planes, bool has_scales = false) const {
     const int row_bytes =
-        source_.box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
+        source_->box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
     if (!bulk_ || has_scales) done.hold_for_copies();
     __syncwarp();
     if (lane() == 0) done.arrive_expecting(bulk_ ? planes * kRows * row_bytes : 0);
@@ -170,28 +171,29 @@ class Fetch {
     constexpr int kLanes = std::bit_ceil(std::min<unsigned>(Layout::kRowBytes / 16, 8));
     const int lane = ptx::fresh_lane();
     const int first_byte = lane % kLanes * 16;
-    constexpr int kUnroll = kRows == 16 || kRows == 32 ? 1 : 2;  // as their loaders have registers
+    const auto own = reinterpret_cast<uintptr_t>(from.at(std::max(pages_[pass], 0), offsets_[pass], head));
+    const uint32_t absent = __ballot_sync(~0U, pages_[pass] == kAbsent) >> lane / kLanes;
+    constexpr int kUnroll = kRows == 16 ? 1 : 2;  // as their loaders have registers
 #pragma unroll kUnroll
     for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
       const int row = first_row + lane / kLanes;
-      const int page = __shfl_sync(~0U, pages_[pass], row);
-      const std::byte* chunk =
-          from.at(std::max(page, 0), __shfl_sync(~0U, offsets_[pass], row), head) + first_byte;
+      const bool present = (absent >> first_row & 1) == 0;
+      const auto* chunk = reinterpret_cast<const std::byte*>(__shfl_sync(~0U, own, row)) + first_byte;
       ptx::pin(chunk);  // or each copy would get an address of its own
       const uint32_t address = to + Layout::at(row, first_byte);
 #pragma unroll
       for (int byte = 0; byte < Layout::kRowBytes; byte += 16 * kLanes) {
         if (byte + 16 * kLanes <= Layout::kRowBytes || byte + first_byte < Layout::kRowBytes) {
-          ptx::copy_async_or_zero<16>(Layout::moved(address, 0, byte), chunk + byte, page != kAbsent);
+          ptx::copy_async_or_zero<16>(Layout::moved(address, 0, byte), chunk + byte, present);
         }
       }
     }
   }
 
-  const Source& source_;
-  bool bulk_;
-  int pages_[kPasses];
-  int offsets_[kPasses];
+  const Source* source_;
+  bool bulk_ = false;
+  int pages_[kPasses] = {};
+  int offsets_[kPasses] = {};
 };
 
 }  // namespace latens::tile
