@@ -225,10 +225,16 @@ class Planner {
   // A queue runs units of about one length in rounds. Those that are left over are cut to fill one or two.
   LATENS_HD void choose_last_round() {
     constexpr int kMergeTiles = 4;
+    constexpr int kLeastTeams = 8;  // that share a head's keys in L2 when all heads run at once
+    if (4 * line_ < int64_t{3} * units_ * (longest_ + geometry_.item_cost)) {
+      // Uneven units end together if a prompt's shortest come last.
+      const bool starts_short = 2 * tiles_of(scratch_.units[0].whole) <= longest_;
+      if (starts_short && teams_ >= kLeastTeams) last_units_ = 2 * teams_;
+      return;
+    }
     const int left = units_ % teams_;
-    if (left == 0 || 4 * line_ < int64_t{3} * units_ * longest_) return;
     int least_cost = longest_ - kMergeTiles;
-    for (int rounds = 1; rounds <= 2; ++rounds) {
+    for (int rounds = 1; left > 0 && rounds <= 2; ++rounds) {
       const int splits = std::max(1, std::min(rounds * teams_ / left, longest_ / kLeastQueuedTiles));
       const int cost = ceil_div(left * splits, teams_) * (ceil_div(longest_, splits) + geometry_.item_cost);
       if (cost >= least_cost) continue;
@@ -260,7 +266,7 @@ class Planner {
         const int64_t first_tile = unit.start + geometry_.item_cost;
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
       }
-      if (last_units_ > 0) {
+      if (last_splits_ > 0) {
         if (index < last_units_) unit.splits = std::max(1, std::min(last_splits_, tiles / kLeastQueuedTiles));
       } else if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
         // Rounding up would give a few units a second round of their own.

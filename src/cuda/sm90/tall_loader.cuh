@@ -71,32 +71,33 @@ class TallLoader {
   }
 
   // Tickets run through one KV head at a time, so that its keys stay in L2 and decodes alternate with
-  // prefills, and through the items backwards, so that a causal request's longest come first.
+  // prefills, and through the items backwards, so that a causal request's longest come first. Share 0, if
+  // it is not all, comes last and for all heads at once.
   // Returns whether there is a task. Every warp writes it, for its own use too.
   __device__ bool find_task(int ticket, uint32_t place) const {
     TallTask& task = shared_.tasks[place % 4];
-    const int last = work_.shares[1];
-    int end_item = items();
-    if (ptx::uniform(ticket >= end_item * problem_.cache.heads)) {
+    const int heads = problem_.cache.heads;
+    const int count = items();
+    const int last = work_.shares[1] < count ? work_.shares[1] : 0;
+    if (ptx::uniform(ticket >= count * heads)) {
       task.kv_head = kNoTask;
       return false;
     }
-    int count = end_item - last;
-    if (ticket >= count * problem_.cache.heads) {
-      ticket -= count * problem_.cache.heads;
-      end_item = count = last;
-    }
-    Item item = problem_.of_head(work_.items[end_item - 1 - ticket % count], ticket / count);
+    const bool by_head = ticket < (count - last) * heads;
+    const auto period = static_cast<unsigned>(by_head ? count - last : heads);
+    const auto kv_head = static_cast<int>(by_head ? ticket / period : ticket % period);
+    const auto back = static_cast<int>(by_head ? ticket % period : ticket / period);
+    Item item = problem_.of_head(work_.items[count - 1 - back], kv_head);
     item.row_end = problem_.row_end(item);
     task.item = item;
-    task.kv_head = ticket / count;
+    task.kv_head = kv_head;
     const int begin = problem_.visible(item, item.row_begin).begin;
     const int end = problem_.visible(item, larger(item.row_begin, item.row_end - 1)).end;
     const bool has_keys = item.row_begin < item.row_end && begin < end;
     task.keys = has_keys ? KeyRange{begin / kKeys * kKeys, end} : KeyRange{};
     task.gathers = source_.box_tokens == 0 || (problem_.first_used_key(item) | item.key_end) % kKeys != 0;
     task.out_dtype = item.partial == kWhole ? problem_.out.dtype : DType::kFloat32;
-    const tile::Factors factors = tile::factors_for<Config::kFormat, false>(problem_, ticket / count);
+    const tile::Factors factors = tile::factors_for<Config::kFormat, false>(problem_, kv_head);
     task.negates = factors.score < 0;
     task.score_factor = fmaxf(fabsf(factors.score), 0x1p-126F);
     task.out_factor = factors.out;
@@ -160,7 +161,7 @@ class TallLoader {
     const bool fills = key >= keys.begin + kLead;
     const bool fetches = key < keys.end;
     const Fetch before = fetch;
-    fetch = fetches ? Fetch(problem_, source_, task.item, key + kWarpKeys * warp_) : Fetch(source_);
+    if (fetches || !kPlain) fetch = Fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
     const auto load_keys = [&] {
       if (loader_ == 0) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
     };
