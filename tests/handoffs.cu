@@ -1,5 +1,6 @@
 // The two ways in which Hopper's kernels hand shared memory to another warp, alone and plainly right. What
-// compute-sanitizer says of these, it says falsely.
+// compute-sanitizer says of these, it says falsely: racecheck reports the first, and synccheck hangs on the
+// second, which the argument `copies` selects.
 //
 //   nvcc -std=c++20 -arch=sm_90 -Iinclude -Isrc tests/handoffs.cu && compute-sanitizer --tool racecheck a.out
 #include <cstdio>

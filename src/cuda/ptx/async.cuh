@@ -29,7 +29,13 @@ struct Barrier {
   }
 
   // Keeps the phase open until this thread's earlier cp.async copies land. It is not an arrival.
-  __device__ void hold_for_copies() { cccl::cp_async_mbarrier_arrive(&state); }
+  __device__ void hold_for_copies() {
+#ifdef LATENS_SYNCCHECK  // that tool hangs on the instruction: see tests/handoffs.cu
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#else
+    cccl::cp_async_mbarrier_arrive(&state);
+#endif
+  }
 
   __device__ bool passed(uint32_t parity) { return cccl::mbarrier_test_wait_parity(&state, parity); }
 

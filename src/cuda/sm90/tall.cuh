@@ -20,7 +20,7 @@ class TallSweep {
  public:
   __device__ TallSweep(Warp& warp, const typename Config::Values& values) : warp_(warp), values_(values) {}
 
-  __device__ void run(KeyRange keys) {
+  __device__ void run(const KeyRange& keys) {
     typename Warp::Queries queries;
     warp_.take_queries(queries);
     unsigned& tile = warp_.tile;
@@ -36,10 +36,10 @@ class TallSweep {
       softmax<false>(scores, keys.begin, rows, weights, out);
       int key = keys.begin + kKeys;
       for (; key < keys.end; key += kKeys) {
-        warp_.wait_for(0, ++tile);
+        ++tile;
+        warp_.wait_for_both();
         warp_.take_turn();
         warp_.multiply_keys(scores, queries);
-        warp_.wait_for(1, tile - 1);
         multiply_values(out, weights, tile - 1);
         warp_.pass_turn();
         await<1>(scores);

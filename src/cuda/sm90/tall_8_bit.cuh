@@ -48,8 +48,8 @@ class Tall8BitSweep {
       await<0>(scores);
       softmax<false>(state, scores, keys.begin);
       for (int key = keys.begin + kKeys; key < keys.end; key += kKeys) {
-        warp_.wait_for(1, tile++);
-        warp_.wait_for(0, tile);
+        ++tile;
+        warp_.wait_for_both();
         warp_.take_turn();
         start_chunk(state, 0);
         if constexpr (kSerial) {

@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     for (ptx::Barrier& barrier : barriers.full) barrier.init(4);
     for (ptx::Barrier& barrier : barriers.empty) barrier.init(8);
     for (int i = 0; i < 8; ++i) barriers.codes_full[i / 4][i % 4].init(1);
-    threadIdx.x == 0 ? shared.queries_full.init(4 * Config::kLoaders) : shared.queries_empty.init(8);
+    threadIdx.x == 0 ? shared.queries_full.init(Config::kSetsUpApart ? 4 : 4 * Config::kLoaders)
+                     : shared.queries_empty.init(8);
     if (source.box_tokens != 0) ptx::prefetch_tensor_map(&source.maps[threadIdx.x]);
   }
   if constexpr (Config::kEightBits) {
@@ -34,7 +35,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     TallWarp<Config> self(problem, work, shared, warp);
     std::conditional_t<Config::kEightBits, Tall8BitSweep<Config>, TallSweep<Config>> sweep(self,
                                                                                            shared.values);
-    self.for_each_task([&](KeyRange keys) { sweep.run(keys); });
+    self.for_each_task([&](const KeyRange& keys) { sweep.run(keys); });
   } else {
     ptx::shrink_registers<Config::kLoaderRegisters>();
     TallLoader<Config>(problem, work, source, shared, warp - 8).run();

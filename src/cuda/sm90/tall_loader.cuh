@@ -25,20 +25,65 @@ class TallLoader {
         loader_(warp / 4) {}
 
   __device__ void run() {
+    if constexpr (Config::kSetsUpApart) {
+      loader_ == 0 ? load_tiles() : set_up_tasks();
+    } else {
+      do_both();
+    }
+  }
+
+ private:
+  // Named barriers. TallWarp has those between.
+  static constexpr int kTicket = 1;
+  static constexpr int kTaskFound = 6;
+  // Of the warpgroups, those that share each job.
+  static constexpr int kSharers = Config::kSetsUpApart ? 1 : Config::kLoaders;
+
+  __device__ static int lane() { return ptx::fresh_lane(); }
+  [[nodiscard]] __device__ bool is_first() const { return kSharers == 1 || loader_ == 0; }
+  [[nodiscard]] __device__ bool is_last() const { return kSharers == 1 || loader_ == 1; }
+
+  __device__ static int end_of(KeyRange keys) {
+    return keys.begin < keys.end ? round_up(keys.end, +kKeys) + kLead : 0;
+  }
+
+  __device__ void set_up_tasks() {
+    for (uint32_t count = 0;; ++count) {
+      const bool found = find_task(count == 0 ? static_cast<int>(blockIdx.x) : claim(count), count);
+      // Queries that stay in shared memory free their place too late for the first keys to wait.
+      const bool keys_first = !Config::kHoldsQueries || count == 0;
+      if (keys_first) ptx::warpgroup_sync(kTaskFound, 2);
+      start_task(count);
+      if (!keys_first) ptx::warpgroup_sync(kTaskFound, 2);
+      if (!found) return;
+    }
+  }
+
+  __device__ void load_tiles() {
+    for (int place = 0;; place = ptx::uniform((place + 1) % 4)) {
+      ptx::warpgroup_sync(kTaskFound, 2);
+      const TallTask& task = shared_.tasks[place];
+      if (ptx::uniform(task.kv_head) == kNoTask) return;
+      const KeyRange keys = uniform(task.keys);
+      Fetch fetch(source_);
+      for (int key = keys.begin, end = end_of(keys); key < end; key += kKeys) step(task, keys, key, fetch);
+    }
+  }
+
+  __device__ void do_both() {
     bool more = find_task(static_cast<int>(blockIdx.x), 0);
     start_task(0);
     for (uint32_t count = 0; more; ++count) {
       const TallTask& task = shared_.tasks[count % 4];
       const KeyRange keys = uniform(task.keys);
-      const int end = keys.begin < keys.end ? round_up(keys.end, +kKeys) + kLead : 0;
+      const int end = end_of(keys);
       // The next task is set up in two halves, each while a stage is still in use. The second needs the
       // place of the queries.
       const int first_half = smaller(end, keys.begin + kKeys + kLead);
       const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
-      const unsigned early = kPlain ? claim() : 0;  // as there are registers
       Fetch fetch(source_);
       for (int key = keys.begin;; key += kKeys) {
-        if (key == first_half) more = find_task(ticket_of(kPlain ? early : claim(), count), count + 1);
+        if (key == first_half) more = find_task(claim(count), count + 1);
         if (key == second_half) start_task(count + 1);
         if (key == end) break;
         step(task, keys, key, fetch);
@@ -46,27 +91,15 @@ class TallLoader {
     }
   }
 
- private:
-  static constexpr int kBarrier = 1;
-
-  __device__ static int lane() { return ptx::fresh_lane(); }
-
   [[nodiscard]] __device__ int items() const { return work_.shares[work_.geometry.teams]; }
 
   // There is one claim for each ticket, so the counter wraps to zero for the next call.
-  [[nodiscard]] __device__ unsigned claim() const {
-    unsigned claimed = 0;
-    if (claims()) claimed = atomicInc(work_.counter, items() * problem_.cache.heads - 1);
+  [[nodiscard]] __device__ int claim(uint32_t count) const {
+    const unsigned last = items() * problem_.cache.heads - 1;
+    if (warp_ == 0 && is_first() && ptx::elect_one())
+      shared_.ticket[count % 2] = atomicInc(work_.counter, last);
     __syncwarp();
-    return claimed;
-  }
-
-  [[nodiscard]] __device__ bool claims() const { return warp_ + loader_ == 0 && lane() == 0; }
-
-  [[nodiscard]] __device__ int ticket_of(unsigned claimed, uint32_t count) const {
-    if (claims()) shared_.ticket[count % 2] = claimed;
-    __syncwarp();
-    ptx::warpgroup_sync(kBarrier, Config::kLoaders);
+    ptx::warpgroup_sync(kTicket, kSharers);
     return ptx::uniform(static_cast<int>(gridDim.x + shared_.ticket[count % 2]));
   }
 
@@ -109,8 +142,8 @@ class TallLoader {
     __syncwarp();
     shared_.queries_empty.wait(count % 2 ^ 1);
     if (ptx::uniform(task.kv_head != kNoTask && task.item.row_begin + warp_ / 2 * 64 < task.item.row_end)) {
-      if (loader_ == 0) load_queries(task);
-      if (loader_ == Config::kLoaders - 1) describe_rows(task, count % 2);
+      if (is_first()) load_queries(task);
+      if (is_last()) describe_rows(task, count % 2);
     }
     shared_.queries_full.hold_for_copies();
     __syncwarp();
@@ -163,10 +196,10 @@ class TallLoader {
     const Fetch before = fetch;
     if (fetches || !kPlain) fetch = Fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
     const auto load_keys = [&] {
-      if (loader_ == 0) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
+      if (is_first()) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
     };
     if constexpr (!Config::kEightBits) load_keys();
-    if (loader_ == Config::kLoaders - 1)
+    if (is_last())
       load<1>(shared_.values, problem_.cache.b, kPlain ? before : fetch, task.kv_head, fills, fetches);
     if constexpr (Config::kEightBits) load_keys();  // which are needed after the values just filled
     __syncwarp();

@@ -176,16 +176,16 @@ struct Tall {
   static constexpr int kValueDim = value_dim_for(kDim);
   // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
   static constexpr int kKeys = kValueDim == 256 || (kExpands && kDim > 128) ? 64 : 128;
-  // One warpgroup cannot bring both quantized keys and values in time, and a second takes the queries'
-  // registers. ptxas refuses a 256-wide wgmma in a block of four.
-  static constexpr int kLoaders = !tile::is_16_bit(kFormat) && kValueDim < 256 ? 2 : 1;
-  static constexpr bool kHoldsQueries = kDim <= 128 && kLoaders == 1;
+  // One warpgroup cannot do all the loading in time, but ptxas refuses a 256-wide wgmma in a block of four.
+  static constexpr int kLoaders = !kEightBits && kValueDim < 256 ? 2 : 1;
+  // With nothing to expand the second sets up the tasks, and both leave registers for the queries.
+  static constexpr bool kSetsUpApart = kLoaders == 2 && !kExpands;
+  static constexpr bool kHoldsQueries = kDim <= 128 && !kExpands;
   static constexpr bool kHasRoomForRows = !kExpands || kFormat != Format::kFP8 || kDim < 256;
   static constexpr int kOutputRuns = kDim <= 128 ? kDim / 32 : 1;  // of 32 channels, as there is room
   static constexpr int kThreads = (2 + kLoaders) * ptx::kWarpgroup;
   static constexpr int kWorkerRegisters = [] {
-    if (kLoaders == 2 && kEightBits) return 216;
-    if (kLoaders == 2) return kKeys == 128 ? 208 : 184;
+    if (kLoaders == 2 && kExpands) return kKeys == 128 ? 208 : 184;
     return kValueDim == 256 && !tile::is_16_bit(kFormat) ? 216 : 232;
   }();
   static constexpr int kLoaderRegisters = kLoaders == 1 ? 504 - 2 * kWorkerRegisters : 256 - kWorkerRegisters;

@@ -29,7 +29,7 @@ class TallWarp {
     for (;; ++count_) {
       shared_.queries_full.wait(count_ % 2);
       if (ptx::uniform(task().kv_head) == kNoTask) return;
-      const KeyRange keys = uniform(task().keys);
+      const KeyRange& keys = task().keys;  // read again at each use, which spares a register
       const int rows = ptx::uniform(task().item.row_end - task().item.row_begin);
       if (rows > warp_ / 4 * 64) {
         takes_turns_ = rows > 64;
@@ -62,6 +62,13 @@ class TallWarp {
     shared_.barriers[plane].full[index % 2].wait(index / 2 % 2);
     const bool as_fetched = (plane == 0 ? Config::Keys::kCodeStages : Config::Values::kCodeStages) == 0;
     if (as_fetched && gathers_) ptx::fence_for_async();
+  }
+
+  // For this tile's keys, and the values of the one before.
+  __device__ void wait_for_both() const {
+    shared_.barriers[0].full[tile % 2].wait(tile / 2 % 2);
+    shared_.barriers[1].full[(tile - 1) % 2].wait((tile - 1) / 2 % 2);
+    if (Config::Keys::kCodeStages == 0 && gathers_) ptx::fence_for_async();
   }
 
   __device__ void release(int plane, unsigned index) const {
