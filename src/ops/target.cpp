@@ -260,16 +260,12 @@ void Target::widen(const Widening& widening) const {
 }
 
 void Target::attend(const Pass& requests, const Pass* groups) const {
-  const auto run = [&](const Pass* pass) {
-    if (pass != nullptr) pass->kernel.run(pass->problem, pass->work, stream_);
-  };
-  if (on_cpu_) {
-    run(groups);
-    run(&requests);  // which also merges
-  } else if constexpr (kHasCuda) {
-    run(&requests);
-    run(groups);  // second, so that where there are none it hides in the first's tail
-    if (requests.work.max_slices > 0) portable::merge_splits(requests.problem, requests.work, stream_);
+  // Groups go first. Between the others, even an idle kernel would hold up the merge.
+  if (groups != nullptr) groups->kernel.run(groups->problem, groups->work, stream_);
+  requests.kernel.run(requests.problem, requests.work, stream_);  // which on the CPU also merges
+  if constexpr (kHasCuda) {
+    if (!on_cpu_ && requests.work.max_slices > 0)
+      portable::merge_splits(requests.problem, requests.work, stream_);
   }
 }
 

@@ -20,6 +20,7 @@ struct Unit {
   int first_item;
   int first_slice;
   int shared_splits;  // that come before its own
+  int padding[3];     // to an odd multiple of 16 bytes, which spares shared memory's banks
 };
 
 struct Capacity {
@@ -277,7 +278,7 @@ class Planner {
       const int64_t slices = slices_of(unit);
       const int64_t before = Threads::scan(slices << 32 | unit.splits, counts);
       const int64_t rows = slices > 0 ? (unit.shared_splits + unit.splits) * rows_of(unit) : 0;
-      const int64_t partial = Threads::scan(rows, partials);
+      const int64_t partial = counts >> 32 > 0 ? Threads::scan(rows, partials) : 0;
       unit.first_item = static_cast<int>(before);
       unit.first_slice = static_cast<int>(before >> 32);
       unit.whole.partial = slices > 0 ? static_cast<int>(partial) : kWhole;
@@ -326,7 +327,8 @@ class Planner {
   LATENS_HD void list_items() {
     sweep(items_, [&](int index, bool live) {
       if (!live) return;
-      const int unit_index = last_at_most(units_, index, [&](int i) { return scratch_.units[i].first_item; });
+      const auto first_item = [&](int i) { return scratch_.units[i].first_item; };
+      const int unit_index = items_ == units_ ? index : last_at_most(units_, index, first_item);
       const Unit unit = scratch_.units[unit_index];
       const int split = index - unit.first_item;
       const Cut keys = cut(unit, unit_index, split);

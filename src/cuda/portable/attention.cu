@@ -37,11 +37,10 @@ template <int kIndex>
 __global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.blocks_per_sm)
     attention_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work) {
   extern __shared__ __align__(16) std::byte memory[];
-  tile::start_kernel(problem);
+  tile::start_kernel();
   tile::Tasks tasks(problem, work,
                     tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
   for (tile::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
-  tile::end_kernel();
 }
 
 template <int kIndex>

@@ -20,8 +20,10 @@ struct Block {
   __device__ static int size() { return kThreads; }
   __device__ static void sync() { __syncthreads(); }
 
+  // Of the first kWidth lanes.
+  template <int kWidth = 32>
   __device__ static int64_t warp_scan(int64_t value) {
-    for (int distance = 1; distance < 32; distance *= 2) {
+    for (int distance = 1; distance < kWidth; distance *= 2) {
       const int64_t lower = __shfl_up_sync(~0U, value, distance);
       if (rank() % 32 >= distance) value += lower;
     }
@@ -33,11 +35,9 @@ struct Block {
     const int64_t within = warp_scan(value);
     if (rank() % 32 == 31) sums[rank() / 32] = within;
     sync();
-    int64_t before = total + within - value;
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp < rank() / 32) before += sums[warp];
-      total += sums[warp];
-    }
+    const int64_t up_to = warp_scan<kWarps>(sums[rank() % kWarps]);
+    const int64_t before = total + __shfl_sync(~0U, up_to, rank() / 32) - sums[rank() / 32] + within - value;
+    total += __shfl_sync(~0U, up_to, kWarps - 1);
     sync();
     return before;
   }

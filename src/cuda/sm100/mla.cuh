@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
   if (tile::leaves_at_once(problem, work)) return;
   auto& shared = tile::shared_memory<Shared>();
   run_block(shared, paired, [&](int warp, uint32_t columns) {
-    tile::start_kernel(problem);
+    tile::start_kernel();
     const int row_tile = static_cast<int>(blockIdx.x);
     const int rank = paired ? row_tile % 2 : 0;
     const tile::Member member{static_cast<int>(blockIdx.y), 0, row_tile * Shared::kRows,
@@ -56,7 +56,6 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
         });
       }
       shared.records.drain(progress.tiles);
-      tile::end_kernel();
     }
   });
 }

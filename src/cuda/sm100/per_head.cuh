@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
   if (tile::leaves_at_once(problem, work)) return;
   auto& shared = tile::shared_memory<Shared>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
-    tile::start_kernel(problem);
+    tile::start_kernel();
     tile::Tasks tasks(
         problem, work,
         tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
@@ -193,7 +193,6 @@ __global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
       for_each_tile([&](int key) {
         shared.values.fetch(problem, source, 1, task.item, task.kv_head, key, progress.tiles);
       });
-      tile::end_kernel();
     }
   });
 }

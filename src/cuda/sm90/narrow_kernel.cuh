@@ -34,8 +34,7 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
     }
   }
   __syncthreads();
-  ptx::wait_for_prior_kernel();
-  ptx::let_next_kernel_start();
+  tile::start_kernel();
 
   // Neighbouring members go to different SMs, so that a small batch spreads out.
   const int heads = Worker::Stage::kMla ? 1 : problem.cache.heads;

@@ -26,6 +26,7 @@ class TallSweep {
     unsigned& tile = warp_.tile;
     Out out = {};
     Row rows[2];
+    typename Warp::Ending ending;
     if (keys.begin < keys.end) {
       Scores scores = {};
       Weights weights;
@@ -35,11 +36,12 @@ class TallSweep {
       warp_.release(0, tile);
       softmax<false>(scores, keys.begin, rows, weights, out);
       int key = keys.begin + kKeys;
-      for (; key < keys.end; key += kKeys) {
-        ++tile;
-        warp_.wait_for_both();
+      for (bool more = key < keys.end; more; key += kKeys) {
+        more = key + kKeys < keys.end;
+        warp_.wait_for(0, ++tile);
         warp_.take_turn();
         warp_.multiply_keys(scores, queries);
+        warp_.wait_for(1, tile - 1);
         multiply_values(out, weights, tile - 1);
         warp_.pass_turn();
         await<1>(scores);
@@ -52,12 +54,14 @@ class TallSweep {
 #pragma unroll
       for (Row& row : rows)
         row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+      ending = warp_.conclude(rows);
       await<0>(out);
       warp_.release(1, tile++);
     } else {
       warp_.release_queries();
+      ending = warp_.conclude(rows);
     }
-    warp_.finish(out, rows);
+    warp_.store(out, ending);
   }
 
  private:

@@ -48,8 +48,8 @@ class Tall8BitSweep {
       await<0>(scores);
       softmax<false>(state, scores, keys.begin);
       for (int key = keys.begin + kKeys; key < keys.end; key += kKeys) {
-        ++tile;
-        warp_.wait_for_both();
+        warp_.wait_for(1, tile++);
+        warp_.wait_for(0, tile);
         warp_.take_turn();
         start_chunk(state, 0);
         if constexpr (kSerial) {
@@ -73,7 +73,7 @@ class Tall8BitSweep {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       state.rows[i].exact_total = tile::across_lanes<1, 4>(state.rows[i].exact_total, std::plus{});
-    warp_.finish(state.out, state.rows);
+    warp_.store(state.out, warp_.conclude(state.rows));
   }
 
  private:

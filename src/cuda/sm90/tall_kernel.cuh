@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
   ptx::fence_for_async();
   __syncthreads();
-  tile::start_kernel(problem);
+  tile::start_kernel();
   const int warp = ptx::warp_index();
   if (warp < 8) {
     ptx::grow_registers<Config::kWorkerRegisters>();
@@ -39,7 +39,6 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   } else {
     ptx::shrink_registers<Config::kLoaderRegisters>();
     TallLoader<Config>(problem, work, source, shared, warp - 8).run();
-    tile::end_kernel();
   }
 }
 

@@ -71,10 +71,11 @@ class TallLoader {
   }
 
   __device__ void do_both() {
-    bool more = find_task(static_cast<int>(blockIdx.x), 0);
+    find_task(static_cast<int>(blockIdx.x), 0);
     start_task(0);
-    for (uint32_t count = 0; more; ++count) {
+    for (uint32_t count = 0;; ++count) {
       const TallTask& task = shared_.tasks[count % 4];
+      if (ptx::uniform(task.kv_head) == kNoTask) return;
       const KeyRange keys = uniform(task.keys);
       const int end = end_of(keys);
       // The next task is set up in two halves, each while a stage is still in use. The second needs the
@@ -83,7 +84,7 @@ class TallLoader {
       const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
       Fetch fetch(source_);
       for (int key = keys.begin;; key += kKeys) {
-        if (key == first_half) more = find_task(claim(count), count + 1);
+        if (key == first_half) find_task(claim(count), count + 1);
         if (key == second_half) start_task(count + 1);
         if (key == end) break;
         step(task, keys, key, fetch);

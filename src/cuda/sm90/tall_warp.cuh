@@ -64,13 +64,6 @@ class TallWarp {
     if (as_fetched && gathers_) ptx::fence_for_async();
   }
 
-  // For this tile's keys, and the values of the one before.
-  __device__ void wait_for_both() const {
-    shared_.barriers[0].full[tile % 2].wait(tile / 2 % 2);
-    shared_.barriers[1].full[(tile - 1) % 2].wait((tile - 1) / 2 % 2);
-    if (Config::Keys::kCodeStages == 0 && gathers_) ptx::fence_for_async();
-  }
-
   __device__ void release(int plane, unsigned index) const {
     release(shared_.barriers[plane].empty[index % 2]);
   }
@@ -137,32 +130,44 @@ class TallWarp {
       mask(scores, key);
   }
 
-  // `rows` have been summed across their lanes.
-  template <class Row>
-  __device__ void finish(const Out& out, Row (&rows)[2]) const {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
-    const TallRow described[] = {describe(thread, 0), describe(thread, 1)};
-    const DType dtype = task().out_dtype;
+  // Where a thread's two rows go, and what their sums lack.
+  struct Ending {
+    std::byte* outs[2];
     float factors[2];
+    DType dtype;
+  };
+
+  // Writes `lse`, while the last product is under way. `rows` have been summed across their lanes.
+  template <class Row>
+  __device__ Ending conclude(Row (&rows)[2]) const {
+    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    Ending ending{.dtype = task().out_dtype};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float shrink = rows[i].add_sink(described[i].sink);
-      factors[i] = shrink * rows[i].normalizer() * task().out_factor;
-      if (thread.quad == 0) described[i].destination(dtype).write_lse(rows[i].lse());
+      const TallRow described = describe(thread, i);
+      const float shrink = rows[i].add_sink(described.sink);
+      ending.outs[i] = described.out;
+      ending.factors[i] = shrink * rows[i].normalizer() * task().out_factor;
+      if (thread.quad == 0) described.destination(ending.dtype).write_lse(rows[i].lse());
     }
+    return ending;
+  }
+
+  __device__ void store(const Out& out, const Ending& ending) const {
+    const tile::Thread thread{warp_, ptx::fresh_lane()};
     if constexpr (tile::is_16_bit(kFormat)) {
-      const bool aligned = tile::is_aligned(described[0].out, 16) && tile::is_aligned(described[1].out, 16);
-      if (__all_sync(~0U, aligned && dtype != DType::kFloat32)) return store_sectors(out, described, factors);
+      const bool aligned = tile::is_aligned(ending.outs[0], 16) && tile::is_aligned(ending.outs[1], 16);
+      if (__all_sync(~0U, aligned && ending.dtype != DType::kFloat32)) return store_sectors(out, ending);
     }
     constexpr int kRun = Config::kExpands ? 8 : Config::kEightBits ? 4 : 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (described[i].out != nullptr) {
+      if (ending.outs[i] != nullptr) {
         tile::store_runs<Config::kValueDim / 4 / kRun, kRun>(
-            described[i].destination(dtype), kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
+            {ending.outs[i], nullptr, ending.dtype}, kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
               const int index = Config::kEightBits ? 8 * run + channel % 2 * 4 + channel / 2
                                                    : tile::spread_accumulator<kFormat>(run, channel);
-              return out[index + 2 * i] * factors[i];
+              return out[index + 2 * i] * ending.factors[i];
             });
       }
       __syncwarp();
@@ -222,24 +227,21 @@ class TallWarp {
       return tile::mask_by_tree(scores, problem_, task().item,
                                 [&](int i) { return int2{row + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2}; });
     }
-    // A bit for each of this thread's keys, as one instruction turns seven bits into predicates.
-    const auto before = [&](int bound) {
-      const unsigned keys = smaller(larger(bound - key, 0), kKeys);
-      return __funnelshift_lc(~0U, 0, keys / 8 * 2 + smaller(keys % 8, 2U));
-    };
+    const KeyRange ranges[] = {describe(thread, 0).visible, describe(thread, 1).visible};
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const KeyRange visible = describe(thread, row).visible;
-      const uint32_t seen = before(visible.end) & ~before(visible.begin);
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (i / 4 * 8 + i % 2 >= ranges[i / 2 % 2].end - key) scores[i] = -kInfinity;
+    }
+    if (first_key >= unmasked_.begin) return;
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) {
-        if ((seen & 1U << i) == 0) scores[i / 2 * 4 + 2 * row + i % 2] = -kInfinity;
-      }
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if (i / 4 * 8 + i % 2 < ranges[i / 2 % 2].begin - key) scores[i] = -kInfinity;
     }
   }
 
   // A thread's channels come in twos. Four lanes swap theirs through shared memory, to store 16 bytes each.
-  __device__ void store_sectors(const Out& out, const TallRow (&rows)[2], const float (&factors)[2]) const {
+  __device__ void store_sectors(const Out& out, const Ending& ending) const {
+    const auto& factors = ending.factors;
     constexpr int kAtOnce = 2 * Config::kOutputRuns;  // each run of 32 channels has two rows
     const tile::Thread thread{warp_, ptx::fresh_lane()};
     const auto place = [](int octet, int row) { return 8 * octet + (row + 2 * octet) % 8; };
@@ -264,7 +266,7 @@ class TallWarp {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        auto* to = reinterpret_cast<uint4*>(rows[i % 2].out);
+        auto* to = reinterpret_cast<uint4*>(ending.outs[i % 2]);
         if (to != nullptr) __stwb(to + 4 * (first + i / 2) + thread.quad, octets[i]);
       }
     }

@@ -247,7 +247,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
   ptx::fence_for_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();
-  tile::start_kernel(problem);
+  tile::start_kernel();
 
   const int team = static_cast<int>(blockIdx.y);
   tile::Tasks tasks(problem, work,
@@ -261,7 +261,6 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     WideScorer<kFormat> scorer(problem, shared, warp % 4, source.box_tokens == 0);
     for (tile::Task task; tasks.next(task);) scorer.run(work, tasks, task);
   }
-  tile::end_kernel();
   if (pair_rank >= 0) ptx::cluster_sync();  // the twin may still be arriving on this block's barriers
 }
 

@@ -173,8 +173,7 @@ class Fetch {
     const int first_byte = lane % kLanes * 16;
     const auto own = reinterpret_cast<uintptr_t>(from.at(std::max(pages_[pass], 0), offsets_[pass], head));
     const uint32_t absent = __ballot_sync(~0U, pages_[pass] == kAbsent) >> lane / kLanes;
-    // As their loaders have registers.
-    constexpr int kUnroll = kRows == 16 || (kRows == 32 && Layout::kRowBytes <= 128) ? 1 : 2;
+    constexpr int kUnroll = kRows == 16 ? 1 : 2;  // as their loaders have registers
 #pragma unroll kUnroll
     for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
       const int row = first_row + lane / kLanes;

@@ -6,23 +6,17 @@
 
 namespace latens::tile {
 
-// The groups' kernel needs nothing from the one before it, and waits only so that the merge follows both.
-__device__ __forceinline__ void start_kernel(const Problem& problem) {
-  if (problem.gathered == nullptr) ptx::wait_for_prior_kernel();
+__device__ __forceinline__ void start_kernel() {
+  ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
-}
-
-__device__ __forceinline__ void end_kernel() {
-  if (blockIdx.x + blockIdx.y == 0) ptx::wait_for_prior_kernel();
 }
 
 // A step mostly has no groups, and their kernel then leaves before it has set anything up.
 __device__ __forceinline__ bool leaves_at_once(const Problem& problem, const WorkList& work) {
   if (problem.gathered == nullptr) return false;
-  ptx::let_next_kernel_start();
-  if (ptx::uniform(work.shares[work.geometry.teams]) > 0) return false;
-  end_kernel();
-  return true;
+  ptx::let_next_kernel_start();  // the requests' kernel, which waits in its turn
+  ptx::wait_for_prior_kernel();
+  return ptx::uniform(work.shares[work.geometry.teams]) == 0;
 }
 
 // One team member's part of an item.
