@@ -6,7 +6,7 @@
 #include "cuda/portable/weights.h"
 #include "cuda/sm100/linear.h"
 #include "cuda/sm90/linear.h"
-#include "ops/target.h"
+#include "ops/backends.h"
 
 namespace latens {
 namespace {

@@ -1,4 +1,4 @@
-// The device and stream of one call. Code for a GPU stands under `if constexpr (kHasCuda)`.
+// The device and stream of one call.
 #pragma once
 
 #include <optional>
@@ -8,32 +8,10 @@
 #include "core/checks.h"
 #include "cuda/portable/schedule.h"
 #include "formats/transfer.h"
-#include "schedule/kernel.h"
+#include "ops/backends.h"
 #include "schedule/merge.h"
-#include "schedule/product.h"
-#include "schedule/scoring.h"
 
 namespace latens {
-
-#ifdef LATENS_HAS_CUDA
-inline constexpr bool kHasCuda = true;
-#else
-inline constexpr bool kHasCuda = false;
-#endif
-
-#ifdef LATENS_HAS_SM90
-inline constexpr bool kHasSm90 = true;
-#else
-inline constexpr bool kHasSm90 = false;
-#endif
-
-#ifdef LATENS_HAS_SM100
-inline constexpr bool kHasSm100 = true;
-#else
-inline constexpr bool kHasSm100 = false;
-#endif
-
-const ScoringKernel& scoring_kernel_of(Backend backend);
 
 // A rank-1 or rank-2 integer tensor that the host can read.
 class HostIndices {
