@@ -20,7 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from cases import Backend, poisoned_allocations
-from fuzz_calls import KINDS, Draw, instruction_set
+from fuzz_calls import KINDS, instruction_set
+from fuzz_draw import Draw
 from fuzz_faults import HOLDERS, invalid, wild
 
 # Seeds take turns among these. On the CPU they are instruction sets.
@@ -122,7 +123,7 @@ def check_invalid(call, draw, device):
 
 
 def run_case(seed, device, backend=None, spoiled=False):
-    """Raises an exception whose notes give the call's arguments."""
+    """A failure gives the call's arguments."""
     name = backend or BACKENDS[device][seed % len(BACKENDS[device])]
     draw = Draw(seed, Backend("cpu" if device == "cpu" else name, device))
     (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
@@ -134,10 +135,8 @@ def run_case(seed, device, backend=None, spoiled=False):
     except Exception as error:
         if draw.backend.tuned and re.match(rf"\w+: backend {name} (cannot|has no)", str(error)):
             return  # a backend that is tuned for one architecture may refuse a shape
-        error.add_note(f"Seed {seed}: {kind.__name__} on {name}, with")
-        for argument, value in call.arguments.items():
-            error.add_note(f"  {argument}: {describe(value)}")
-        raise
+        given = "".join(f"\n  {argument}: {describe(value)}" for argument, value in call.arguments.items())
+        raise AssertionError(f"Seed {seed}: {kind.__name__} on {name}, with{given}") from error
 
 
 def _report(options, seed, cause):
@@ -156,7 +155,7 @@ def _work(options, progress):
             run_case(progress[0], options.device, options.backend, options.invalid)
             progress[1] += 1
         except Exception as error:
-            if "CUDA" in str(error):
+            if "CUDA" in str(error.__cause__ or error):
                 raise  # the context is lost
             _report(options, progress[0], traceback.format_exc(limit=-2))
             progress[2] += 1
