@@ -11,10 +11,8 @@ from cases import Backend
 from latens import cli
 from latens._terminal import find_model
 
-HAS_GPU = torch.cuda.is_available()
-CAPABILITY = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
 # The library is asked, because the build that tests/tcgen05 makes takes Hopper for Blackwell.
-BEST = next((backend for *_, backend in latens._core.gpus()), None)
+BEST = next((backend for *_, backend in latens._core.gpus()), None) if torch.cuda.is_available() else None
 CPU = torch.backends.cpu.get_cpu_capability()
 
 
@@ -28,9 +26,9 @@ def _cpu(isa, present):
     return pytest.param(f"cpu_{isa}", marks=pytest.mark.skipif(not present, reason=f"needs a CPU with {isa}"))
 
 
-CUDA = _gpu("cuda", CAPABILITY >= (8, 0), "a GPU of sm_80 or later")
+CUDA = _gpu("cuda", BEST is not None, "a GPU that this build has kernels for")
 GPU_BACKENDS = [
-    _gpu("portable", CAPABILITY >= (8, 0), "a GPU of sm_80 or later"),
+    _gpu("portable", BEST is not None, "a GPU that this build has kernels for"),
     _gpu("sm90", BEST == "sm90", "a Hopper GPU"),
     _gpu("sm100", BEST == "sm100", "a B200, or the model of one in tests/tcgen05"),
 ]

@@ -58,6 +58,15 @@ def test_generate_needs_no_transformers_and_ends_with_speed_and_memory(model):
     assert all(words in result.stderr for words in ("tokens/s", "context is full", "MB at the peak"))
 
 
+@pytest.mark.parametrize("gpus", [[], [("T4", 75, None)]], ids=["built without nvcc", "another architecture"])
+def test_a_gpu_that_this_build_cannot_use_is_not_the_default(command, model, monkeypatch, gpus):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(latens._core, "gpus", lambda: gpus)
+    assert "device='cpu'" in repr(latens.Model.load(model))
+    assert command("generate", "Hi", "--model", model, "--max-tokens", "2")[0] == 0
+
+
 def perplexity(command, model, data, *options):
     Path("text").write_bytes(data)
     status, output = command("perplexity", "text", "--model", model, "--json", *options)

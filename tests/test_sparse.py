@@ -27,7 +27,8 @@ from test_selection import scratch_of
 MIXED = [1500, 0, 140, 3, 700], [2, 1, 80, 5, 0]
 SM90 = Backend("sm90", "cuda")
 on_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or latens._core.gpus()[0][2] != "sm90", reason="needs a Hopper GPU"
+    not torch.cuda.is_available() or not any(gpu[2] == "sm90" for gpu in latens._core.gpus()),
+    reason="needs a Hopper GPU",
 )
 
 

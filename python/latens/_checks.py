@@ -4,6 +4,8 @@ from numbers import Integral
 
 import torch
 
+from latens import _core
+
 
 def require_tensor(operation: str, name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
@@ -41,3 +43,11 @@ def usable_device(operation: str, device: str | torch.device) -> torch.device:
     if str(device) not in names:
         raise ValueError(f"{operation}: device must be one of {', '.join(names)} here, got {device!r}")
     return torch.device(device)
+
+
+def device_or_default(operation: str, device: str | torch.device | None) -> torch.device:
+    """By default the current GPU, if both torch and this build can use it. "cuda" gains its index."""
+    if device is None:
+        backends = [backend for *_, backend in _core.gpus()] if torch.cuda.is_available() else []
+        device = "cuda" if backends and backends[torch.cuda.current_device()] else "cpu"
+    return torch.empty(0, device=usable_device(operation, device)).device

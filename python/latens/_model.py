@@ -12,7 +12,7 @@ from numbers import Real
 import torch
 
 from latens._checkpoint import Checkpoint, locate
-from latens._checks import require_sizes, usable_device
+from latens._checks import device_or_default, require_sizes
 from latens._network import Network, choose_formats
 from latens._text import Text
 
@@ -47,11 +47,9 @@ class Model:
         """Reads a checkpoint that is 16-bit, or NVFP4 from ModelOpt or compressed-tensors.
 
         `weights` is "bf16", "fp16", "fp8", "nvfp4" or "mxfp4", and `cache` any of the first four. By default
-        the weights stay as stored, the cache has 16 bits, and the device is a GPU if there is one.
+        the weights stay as stored, the cache has 16 bits, and the device is a GPU if this build can use one.
         """
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        place = torch.empty(0, device=usable_device("Model.load", device)).device  # "cuda" gains its index
+        place = device_or_default("Model.load", device)
         choose_formats(weights, cache, "bf16", "bf16", place)  # refuses before a download
         checkpoint = Checkpoint(locate(folder_or_hub_id))
         text = Text(checkpoint.folder)

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from latens._checkpoint import locate
-from latens._checks import usable_device
+from latens._checks import device_or_default
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOG_SECONDS = 5
@@ -91,9 +91,7 @@ def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or by default a GPU if there is one. "cuda" gains its index."""
-    default = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.empty(0, device=usable_device("--device", name or default)).device
+    return device_or_default("--device", name)
 
 
 def device_name(device: torch.device) -> str:
