@@ -142,5 +142,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target)
 
 
+def test_the_files_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"`((?:src|include|python|tests|examples|\.ci)/[\w./]*)", text)
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
