@@ -191,7 +191,8 @@ def main(
             for format, kernel_errors, format_errors, names in measure(data, lengths):
                 label = [kind, "MLA" if mla else "per head", f"`{format}`"]
                 kernel_rows.append(label + [f"{100 * error:.3f}" for error in kernel_errors])
-                format_rows.append(label + [f"{100 * error:.1f}" for error in format_errors])
+                if format not in ("bf16", "fp16"):
+                    format_rows.append(label + [f"{100 * error:.1f}" for error in format_errors])
                 kernels.update(names)
 
     print(f"{device_name(device)}; {name} on {len(ids):,} tokens; kernels: {', '.join(sorted(kernels))}")
