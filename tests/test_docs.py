@@ -113,7 +113,7 @@ def signatures():
     )
 
 
-@pytest.mark.parametrize(("name", "parameters"), signatures(), ids=[name for name, _ in signatures()])
+@pytest.mark.parametrize(("name", "parameters"), [*signatures()], ids=[name for name, _ in signatures()])
 def test_signatures_are_the_real_ones(name, parameters):
     plan = latens.plan(**{key: value for key, value in decode(gqa()).items() if key != "scale"})
     names = vars(latens) | ({} if name == "plan" and "page_table" in parameters else {"plan": plan})
