@@ -73,6 +73,7 @@ if(newest GREATER_EQUAL 90)
   list(APPEND portable_architectures ${newest}-virtual)
 endif()
 latens_add_kernels(latens_portable "${portable_sources}" "${portable_architectures}")
+set_target_properties(latens_static PROPERTIES CUDA_ARCHITECTURES OFF)  # CMake 3.25 wants a value
 target_compile_definitions(latens_static PRIVATE LATENS_HAS_CUDA)
 target_link_libraries(latens_static PRIVATE CUDA::cudart_static)
 
