@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ CPU_BACKENDS = [
     _cpu("baseline", True),
     _cpu("avx2", CPU in {"AVX2", "AVX512"}),
     _cpu("avx512", CPU == "AVX512"),
-    _cpu("avx512_bf16", CPU == "AVX512" and torch.cpu._is_avx512_bf16_supported()),
+    _cpu("avx512_bf16", CPU == "AVX512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text()),
 ]
 
 
