@@ -14,6 +14,9 @@ SCALED = {"fp8", "nvfp4"}
 class Draw(random.Random):
     """A seed's choices. Most are the same on every device."""
 
+    def __new__(cls, seed, backend):
+        return super().__new__(cls, seed)  # Python 3.10's takes no second argument
+
     def __init__(self, seed, backend):
         super().__init__(seed)
         self.number, self.backend = seed, backend

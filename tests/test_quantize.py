@@ -145,7 +145,7 @@ def test_checkpoints_spellings_of_scales_are_views():
     for w, scales, g in [
         (nvfp4, nvfp4.scales.view(torch.uint8), nvfp4.global_scale.item()),
         (nvfp4, nvfp4.scales, nvfp4.global_scale[0]),
-        (mxfp4, mxfp4.scales.view(torch.float8_e8m0fnu), None),
+        (mxfp4, mxfp4.scales.view(getattr(torch, "float8_e8m0fnu", torch.uint8)), None),
         (fp8, fp8.scales[:, None], None),
     ]:
         again = latens.QuantizedTensor(w.codes, scales, g, w.format)

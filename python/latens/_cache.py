@@ -23,6 +23,12 @@ _NVFP4_BLOCK = 16
 FORMAT_OF = {_STORAGE[format]: format for format in ("bf16", "fp16", "fp32", "fp8")}
 
 
+def _zeros(rows: tuple[int, ...], width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Made as bytes, since torch 2.4 cannot fill a tensor of 8-bit floats."""
+    zeros = torch.zeros((*rows, width), dtype=torch.uint8 if dtype.itemsize == 1 else dtype, device=device)
+    return zeros.view(dtype)
+
+
 class _Cache:
     """What both kinds share. The extension reads their attributes, by `wrap`'s names, on every call."""
 
@@ -93,8 +99,8 @@ class MLACache(_Cache):
         require_sizes("MLACache", 1, num_pages=num_pages, page_size=page_size)
         record_bytes = _core.mla_record_bytes(format, latent_dim, rope_dim)
         dtype = torch.uint8 if format == "fp8_block" else _STORAGE[format]  # its record mixes types
-        shape = (num_pages, page_size, record_bytes // dtype.itemsize)
-        data = torch.zeros(shape, dtype=dtype, device=usable_device("MLACache", device))
+        device = usable_device("MLACache", device)
+        data = _zeros((num_pages, page_size), record_bytes // dtype.itemsize, dtype, device)
         self._adopt(data, format, latent_dim, rope_dim, scale)
 
     @classmethod
@@ -140,7 +146,7 @@ def _allocate_rows(
     """Zeroed codes and block scales, for K or for V."""
 
     def zeros(width: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros((*pages, width), dtype=dtype, device=device)
+        return _zeros(pages, width, dtype, device)
 
     if format != "nvfp4":
         return zeros(dim, _STORAGE[format]), zeros(1, torch.float32) if format == "fp8_block" else None

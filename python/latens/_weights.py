@@ -50,8 +50,8 @@ class QuantizedTensor:
 
     @property
     def shape(self) -> torch.Size:
-        rows, length = self.codes.shape
-        return torch.Size((rows, length if self.format == "fp8" else 2 * length))
+        length = self.codes.shape[1]
+        return self.codes.shape[:1] + (length if self.format == "fp8" else 2 * length,)  # noqa: RUF005
 
     def dequantize(self) -> Tensor:
         """Returns the values that it holds, as float32."""
