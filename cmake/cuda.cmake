@@ -45,6 +45,9 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
                       "LATENS_CUDA_ARCHITECTURES=none builds for the CPU alone.")
 endif()
 find_package(CUDAToolkit REQUIRED)
+# CMake 3.25.1, which is Debian 12's, does not know this flag.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
@@ -70,6 +73,7 @@ if(newest GREATER_EQUAL 90)
   list(APPEND portable_architectures ${newest}-virtual)
 endif()
 latens_add_kernels(latens_portable "${portable_sources}" "${portable_architectures}")
+set_target_properties(latens_static PROPERTIES CUDA_ARCHITECTURES OFF)  # CMake 3.25 wants a value
 target_compile_definitions(latens_static PRIVATE LATENS_HAS_CUDA)
 target_link_libraries(latens_static PRIVATE CUDA::cudart_static)
 

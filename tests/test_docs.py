@@ -113,7 +113,7 @@ def signatures():
     )
 
 
-@pytest.mark.parametrize(("name", "parameters"), signatures(), ids=[name for name, _ in signatures()])
+@pytest.mark.parametrize(("name", "parameters"), [*signatures()], ids=[name for name, _ in signatures()])
 def test_signatures_are_the_real_ones(name, parameters):
     plan = latens.plan(**{key: value for key, value in decode(gqa()).items() if key != "scale"})
     names = vars(latens) | ({} if name == "plan" and "page_table" in parameters else {"plan": plan})
@@ -140,6 +140,13 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_files_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"`((?:src|include|python|tests|examples|\.ci)/[\w./]*)", text)
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
