@@ -15,6 +15,7 @@ import torch
 
 import checkpoints
 import latens
+import test_prefixes
 import test_sparse
 from cases import Backend, Case
 from fuzz import moved
@@ -48,7 +49,11 @@ def inverted():
     case.run(**test_sparse.draw(case, k, block_size))
 
 
-PARTS = {"auto-inverted": inverted}
+def groups():
+    test_prefixes.sharing(Backend("auto", "cuda"), test_prefixes.SHAPES[1]).run()
+
+
+PARTS = {"auto-inverted": inverted, "auto-groups": groups}
 PARTS |= {f"auto-generate-{weights}": partial(generation, weights) for weights in ("bf16", "nvfp4")}
 for backend in "auto", "portable":
     PARTS |= {f"{backend}-family-{name}": partial(family, name, backend) for name in WORK}

@@ -8,16 +8,17 @@ namespace latens {
 
 inline constexpr int kLeastPrefix = 256;
 inline constexpr int kPrefixStep = 128;           // a multiple of every kernel's `tile_keys`
-inline constexpr int kMaxSharingRequests = 4096;  // as each is compared with every other
+inline constexpr int kMaxSharingRequests = 4096;  // as each looks through its group
 inline constexpr int kMaxGroupRounds = 2;         // of splits, for each team
 
 // A request's part in its group.
 struct Sharer {
-  int leader;  // the group's first request, or kAlone
-  int keys;    // that it could share, and in the end that it does
-  int common;  // with the leader
-  int place;   // of its first token among the gathered ones
-  int splits;  // of the shared keys
+  int leader;    // the group's first request, or kAlone
+  int keys;      // that it could share, and in the end that it does
+  int common;    // with the leader
+  int place;     // of its first token among the gathered ones
+  int splits;    // of the shared keys
+  bool settled;  // while pages are matched, when `place` serves as a hash bucket
 };
 
 inline constexpr int kAlone = -1;
@@ -75,31 +76,43 @@ class PrefixFinder {
       const Request request = requests_[index];
       const bool fits = request.tokens > 0 && request.tokens * step_.group <= sharing_.most_rows;
       const int keys = smaller(step_.mask.keys_before(request.length - request.tokens), step_.max_keys);
-      sharers_[index] = {kAlone, fits ? keys : 0, 0, 0, 0};
+      sharers_[index] = {kAlone, fits ? keys : 0, 0, 0, 0, false};
       longest_ = larger(longest_, fits ? keys : 0);
     });
   }
 
-  // Returns whether any two that are still alone have the same page at `depth`.
+  // Returns whether any two that are still alone have the same page at `depth`. In each round the first
+  // request in a hash bucket settles all that have its page, so no more than a few rounds are needed.
   LATENS_HD bool match(int depth, bool join) {
     int* marks = sharing_.marks;
     for_each_request([&](int index) {
       const bool may_join = sharers_[index].leader == kAlone && sharers_[index].keys >= depth;
       marks[index] = may_join ? pages_of(index)[(depth - 1) / sharing_.page_size] : -1;
+      sharers_[index].settled = marks[index] < 0;
     });
-    Threads::sync();
-    int found = 0;
-    for_each_request([&](int index) {
-      const int mark = marks[index];
-      if (mark < 0) return;
-      int other = step_.requests;
-      for (int i = 0; i < step_.requests; ++i)
-        other = marks[i] == mark && i != index ? smaller(other, i) : other;
-      if (other == step_.requests) return;
-      found = 1;
-      if (join) sharers_[index].leader = smaller(other, index);
-    });
-    return Threads::max(found) != 0;
+    bool found = false;
+    for (uint32_t factor = 0x9E3779B1;; factor *= 0x85EBCA6B) {
+      const auto bucket = [&](int index) -> int& {
+        return sharers_[uint64_t{marks[index] * factor} * step_.requests >> 32].place;
+      };
+      for_each_request([&](int index) { sharers_[index].place = step_.requests; });
+      Threads::sync();
+      for_each_request([&](int index) {
+        if (!sharers_[index].settled) Threads::lower(bucket(index), index);
+      });
+      Threads::sync();
+      bool unsettled = false;
+      for_each_request([&](int index) {
+        if (sharers_[index].settled) return;
+        const int first = bucket(index);
+        sharers_[index].settled = marks[first] == marks[index];
+        unsettled |= !sharers_[index].settled;
+        if (first == index || !sharers_[index].settled) return;
+        found = true;
+        if (join) sharers_[index].leader = sharers_[first].leader = first;
+      });
+      if (!Threads::any(unsettled)) return Threads::any(found);
+    }
   }
 
   LATENS_HD void compare_with_leaders() {

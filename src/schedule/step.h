@@ -83,6 +83,8 @@ struct OneThread {
   // Returns `total` plus the values of lower ranks, and adds every rank's value to `total`.
   static int64_t scan(int64_t value, int64_t& total) { return (total += value) - value; }
   static int max(int value) { return value; }
+  static bool any(bool vote) { return vote; }
+  static void lower(int& shared, int value) { shared = smaller(shared, value); }
   static int min_of_lanes(int value) { return value; }
 };
 

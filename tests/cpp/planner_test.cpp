@@ -367,6 +367,26 @@ TEST(Planner, EachGroupReadsItsLongestCommonPagesOnce) {
   EXPECT_EQ(own, (std::array{7 * 128, 31 * 128, 7 * 128, 40 * 128, 31 * 128, 7 * 128}));
 }
 
+TEST(Planner, GroupsAreFoundWhereTheirPagesShareHashBuckets) {
+  constexpr int kGroups = 500;
+  Case given{.geometry = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
+             .step = {.requests = 2 * kGroups, .tokens = 2 * kGroups, .max_keys = 512, .group = 1},
+             .kv_lens = std::vector(2 * kGroups, 512),
+             .query_starts = {0},
+             .page_size = 256,
+             .group_geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
+  for (int request = 0; request < 2 * kGroups; ++request) {
+    const int group = request % kGroups;
+    given.pages.insert(given.pages.end(), {group * group, kGroups * kGroups + request});
+    given.query_starts.push_back(request + 1);
+  }
+  std::vector<int> leaders;
+  for (const Item& item : plan(given).group_items) leaders.push_back(item.request);
+  std::vector<int> expected(kGroups);
+  std::iota(expected.begin(), expected.end(), 0);
+  EXPECT_EQ(leaders, expected);
+}
+
 TEST(Planner, AWindowSkipsTheTilesOutsideIt) {
   for_random_cases([](const Case& given, Random&) {
     for (const Item& item : plan(given).items) {

@@ -1,6 +1,7 @@
 """The implementation of `latens bench`. The command is public; nothing in this package is."""
 
 import fnmatch
+import gc
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -65,6 +66,7 @@ def run(arguments: Sequence[str], device: torch.device, *, peers: bool = True) -
         )
         for done, (name, suite) in enumerate(selected.items()):
             progress.update(task, completed=done, description=name, refresh=True)
+            gc.collect()  # the last row's calls and its inputs refer to each other
             try:
                 row = suite.measure(name, device, peers=peers)
             except WrongResultError as error:

@@ -51,6 +51,8 @@ struct Block {
     return value;
   }
 
+  __device__ static bool any(bool vote) { return __syncthreads_or(vote ? 1 : 0) != 0; }
+  __device__ static void lower(int& shared, int value) { atomicMin(&shared, value); }
   __device__ static int min_of_lanes(int value) { return __reduce_min_sync(~0U, value); }
 };
 
