@@ -20,6 +20,7 @@ struct Unit {
   int first_item;
   int first_slice;
   int shared_splits;  // that come before its own
+  int padding[3];     // to an odd multiple of 16 bytes, which spares shared memory's banks
 };
 
 struct Capacity {
@@ -214,11 +215,34 @@ class Planner {
       if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
     }
     quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));
-    if (!balances || geometry_.queued) return;
+    if (!balances) return;
+    if (geometry_.queued) return choose_last_round();
     const int splits = std::max(1, teams_ / units_);
     const int64_t rounds = ceil_div(units_, teams_);
     const int64_t even_cost = rounds * (ceil_div(longest_, splits) + geometry_.item_cost);
     if (even_cost <= quota_ + int64_t{2} * geometry_.item_cost) even_splits_ = splits;
+  }
+
+  // A queue runs units of about one length in rounds. Those that are left over are cut to fill one or two.
+  LATENS_HD void choose_last_round() {
+    constexpr int kMergeTiles = 4;
+    constexpr int kLeastTeams = 8;  // that share a head's keys in L2 when all heads run at once
+    if (4 * line_ < int64_t{3} * units_ * (longest_ + geometry_.item_cost)) {
+      // Uneven units end together if a prompt's shortest come last.
+      const bool starts_short = 2 * tiles_of(scratch_.units[0].whole) <= longest_;
+      if (starts_short && teams_ >= kLeastTeams) last_units_ = 2 * teams_;
+      return;
+    }
+    const int left = units_ % teams_;
+    int least_cost = longest_ - kMergeTiles;
+    for (int rounds = 1; left > 0 && rounds <= 2; ++rounds) {
+      const int splits = std::max(1, std::min(rounds * teams_ / left, longest_ / kLeastQueuedTiles));
+      const int cost = ceil_div(left * splits, teams_) * (ceil_div(longest_, splits) + geometry_.item_cost);
+      if (cost >= least_cost) continue;
+      least_cost = cost;
+      last_units_ = left;
+      last_splits_ = splits;
+    }
   }
 
   [[nodiscard]] LATENS_HD bool cuts_the_line() const {
@@ -243,7 +267,9 @@ class Planner {
         const int64_t first_tile = unit.start + geometry_.item_cost;
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
       }
-      if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
+      if (last_splits_ > 0) {
+        if (index < last_units_) unit.splits = std::max(1, std::min(last_splits_, tiles / kLeastQueuedTiles));
+      } else if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
         // Rounding up would give a few units a second round of their own.
         const int64_t shares = units_ < teams_ ? int64_t{tiles + geometry_.item_cost} * teams_ / line_
                                                : ceil_div<int64_t>(tiles, quota_);
@@ -252,7 +278,7 @@ class Planner {
       const int64_t slices = slices_of(unit);
       const int64_t before = Threads::scan(slices << 32 | unit.splits, counts);
       const int64_t rows = slices > 0 ? (unit.shared_splits + unit.splits) * rows_of(unit) : 0;
-      const int64_t partial = Threads::scan(rows, partials);
+      const int64_t partial = counts >> 32 > 0 ? Threads::scan(rows, partials) : 0;
       unit.first_item = static_cast<int>(before);
       unit.first_slice = static_cast<int>(before >> 32);
       unit.whole.partial = slices > 0 ? static_cast<int>(partial) : kWhole;
@@ -276,7 +302,8 @@ class Planner {
       return {team, std::max<int64_t>(0, team * quota_ - origin), (team + 1) * quota_ - origin};
     }
     const auto boundary = [&](int i) { return i * (tiles / unit.splits) + std::min(i, tiles % unit.splits); };
-    if (geometry_.queued) return {0, boundary(split), boundary(split + 1)};
+    if (geometry_.queued)
+      return {last_units_ > 0 && unit_index >= last_units_ ? 1 : 0, boundary(split), boundary(split + 1)};
     const int team = even_splits_ > 0
                          ? (unit_index * even_splits_ + split) / ceil_div(units_, teams_)
                          : team_at(unit.start + boundary(split) + int64_t{split} * geometry_.item_cost);
@@ -300,7 +327,8 @@ class Planner {
   LATENS_HD void list_items() {
     sweep(items_, [&](int index, bool live) {
       if (!live) return;
-      const int unit_index = last_at_most(units_, index, [&](int i) { return scratch_.units[i].first_item; });
+      const auto first_item = [&](int i) { return scratch_.units[i].first_item; };
+      const int unit_index = items_ == units_ ? index : last_at_most(units_, index, first_item);
       const Unit unit = scratch_.units[unit_index];
       const int split = index - unit.first_item;
       const Cut keys = cut(unit, unit_index, split);
@@ -343,8 +371,10 @@ class Planner {
   int slices_ = 0;
   int longest_ = 0;      // in key tiles
   int even_splits_ = 0;  // set where every unit is cut alike
-  int64_t line_ = 0;     // the cost of all units
-  int64_t quota_ = 1;    // a team's share of it
+  int last_units_ = 0;   // the first few, which a queue runs last
+  int last_splits_ = 0;
+  int64_t line_ = 0;   // the cost of all units
+  int64_t quota_ = 1;  // a team's share of it
 };
 
 }  // namespace latens

@@ -20,12 +20,13 @@ class TallSweep {
  public:
   __device__ TallSweep(Warp& warp, const typename Config::Values& values) : warp_(warp), values_(values) {}
 
-  __device__ void run(KeyRange keys) {
+  __device__ void run(const KeyRange& keys) {
     typename Warp::Queries queries;
     warp_.take_queries(queries);
     unsigned& tile = warp_.tile;
     Out out = {};
     Row rows[2];
+    typename Warp::Ending ending;
     if (keys.begin < keys.end) {
       Scores scores = {};
       Weights weights;
@@ -35,7 +36,8 @@ class TallSweep {
       warp_.release(0, tile);
       softmax<false>(scores, keys.begin, rows, weights, out);
       int key = keys.begin + kKeys;
-      for (; key < keys.end; key += kKeys) {
+      for (bool more = key < keys.end; more; key += kKeys) {
+        more = key + kKeys < keys.end;
         warp_.wait_for(0, ++tile);
         warp_.take_turn();
         warp_.multiply_keys(scores, queries);
@@ -52,12 +54,14 @@ class TallSweep {
 #pragma unroll
       for (Row& row : rows)
         row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+      ending = warp_.conclude(rows);
       await<0>(out);
       warp_.release(1, tile++);
     } else {
       warp_.release_queries();
+      ending = warp_.conclude(rows);
     }
-    warp_.finish(out, rows);
+    warp_.store(out, ending);
   }
 
  private:

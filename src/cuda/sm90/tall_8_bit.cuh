@@ -73,7 +73,7 @@ class Tall8BitSweep {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       state.rows[i].exact_total = tile::across_lanes<1, 4>(state.rows[i].exact_total, std::plus{});
-    warp_.finish(state.out, state.rows);
+    warp_.store(state.out, warp_.conclude(state.rows));
   }
 
  private:

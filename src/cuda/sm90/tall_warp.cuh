@@ -29,7 +29,7 @@ class TallWarp {
     for (;; ++count_) {
       shared_.queries_full.wait(count_ % 2);
       if (ptx::uniform(task().kv_head) == kNoTask) return;
-      const KeyRange keys = uniform(task().keys);
+      const KeyRange& keys = task().keys;  // read again at each use, which spares a register
       const int rows = ptx::uniform(task().item.row_end - task().item.row_begin);
       if (rows > warp_ / 4 * 64) {
         takes_turns_ = rows > 64;
@@ -130,32 +130,44 @@ class TallWarp {
       mask(scores, key);
   }
 
-  // `rows` have been summed across their lanes.
-  template <class Row>
-  __device__ void finish(const Out& out, Row (&rows)[2]) const {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
-    const TallRow described[] = {describe(thread, 0), describe(thread, 1)};
-    const DType dtype = task().out_dtype;
+  // Where a thread's two rows go, and what their sums lack.
+  struct Ending {
+    std::byte* outs[2];
     float factors[2];
+    DType dtype;
+  };
+
+  // Writes `lse`, while the last product is under way. `rows` have been summed across their lanes.
+  template <class Row>
+  __device__ Ending conclude(Row (&rows)[2]) const {
+    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    Ending ending{.dtype = task().out_dtype};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float shrink = rows[i].add_sink(described[i].sink);
-      factors[i] = shrink * rows[i].normalizer() * task().out_factor;
-      if (thread.quad == 0) described[i].destination(dtype).write_lse(rows[i].lse());
+      const TallRow described = describe(thread, i);
+      const float shrink = rows[i].add_sink(described.sink);
+      ending.outs[i] = described.out;
+      ending.factors[i] = shrink * rows[i].normalizer() * task().out_factor;
+      if (thread.quad == 0) described.destination(ending.dtype).write_lse(rows[i].lse());
     }
+    return ending;
+  }
+
+  __device__ void store(const Out& out, const Ending& ending) const {
+    const tile::Thread thread{warp_, ptx::fresh_lane()};
     if constexpr (tile::is_16_bit(kFormat)) {
-      const bool aligned = tile::is_aligned(described[0].out, 16) && tile::is_aligned(described[1].out, 16);
-      if (__all_sync(~0U, aligned && dtype != DType::kFloat32)) return store_sectors(out, described, factors);
+      const bool aligned = tile::is_aligned(ending.outs[0], 16) && tile::is_aligned(ending.outs[1], 16);
+      if (__all_sync(~0U, aligned && ending.dtype != DType::kFloat32)) return store_sectors(out, ending);
     }
     constexpr int kRun = Config::kExpands ? 8 : Config::kEightBits ? 4 : 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (described[i].out != nullptr) {
+      if (ending.outs[i] != nullptr) {
         tile::store_runs<Config::kValueDim / 4 / kRun, kRun>(
-            described[i].destination(dtype), kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
+            {ending.outs[i], nullptr, ending.dtype}, kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
               const int index = Config::kEightBits ? 8 * run + channel % 2 * 4 + channel / 2
                                                    : tile::spread_accumulator<kFormat>(run, channel);
-              return out[index + 2 * i] * factors[i];
+              return out[index + 2 * i] * ending.factors[i];
             });
       }
       __syncwarp();
@@ -228,31 +240,34 @@ class TallWarp {
   }
 
   // A thread's channels come in twos. Four lanes swap theirs through shared memory, to store 16 bytes each.
-  __device__ void store_sectors(const Out& out, const TallRow (&rows)[2], const float (&factors)[2]) const {
+  __device__ void store_sectors(const Out& out, const Ending& ending) const {
+    const auto& factors = ending.factors;
+    constexpr int kAtOnce = 2 * Config::kOutputRuns;  // each run of 32 channels has two rows
     const tile::Thread thread{warp_, ptx::fresh_lane()};
     const auto place = [](int octet, int row) { return 8 * octet + (row + 2 * octet) % 8; };
     uint4* room = shared_.outputs[warp_];
 #pragma unroll
-    for (int run = 0; run < Config::kValueDim / 32; ++run) {
+    for (int first = 0; first < Config::kValueDim / 32; first += Config::kOutputRuns) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
+      for (int i = 0; i < kAtOnce; ++i) {
         uint32_t pairs[4];
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int index = 16 * run + 4 * j + 2 * i;
-          pairs[j] = tile::pack<Config::kType>(out[index] * factors[i], out[index + 1] * factors[i]);
+          const int index = 16 * (first + i / 2) + 4 * j + i % 2 * 2;
+          pairs[j] = tile::pack<Config::kType>(out[index] * factors[i % 2], out[index + 1] * factors[i % 2]);
         }
         ptx::store_matrices(ptx::shared_address(room + 32 * i + place(thread.lane / 8, thread.lane % 8)),
                             pairs);
       }
       __syncwarp();
-      const uint4 octets[] = {room[place(thread.quad, thread.row)],
-                              room[32 + place(thread.quad, thread.row)]};
+      uint4 octets[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) octets[i] = room[32 * i + place(thread.quad, thread.row)];
       __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (rows[i].out != nullptr)
-          __stwb(reinterpret_cast<uint4*>(rows[i].out) + 4 * run + thread.quad, octets[i]);
+      for (int i = 0; i < kAtOnce; ++i) {
+        auto* to = reinterpret_cast<uint4*>(ending.outs[i % 2]);
+        if (to != nullptr) __stwb(to + 4 * (first + i / 2) + thread.quad, octets[i]);
       }
     }
   }

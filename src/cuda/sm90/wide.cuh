@@ -170,13 +170,12 @@ class WideSummer {
 
   // Returns the tile's `finished_item`.
   __device__ int start_sum(float (&out)[128], unsigned index) {
-    constexpr uint32_t kBF16Ones = 0x3F803F80;
     const unsigned stage = index % kStages;
     shared_.weighed[stage].wait(index / kStages % 2);
     const int finished = ptx::uniform(shared_.finished_item[stage]);
-    const uint32_t shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
+    const float2 shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
     if (finished == kQueries) return finished;
-    if (__any_sync(~0U, shrinks != kBF16Ones)) scale(out, tile::unpack<DType::kBFloat16>(shrinks));
+    if (__any_sync(~0U, shrinks.x * shrinks.y != 1)) scale(out, shrinks);
     if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[stage].any_mantissas()))
       apply_mantissas(stage);
     const KeyTile& tile = shared_.tiles[stage];
@@ -192,9 +191,8 @@ class WideSummer {
 
   __device__ void end_sum(float (&out)[128], unsigned index, int finished) {
     const unsigned stage = index % kStages;
-    if (finished >= 0) scale(out, shared_.normalizers[threadIdx.x / 4 % 32]);
+    if (finished >= 0) scale(out, shared_.shrinks[(index + 1) % kStages][threadIdx.x / 4 % 32]);
     __syncwarp();
-    if (lane() == 0 && finished >= 0) shared_.normalized.arrive();
     if (lane() == 0) shared_.emptied[stage].arrive();
     if (lane() == 0 && pair_rank_ >= 0) shared_.emptied[stage].arrive_in_block(pair_rank_ ^ 1);
   }
@@ -246,11 +244,10 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   if (thread < kSummingWarps * Shared::kCodeStages) {
     shared.codes_loaded[thread / kSummingWarps][thread % kSummingWarps].init(1);
   }
-  if (thread == 0) shared.normalized.init(kSummingWarps);
   if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
   ptx::fence_for_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();
-  tile::start_kernel(problem);
+  tile::start_kernel();
 
   const int team = static_cast<int>(blockIdx.y);
   tile::Tasks tasks(problem, work,
@@ -264,7 +261,6 @@ __global__ void __launch_bounds__(kWideThreads, 1)
     WideScorer<kFormat> scorer(problem, shared, warp % 4, source.box_tokens == 0);
     for (tile::Task task; tasks.next(task);) scorer.run(work, tasks, task);
   }
-  tile::end_kernel();
   if (pair_rank >= 0) ptx::cluster_sync();  // the twin may still be arriving on this block's barriers
 }
 
