@@ -19,7 +19,8 @@ import test_prefixes
 import test_sparse
 from cases import Backend, Case
 from fuzz import moved
-from fuzz_calls import KINDS, Draw
+from fuzz_calls import KINDS
+from fuzz_draw import Draw
 from test_endurance import WORK
 
 SEEDS = 100
