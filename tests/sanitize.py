@@ -19,7 +19,7 @@ import test_prefixes
 import test_sparse
 from cases import Backend, Case
 from fuzz import moved
-from fuzz_calls import KINDS
+from fuzz_calls import KINDS, projected_mla
 from fuzz_draw import Draw
 from test_endurance import WORK
 
@@ -31,8 +31,10 @@ def family(name, backend):
 
 
 def random_call(seed, backend):
+    """`mla` has no kernel of its own, and cuBLAS crashes racecheck and writes where initcheck cannot see."""
     draw = Draw(seed, Backend(backend, "cuda"))
-    (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
+    kinds = {kind: weight for kind, weight in KINDS.items() if kind is not projected_mla}
+    (kind,) = draw.choices(list(kinds), list(kinds.values()))
     draw.room /= 4
     call = kind(draw)
     call.function(**moved(call.arguments, "cuda"))
