@@ -2,7 +2,7 @@
 // compute-sanitizer says of these, it says falsely.
 //
 //   nvcc -std=c++20 -arch=sm_90 -Iinclude -Isrc tests/handoffs.cu
-//   compute-sanitizer --tool racecheck a.out lane|copy|exit
+//   compute-sanitizer --tool racecheck a.out lane|copy|relay|meeting
 #include <cstdio>
 #include <string_view>
 
@@ -38,23 +38,47 @@ __global__ void by_one_lane(bool copies) {
   if (lane == 0) full.arrive();
 }
 
-// Warpgroup 0 writes, meets the next at a named barrier, and exits. Warpgroup 2 has no part.
-__global__ void before_exit() {
-  __shared__ int values[ptx::kWarpgroup];
+// Three warpgroups pass values along, over a named barrier in which a fourth has no part.
+__global__ void along_warpgroups() {
+  constexpr int kValues = 32;
+  __shared__ int values[kValues][ptx::kWarpgroup];
   const int thread = static_cast<int>(threadIdx.x % ptx::kWarpgroup);
-  const int warpgroup = static_cast<int>(threadIdx.x / ptx::kWarpgroup);
-  if (warpgroup == 2) return;
-  if (warpgroup == 0) values[thread] = thread;
+  const int turn = static_cast<int>(threadIdx.x / ptx::kWarpgroup);
+  if (turn == 3) return;
+  int sum = source[thread];
+#pragma unroll 1
+  for (int giver = 0; giver < 2; ++giver) {
+    for (int i = 0; turn == giver && i < kValues; ++i) values[i][thread] = sum + i;
+    ptx::warpgroup_sync(1, 3);
+    for (int i = 0; turn == giver + 1 && i < kValues; ++i) sum += values[i][thread];
+  }
+  if (turn == 2) result[thread] = sum;
+}
+
+// Two warpgroups meet at a named barrier from different instructions, while two others wait elsewhere.
+__global__ void from_two_places() {
+  __shared__ ptx::Barrier done;
+  if (threadIdx.x == 0) done.init(ptx::kWarpgroup);
+  __syncthreads();
+  const int warpgroup = ptx::warp_index() / 4;
+  if (warpgroup < 2) return done.wait(0);
+  if (warpgroup == 2) {
+    ptx::warpgroup_sync(1, 2);
+    return;
+  }
+  result[threadIdx.x % ptx::kWarpgroup] = 1;
   ptx::warpgroup_sync(1, 2);
-  if (warpgroup == 1) result[thread] = values[thread];
+  done.arrive();
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
   const std::string_view way = count > 1 ? arguments[1] : "lane";
-  if (way == "exit") {
-    before_exit<<<1024, 3 * ptx::kWarpgroup>>>();
+  if (way == "relay") {
+    along_warpgroups<<<132, 4 * ptx::kWarpgroup>>>();
+  } else if (way == "meeting") {
+    from_two_places<<<1320, 4 * ptx::kWarpgroup>>>();
   } else {
     by_one_lane<<<1, 64>>>(way == "copy");
   }
