@@ -38,18 +38,26 @@ __global__ void by_one_lane(bool copies) {
   if (lane == 0) full.arrive();
 }
 
-// Three warpgroups pass values along, over a named barrier in which a fourth has no part.
+// Three warpgroups each use a barrier of their own for a while, and then pass values along over a common one.
 __global__ void along_warpgroups() {
   constexpr int kValues = 32;
   __shared__ int values[kValues][ptx::kWarpgroup];
+  __shared__ int own[3][ptx::kWarpgroup];
   const int thread = static_cast<int>(threadIdx.x % ptx::kWarpgroup);
   const int turn = static_cast<int>(threadIdx.x / ptx::kWarpgroup);
   if (turn == 3) return;
   int sum = source[thread];
+  ptx::warpgroup_sync(4, 3);
+  for (unsigned tile = 0; tile < (turn == 0 ? 20 : blockIdx.x % 20); ++tile) {
+    own[turn][thread] = sum;
+    ptx::warpgroup_sync_any(turn + 1, false);
+    sum += own[turn][thread ^ 64];
+    ptx::warpgroup_sync(turn + 1);
+  }
 #pragma unroll 1
   for (int giver = 0; giver < 2; ++giver) {
     for (int i = 0; turn == giver && i < kValues; ++i) values[i][thread] = sum + i;
-    ptx::warpgroup_sync(1, 3);
+    ptx::warpgroup_sync(4, 3);
     for (int i = 0; turn == giver + 1 && i < kValues; ++i) sum += values[i][thread];
   }
   if (turn == 2) result[thread] = sum;
