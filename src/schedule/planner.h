@@ -57,10 +57,11 @@ inline Capacity capacity_for(const Step& step, const Geometry& geometry, const S
   const int64_t units = rows / groups.unit_rows() + step.requests / 2;
   const int64_t splits = int64_t{kMaxGroupRounds} * groups.teams;
   const int64_t shared_rows = splits * groups.unit_rows() + rows;
-  // A sharer's own keys give a partial result even where they are not cut. Each team adds at most one cut.
+  // A sharer's own keys give a partial result even where they are not cut. Each team adds at most one cut,
+  // or two in a queue.
   const int64_t alone = capacity_for(step, geometry).partial_rows;
-  const int64_t every_row =
-      int64_t{step.tokens} * step.group + int64_t{geometry.teams} * geometry.unit_rows();
+  const int64_t cuts = int64_t{geometry.teams} * (geometry.queued ? 2 : 1);
+  const int64_t every_row = int64_t{step.tokens} * step.group + cuts * geometry.unit_rows();
   const int64_t own_rows = std::min(alone + rows, every_row);
   return {units, units + splits, shared_rows / geometry.unit_rows() + int64_t{2} * step.requests,
           std::max<int64_t>(0, own_rows + shared_rows - alone)};
