@@ -338,6 +338,7 @@ TEST(Planner, AQueueCutsWhatIsLeftOverFromWholeRounds) {
                    .query_starts = {0, 1, 2, 3, 4, 5}};
   const Planned planned = plan(given);
   std::vector<int> tiles;
+  tiles.reserve(planned.items.size());
   for (const Item& item : planned.items) tiles.push_back((item.key_end - item.key_begin) / 128);
   EXPECT_EQ(tiles, (std::vector{10, 10, 10, 10, 40, 40, 40, 40}));
   EXPECT_EQ(planned.shares[1], 4);

@@ -141,7 +141,7 @@ class TallWarp {
   template <class Row>
   __device__ Ending conclude(Row (&rows)[2]) const {
     const tile::Thread thread{warp_, ptx::fresh_lane()};
-    Ending ending{.dtype = task().out_dtype};
+    Ending ending{{}, {}, task().out_dtype};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const TallRow described = describe(thread, i);
