@@ -12,12 +12,6 @@ import torch
 
 INDEX_TYPES = {
     "vllm": {"page_table": torch.int32, "kv_lens": torch.int32, "starts": torch.int32, "slots": torch.int64},
-    "sglang": {
-        "page_table": torch.int32,
-        "kv_lens": torch.int64,
-        "counts": torch.int32,
-        "slots": torch.int64,
-    },
 }
 VLLM_RECORD_BYTES = {"fp8_ds_mla": 656, "nvfp4_ds_mla": 352}
 
@@ -55,11 +49,6 @@ def vllm_chunk(page_table, query_starts, requests, starts, lengths):
     return SimpleNamespace(
         request_slice=requests, token_slice=slice(first, end), num_context_tokens=sum(lengths), **tensors
     )
-
-
-def sglang_buffer(size, page, heads, width, dtype, device="cpu"):
-    """A layer's K or V, or its MLA records. The first page is for padding to write to."""
-    return nans((size + page, heads, width), dtype, device)
 
 
 def require_alone(request, engine):

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 import engines
-from cases import gqa, int32, mla
+from cases import gqa, mla
 from drop_ins import case_on, check
 from latens.integrations._serving import Step
-from latens.integrations.sglang._layers import Layers
 from latens.integrations.vllm import _layers
 from reference import Expected
 from test_graphs import captured
@@ -121,53 +120,6 @@ def test_vllm_mla_prefill(device, name, format):
     k_nope, v = (rows[:, :512] @ weight.T).view(-1, 16, 256).chunk(2, 2)
     k = torch.cat([k_nope, rows[:, None, 512:].expand(-1, 16, -1)], 2)
     check(Expected(q, k, v, KV_LENS, QUERY_LENS, case.scale), output.view(74, 16, 128))
-
-
-@pytest.mark.parametrize("mode", ["extend", "decode"])
-@pytest.mark.parametrize("shape", [gqa(page=1), gqa("fp8"), mla(page=1), mla("fp8")], ids=str)
-def test_sglang(device, shape, mode):
-    case = engine_case(device, shape, QUERY_LENS if mode == "extend" else 1)
-    sizes = (case.cache.num_pages - 1) * shape.page, shape.page, shape.kv_heads, shape.key_dim
-    keys, values = (engines.sglang_buffer(*sizes, BYTES[shape.format], device) for _ in "kv")
-    pool = SimpleNamespace(
-        get_key_buffer=lambda _: keys,
-        get_value_buffer=lambda _: values,
-        kv_lora_rank=512,
-        qk_rope_head_dim=64,
-    )
-    requests, table = (
-        torch.tensor([3, 1, 2], device=device),
-        torch.zeros(4, 1000, dtype=torch.int32, device=device),
-    )
-    for request, slots in zip(requests, case.slots.split(KV_LENS), strict=True):
-        table[request, : len(slots)] = slots.int()
-    pools = {"token_to_kv_pool": pool, "req_to_token_pool": SimpleNamespace(req_to_token=table)}
-    backend = made(Layers, page_size=shape.page, use_mla=shape.mla, **pools)
-    layer = SimpleNamespace(
-        layer_id=0, tp_q_head_num=shape.heads, qk_head_dim=shape.key_dim, v_head_dim=shape.value_dim
-    )
-    vars(layer).update(
-        scaling=case.scale, sliding_window_size=99, logit_cap=3.0, k_scale_float=None, v_scale_float=None
-    )
-    batch = SimpleNamespace(
-        req_pool_indices=requests, seq_lens=case.lens.long(), seq_lens_cpu=case.lens.cpu()
-    )
-    vars(batch).update(
-        extend_seq_lens=int32(QUERY_LENS, device), extend_seq_lens_cpu=QUERY_LENS, out_cache_loc=case.slots
-    )
-    batch.bidir_blocks = None
-    batch.forward_mode = SimpleNamespace(is_extend=lambda: mode == "extend")
-
-    def work():
-        (backend.init_forward_metadata if mode == "extend" else backend.init_forward_metadata_in_graph)(batch)
-        return getattr(backend, f"forward_{mode}")(case.q.flatten(1), case.k, case.v, layer, batch)
-
-    out = work() if mode == "extend" else replayed(case, batch.seq_lens, work)
-    check(case.expected(window=100, softcap=3.0), out.view(len(case.q), shape.heads, -1))
-    if mode == "extend":
-        batch.bidir_blocks = [(-1, -1), (-1, -1), (100, 150)]
-        with pytest.raises(ValueError, match="bidir_prefix_len"):
-            work()
 
 
 def test_layers_of_one_kind_share_a_plan_until_one_comes_round_again(monkeypatch):

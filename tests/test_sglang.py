@@ -11,6 +11,7 @@ import torch
 import engines
 from latens.integrations import _serving
 from latens.integrations.sglang import _create
+from test_sglang_calls import sglang_buffer
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -102,10 +103,10 @@ def test_the_layouts_are_sglangs(runner, dtype):
 
     per_head = MHATokenToKVPool(64, 16, dtype, 2, 64, 1, "cpu", False)
     for buffer in per_head.get_key_buffer(0), per_head.get_value_buffer(0):
-        assert engines.layout(buffer) == engines.layout(engines.sglang_buffer(64, 16, 2, 64, dtype))
+        assert engines.layout(buffer) == engines.layout(sglang_buffer(64, 16, 2, 64, dtype))
     records = MLATokenToKVPool(64, 16, dtype, 512, 64, 1, "cpu", False).get_key_buffer(0)
-    assert engines.layout(records) == engines.layout(engines.sglang_buffer(64, 16, 1, 576, dtype))
-    assert runner.req_to_token_pool.req_to_token.dtype == engines.INDEX_TYPES["sglang"]["page_table"]
+    assert engines.layout(records) == engines.layout(sglang_buffer(64, 16, 1, 576, dtype))
+    assert runner.req_to_token_pool.req_to_token.dtype == torch.int32
 
 
 def test_a_configuration_or_release_is_refused_at_start_up(runner, monkeypatch):
