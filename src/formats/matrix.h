@@ -31,6 +31,7 @@ LATENS_HD constexpr DType dtype_of(Encoding encoding) {
 
 // The float32 scale that maps `largest` to `limit`.
 LATENS_HD float scale_for(float largest, float limit) {
+  if (is_nan(largest)) return largest;
   return largest == 0.0F ? 1.0F : at_least(largest / limit, power_of_two(-126));
 }
 
@@ -74,9 +75,7 @@ struct MatrixView {
     int largest = 0;
     for (; first < columns; first += step * kRun) {
       const Run values = load_run(codes_of(row), dtype_of(encoding), first, columns);
-      LATENS_LANES
-      for (const float value : values.at)
-        largest = larger(largest, static_cast<int>(bits_of(magnitude_of(value))));
+      largest = larger(largest, latens::largest_bits(values));
     }
     return largest;
   }

@@ -6,18 +6,20 @@
 namespace latens::mxfp4 {
 
 inline constexpr int kBlock = 2 * kRun;
+inline constexpr uint8_t kNaNScale = 0xFF;
 // NVFP4's codec serves each half of a block, given this scale byte.
 inline constexpr uint8_t kUnitScale = E4M3::encode(1.0F);
 
 LATENS_HD constexpr float decode_scale(uint8_t scale) {
-  if (scale == 0xFF) return float_of(0x7FC00000U);
+  if (scale == kNaNScale) return float_of(0x7FC00000U);
   return scale == 0 ? 0x1p-127F : float_of(uint32_t{scale} << 23);
 }
 
 LATENS_HD uint8_t choose_scale(const Run& first, const Run& second, Method method) {
   constexpr int kLargest = 252;  // above it, a code can pass float32's range
+  const float largest = float_of(larger(largest_bits(first), largest_bits(second)));
+  if (is_nan(largest)) return kNaNScale;
   // The OCP's rule: the largest magnitude lands from 4 up to 8.
-  const float largest = at_least(largest_magnitude(first), largest_magnitude(second));
   const int nearest = larger(static_cast<int>(bits_of(largest) >> 23) - 2, 0);
   if (method == Method::kNearest || nearest >= kLargest) return static_cast<uint8_t>(nearest);
 

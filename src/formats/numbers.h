@@ -126,11 +126,11 @@ struct E2M1 {
     return float_of(bits_of(Magnitude<1, 1>::decode(code & 7U)) | (code >> 3 << 31));
   }
 
-  // decode(encode(x)) for x >= 0, in fewer steps.
+  // decode(encode(x)) for x from 0 to kMax, in fewer steps.
   LATENS_HD static constexpr float round(float x) {
-    const float held = at_most(x, kMax);
-    const float rounder = float_of(bits_of(at_least(held, 1.0F)) & 0x7F800000U) * power_of_two(22);
-    return (held + rounder) - rounder;
+    // Floats near this one are a code's step apart, and its last bit is 0 wherever x is a tie.
+    const float rounder = at_least(x, 1.5F) * power_of_two(22);
+    return rounder - (rounder - x);
   }
 };
 

@@ -12,7 +12,13 @@ inline constexpr int kBlock = kRun;
 // The even element of a pair sits in the low nibble.
 using Codes = Pack<uint8_t, kBlock / 2>;
 
+// How many scale bytes the search tries on each side of the nearest.
+inline constexpr int kSearchBelow = 2;
+inline constexpr int kSearchAbove = 6;
+
+// E2M1 has no NaN, so a block that holds one says so in its scale.
 LATENS_HD uint8_t nearest_scale(float largest, float global) {
+  if (is_nan(largest)) return E4M3::kNaN;
   if (largest == 0.0F) return 0;
   const uint8_t scale = E4M3::encode(at_most(magnitude_of(largest / (E2M1::kMax * global)), E4M3::kMax));
   return scale > 0 ? scale : 1;
@@ -26,7 +32,8 @@ LATENS_HD float squared_error(const Run& magnitudes, float scale) {
   Run errors;
   LATENS_LANES
   for (int i = 0; i < kBlock; ++i) {
-    const float error = magnitudes.at[i] - E2M1::round(magnitudes.at[i] * inverse) * scale;
+    const float code = E2M1::round(at_most(magnitudes.at[i] * inverse, E2M1::kMax));
+    const float error = magnitudes.at[i] - code * scale;
     errors.at[i] = rounded_product(error, error);
   }
   float quarters[4];  // one order of summing for host and device, and one that vectorizes
@@ -37,10 +44,9 @@ LATENS_HD float squared_error(const Run& magnitudes, float scale) {
 }
 
 LATENS_HD uint8_t choose_scale(const Run& values, float global, Method method) {
-  constexpr int kSearchBelow = 2;
-  constexpr int kSearchAbove = 6;
-  const int nearest = nearest_scale(largest_magnitude(values), global);
-  if (method == Method::kNearest || nearest == 0) return static_cast<uint8_t>(nearest);
+  const int nearest = nearest_scale(float_of(largest_bits(values)), global);
+  if (method == Method::kNearest || nearest == 0 || nearest == E4M3::kNaN)
+    return static_cast<uint8_t>(nearest);
 
   Run magnitudes = values / global;
   LATENS_LANES

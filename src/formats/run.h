@@ -78,6 +78,16 @@ LATENS_HD float largest_magnitude(const Run& values) {
   return float_of(largest);
 }
 
+// The bits of the largest magnitude. A NaN's are the largest of all.
+template <int kCount>
+LATENS_HD int largest_bits(const Pack<float, kCount>& values) {
+  int largest = 0;
+  LATENS_LANES
+  for (const float value : values.at)
+    largest = larger(largest, static_cast<int>(bits_of(magnitude_of(value))));
+  return largest;
+}
+
 LATENS_HD Run operator*(Run values, float factor) {
   for (float& value : values.at) value *= factor;
   return values;
