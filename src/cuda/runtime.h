@@ -7,12 +7,16 @@
 
 #include <string>
 
+#include "cuda/out_of_memory.h"
+
 namespace latens::cuda {
 
 inline void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // clears it, or the next call would be blamed
-  throw Error(Error::Kind::kDevice, std::string(what) + ": " + cudaGetErrorString(status));
+  const std::string message = std::string(what) + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw Error(Error::Kind::kDevice, message);
 }
 
 inline int current_device_attribute(cudaDeviceAttr attribute) {
