@@ -59,6 +59,7 @@ struct PlanOptions {
   Backend backend = Backend::kAuto;
   std::optional<int> window{};  // how many keys a query sees, up to its own; needs `causal`
   Shard shard{};
+  bool share_prefixes = true;  // looking for them costs every call a few microseconds
 };
 
 // Memory on the cache's device, aligned to 16 bytes. It may hold anything at first.
