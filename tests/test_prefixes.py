@@ -52,6 +52,14 @@ def assert_was_shared(case, result, **options):
     assert not torch.equal(case.run(**options)[1], result[1])
 
 
+@some_shapes
+def test_a_plan_may_leave_prefixes_unshared(backend, shape):
+    case = sharing(backend, shape)
+    plan = case.plan(share_prefixes=False)
+    assert not any(name.endswith("on_shared_prefixes") for name in plan.kernels)
+    case.expected().check(*plan(case.q, case.cache, scale=case.scale))
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_groups_in_any_order(backend, shape):
     case = sharing(backend, shape)

@@ -101,13 +101,14 @@ struct OwningPlan {
 };
 
 OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any max_query_len,
-                     const nb::tuple& settings, const nb::tuple& selection) {
+                     Any share_prefixes, const nb::tuple& settings, const nb::tuple& selection) {
   const Arguments arguments("plan");
   Operands operands = arguments.queries(q, arguments.cache(cache));
   arguments.select(operands, selection[0], selection[1], selection[2]);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
+  options.share_prefixes = arguments.flag("share_prefixes", share_prefixes);
   Stream stream = follow_torch(operands.q.device);
   Schedule plan(Schedule::Use::kPlan, operands, batch, options);
   nb::object bytes = workspace_for(q, plan.workspace_size());

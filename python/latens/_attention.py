@@ -167,6 +167,7 @@ def plan(
     window: int | None = None,
     shard: tuple[int, int, int] | None = None,
     max_query_len: int | None = None,
+    share_prefixes: bool = True,
     blocks: Tensor | None = None,
     block_size: int = 128,
     tokens: Tensor | None = None,
@@ -181,7 +182,8 @@ def plan(
     """
     selection = (blocks, block_size, tokens)
     options = (causal, window, shard, splits, invariant, backend)
-    return Plan(_core.plan(q, cache, page_table, kv_lens, query_starts, max_query_len, options, selection))
+    batch = (page_table, kv_lens, query_starts)
+    return Plan(_core.plan(q, cache, *batch, max_query_len, share_prefixes, options, selection))
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -63,6 +63,7 @@ def plan(
     kv_lens: object,
     query_starts: object,
     max_query_len: object,
+    share_prefixes: object,
     plan: _PlanOptions,
     selection: tuple[object, object, object],
     /,

@@ -79,7 +79,8 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   if (use == Use::kPlan || !selection) {
     // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
     const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
-    prepare_dense(checks, target, options.invariant ? 1 : std::max(expected_tokens, 1));
+    prepare_dense(checks, target, options.invariant ? 1 : std::max(expected_tokens, 1),
+                  options.share_prefixes);
   }
   if (use == Use::kPlan || selection) {
     const Sparse& sparse = sparse_.emplace(target, backend_, planned_, largest_);
@@ -97,7 +98,8 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   workspace_size_ = lay_out(nullptr);
 }
 
-void Schedule::prepare_dense(const Checks& checks, const Target& target, int expected_tokens) {
+void Schedule::prepare_dense(const Checks& checks, const Target& target, int expected_tokens,
+                             bool share_prefixes) {
   const int rows = planned_.group * expected_tokens;
   kernel_ = &target.choose(backend_, planned_, rows);
   const Configuration configuration = kernel_->configure(planned_, rows);
@@ -105,7 +107,7 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, int exp
   work_.geometry = configuration.geometry;
 
   capacity_ = capacity_for(largest_, work_.geometry);
-  prepare_sharing(target);
+  if (share_prefixes) prepare_sharing(target);
   capacity_.slices += group_capacity_.slices;
   capacity_.partial_rows += group_capacity_.partial_rows;
   const int64_t max_rows = limits::kCount / planned_.cache.heads;

@@ -44,7 +44,7 @@ class Schedule {
   [[nodiscard]] Checks checks_of(const char* operation) const {
     return Checks(operation, "the cache", device_);
   }
-  void prepare_dense(const Checks& checks, const Target& target, int expected_tokens);
+  void prepare_dense(const Checks& checks, const Target& target, int expected_tokens, bool share_prefixes);
   void prepare_sharing(const Target& target);
   [[nodiscard]] bool widens() const;
   std::size_t lay_out(void* base);
