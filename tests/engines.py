@@ -58,11 +58,11 @@ def require_alone(request, engine):
         pytest.skip(f"{engine} changes torch for the whole process, so run {request.path.name} on its own")
 
 
-def small_model(folder, kind):
+def small_model(folder, kind, vocab_size=512):
     """A seeded two-layer checkpoint, with weights large enough that attention is far from uniform."""
     import transformers
 
-    sizes = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes = {"vocab_size": vocab_size, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "initializer_range": 0.1, "max_position_embeddings": 1024}
     if kind == "mla":
         dense = {"first_k_dense_replace": 2, "num_nextn_predict_layers": 0, "moe_layer_freq": 1}
@@ -87,17 +87,22 @@ def rounds_of_prompts(prefix, rest):
     return [[shared + ids[1][:3]], [ids[2][:5], shared + ids[3][:rest], shared + ids[4][:2]]]
 
 
-def error_of(folder, answers):
-    """The largest difference from transformers' log-probabilities, for (prompt, tokens, logprobs)."""
+def errors_of(folder, answers, device="cpu"):
+    """Each token's distance from transformers' log-probability, for (prompt, tokens, logprobs)."""
     import transformers
 
     options = {"dtype": torch.float32, "attn_implementation": "eager", "use_kernels": False}
-    model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder, **options), []
+    model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).to(device), []
     for prompt, tokens, logprobs in answers:
         with torch.no_grad():
-            logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0]
-        errors += (logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().tolist()
-    return max(errors)
+            ids = torch.tensor([prompt + tokens[:-1]], device=device)
+            logits = model(ids, logits_to_keep=len(tokens)).logits[0].cpu()
+        errors.append(logits.log_softmax(1)[range(len(tokens)), tokens] - torch.tensor(logprobs))
+    return torch.cat(errors).abs()
+
+
+def error_of(folder, answers):
+    return errors_of(folder, answers).max().item()
 
 
 def spy(monkeypatch, owner, name):

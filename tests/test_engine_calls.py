@@ -2,15 +2,18 @@
 
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import engines
+import latens
 from cases import gqa, mla
 from drop_ins import case_on, check
-from latens.integrations._serving import Step
+from latens.integrations import _serving
+from latens.integrations._serving import Plans, Step
 from latens.integrations.vllm import _layers
 from reference import Expected
 from test_graphs import captured
@@ -124,10 +127,50 @@ def test_vllm_mla_prefill(device, name, format):
 
 def test_layers_of_one_kind_share_a_plan_until_one_comes_round_again(monkeypatch):
     case = case_on("cpu", gqa(), [50])
-    step, plans = Step(*case.batch, 1), engines.spy(monkeypatch, sys.modules["latens"], "plan")
-    for layer, window, count in [("a", None, 1), ("b", 8, 2), ("c", None, 2), ("a", None, 3), ("c", None, 3)]:
+    fresh, updated = engines.spy(monkeypatch, latens, "plan"), engines.spy(monkeypatch, latens.Plan, "update")
+    step = Step(*case.batch, 1)
+    for layer, window, counts in [
+        ("a", None, (1, 0)),
+        ("b", 8, (2, 0)),
+        ("c", None, (2, 0)),
+        ("a", None, (2, 1)),
+    ]:
         check(case.expected(window=window), *step.attend(layer, case.q, case.cache, window, scale=case.scale))
-        assert len(plans) == count
+        assert (len(fresh), len(updated)) == counts
+
+
+def test_steps_of_one_shape_share_a_plan_in_any_order(device, monkeypatch):
+    cases = [case_on(device, gqa(), lengths) for lengths in ([50, 7], [9, 60], [9, 60, 3])]
+    fresh, plans = engines.spy(monkeypatch, latens, "plan"), Plans()
+    steps = [Step(*case.batch, 1, plans) for case in cases]
+    for layer, (index, count) in enumerate([(0, 1), (1, 1), (0, 1), (2, 2), (1, 3)]):
+        case = cases[index]
+        check(case.expected(), *steps[index].attend(layer, case.q, case.cache, scale=case.scale))
+        assert len(fresh) == count
+
+
+def test_a_buffer_that_vllm_drops_is_freed():
+    impl, buffer = made(_layers.PerHead, head_size=64, kv_cache_dtype="auto"), torch.zeros(2, 1, 16, 128)
+    impl.do_kv_cache_update(None, torch.ones(1, 1, 64), torch.ones(1, 1, 64), buffer, torch.tensor([3]))
+    assert buffer[0, 0, 3].sum() == 128
+    memory = weakref.ref(buffer.untyped_storage())
+    del buffer
+    assert memory() is None
+
+
+def test_a_layer_that_wrote_the_cache_itself_is_refused():
+    layer = SimpleNamespace(layer_name="layers.0.attn", kv_sharing_target_layer_name=None)
+    with pytest.raises(ValueError, match=r"layers\.0\.attn writes the cache itself"):
+        _layers.PerHead().forward(
+            layer, torch.ones(1, 1, 64), None, None, torch.zeros(0), None, torch.ones(1)
+        )
+
+
+def test_a_missing_interface_is_named(monkeypatch):
+    monkeypatch.setattr(_serving, "version", lambda _: "0.99.0")
+    _serving.require_interface("vllm", {"json": ["JSONDecoder.decode"]})
+    with pytest.raises(ImportError, match=r"^vllm 0.99.0 lacks json.JSONDecoder.gone, json.gone\. Latens"):
+        _serving.require_interface("vllm", {"json": ["dumps", "JSONDecoder.gone"], "json.gone": ["name"]})
 
 
 def test_importing_latens_imports_no_engine():

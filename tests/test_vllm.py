@@ -27,10 +27,6 @@ def vllm(request):
     import vllm
     from vllm.platforms.cpu import CpuPlatform
 
-    library = torch.library.Library("_C", "FRAGMENT")
-    if not hasattr(torch.ops._C, "init_cpu_memory_env"):  # it only binds memory to a NUMA node
-        library.define("init_cpu_memory_env(int[] nodes) -> ()")
-        library.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
     adjust = CpuPlatform.check_and_update_config
 
     def as_on_a_gpu(config):
@@ -41,8 +37,7 @@ def vllm(request):
         config.scheduler_config.max_num_batched_tokens = budget
 
     CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
-    yield vllm
-    del library
+    return vllm
 
 
 @contextlib.contextmanager
@@ -52,6 +47,7 @@ def started(vllm, folder, **options):
     defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "block_size": PAGE}
     defaults |= {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96}
     defaults |= {"kv_cache_memory_bytes": 2**26, "kernel_config": {"enable_jit_warmup": False}}
+    defaults |= {"worker_cls": "vllm_cpu_worker.Worker"}
     with contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
         llm = vllm.LLM(str(folder), compilation_config={"custom_ops": ["none"]}, **defaults | options)
@@ -215,14 +211,84 @@ def test_what_a_gpu_platform_asks_at_start_up(vllm, monkeypatch):
             assert reason in given
 
 
-def test_another_release_is_refused_at_start_up(vllm, tmp_path, monkeypatch):
-    import sys
-
+def test_a_newer_release_serves_and_says_so_once(vllm, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(_serving, "version", lambda _: "0.99.0")
-    monkeypatch.delitem(sys.modules, "latens.integrations.vllm._backends", raising=False)
+    _serving.check_release.cache_clear()
+    folder = engines.small_model(tmp_path, "windows")
+    with started(vllm, folder, attention_backend="LATENS") as llm:
+        answers, _ = answer(vllm, llm, [[[5, 6, 7]]])
+    assert engines.error_of(folder, answers) < 1e-4
+    assert caplog.text.count("was tested with vllm 0.35 and 0.36, and 0.99.0 is newer") == 1
+
+
+def test_a_release_without_the_interface_is_refused(vllm, tmp_path, monkeypatch):
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    monkeypatch.delattr(MLACommonMetadataBuilder, "_build_decode")
     folder = engines.small_model(tmp_path, "windows")
     with (
-        pytest.raises(ImportError, match=r"supports vllm 0\.35\.x, but 0\.99\.0 is installed"),
-        started(vllm, folder, attention_backend="LATENS", block_size=32),
+        pytest.raises(ImportError, match=r"vllm 0\.\S+ lacks \S+MLACommonMetadataBuilder\._build_decode\."),
+        started(vllm, folder, attention_backend="LATENS", block_size=32),  # vLLM remembers its other choices
     ):
         pass
+
+
+def with_own_backend(layer):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    return type("Sparse", (layer,), {"get_attn_backend": lambda _: TritonAttentionBackend})
+
+
+def with_own_forward(layer):
+    return type("Fused", (layer,), {"forward": lambda *call: layer.forward(*call)})
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_own_backend, "model's Sparse takes vLLM's TRITON_ATTN backend"),
+        (with_own_forward, "model's Fused writes the cache itself"),
+    ],
+)
+def test_a_layer_that_passes_the_plugin_by_is_refused(vllm, tmp_path, monkeypatch, change, reason):
+    from vllm.model_executor.models import gemma2
+
+    monkeypatch.setattr(gemma2, "Attention", change(gemma2.Attention))
+    folder = engines.small_model(tmp_path, "windows")
+    with pytest.raises(ValueError, match=reason), started(vllm, folder, attention_backend="LATENS"):
+        pass
+
+
+def test_a_configuration_that_passes_the_plugin_by_is_refused(vllm, tmp_path, monkeypatch):
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    class Insists(VerifyAndUpdateConfig):
+        @staticmethod
+        def verify_and_update_config(config):
+            config.attention_config.backend = AttentionBackendEnum.TRITON_ATTN
+
+    options = {"model": engines.small_model(tmp_path, "windows"), "skip_tokenizer_init": True}
+    specialized = {"additional_config": {"decode_backend": "latency_specialized"}}
+    with pytest.raises(ValueError, match="specialized decode"):
+        vllm.EngineArgs(attention_backend="LATENS", **options, **specialized).create_engine_config()
+    monkeypatch.setitem(MODELS_CONFIG_MAP, "Gemma2ForCausalLM", Insists)
+    with pytest.raises(ValueError, match="insists on vLLM's TRITON_ATTN"):
+        vllm.EngineArgs(attention_backend="LATENS", **options).create_engine_config()
+    assert vllm.EngineArgs(**options).create_engine_config().attention_config.backend.name == "TRITON_ATTN"
+
+
+def test_mla_turns_off_the_fused_cache_write(vllm, tmp_path, monkeypatch):
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.attention import MLAAttention
+
+    build, passes = MLAAttention.__init__, []
+
+    def as_on_a_gpu(*call, **options):
+        passes.append(get_current_vllm_config().compilation_config.pass_config)
+        passes[-1].fuse_rope_kvcache_cat_mla = True
+        build(*call, **options)
+
+    monkeypatch.setattr(MLAAttention, "__init__", as_on_a_gpu)
+    with started(vllm, engines.small_model(tmp_path, "mla"), attention_backend="LATENS_MLA"):
+        assert passes[-1].fuse_rope_kvcache_cat_mla is False

@@ -1,35 +1,48 @@
 """The vLLM plugin: `--attention-backend LATENS`, or `LATENS_MLA`. docs/engines.md is the manual."""
 
+import functools
 import logging
 from typing import Any
 
-from latens.integrations._serving import release_fault
+from latens.integrations._serving import require_interface
+from latens.integrations.vllm import _guards, _interface
 
 __all__ = ["register"]
 
 _BACKENDS = {
-    "LATENS": f"{__name__}._backends.LatensBackend",
-    "LATENS_MLA": f"{__name__}._backends.LatensMLABackend",
+    "LATENS": f"{__name__}._interface.LatensBackend",
+    "LATENS_MLA": f"{__name__}._interface.LatensMLABackend",
 }
 
 
+@functools.cache
 def register() -> None:
     """The entry point. It changes nothing for an engine that does not ask for Latens."""
     try:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-        for name, path in _BACKENDS.items():
-            if name not in AttentionBackendEnum.__members__:
-                AttentionBackendEnum.register(name, path)
-    except (ImportError, AttributeError):
-        if (fault := release_fault("vllm")) is None:
-            raise
-        logging.getLogger(__name__).warning("%s, so its attention backends are not registered", fault)
+        require_interface("vllm", _interface.TO_REGISTER)
+    except ImportError as error:  # an engine that does not ask for Latens must still start
+        logging.getLogger(__name__).warning("%s, so its attention backends are not registered", error)
         return
+    from vllm.config import VllmConfig, get_current_vllm_config_or_none
     from vllm.platforms import current_platform
 
+    for name in _BACKENDS:
+        _member(name)
+    _guards.watch_config(VllmConfig)
+    _guards.watch_layers(get_current_vllm_config_or_none)
     if current_platform.is_cpu():
         _honour_the_flag(type(current_platform))
+
+
+def _member(name: str) -> Any:
+    """The backend's member of vLLM's enumeration, which is added if this process lacks it."""
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    if name not in AttentionBackendEnum.__members__:
+        member = AttentionBackendEnum.register(name, _BACKENDS[name])
+        # A spawned engine or worker unpickles its configuration before it loads any plugin.
+        member.__reduce_ex__ = lambda protocol: (_member, (name,))
+    return AttentionBackendEnum[name]
 
 
 def _honour_the_flag(platform: Any) -> None:
@@ -37,7 +50,7 @@ def _honour_the_flag(platform: Any) -> None:
     own_choice = platform.get_attn_backend_cls
 
     def choose(selected_backend: Any, attn_selector_config: Any, **others: Any) -> Any:
-        if getattr(selected_backend, "name", None) not in _BACKENDS:
+        if not _guards.is_ours(selected_backend):
             return own_choice(selected_backend, attn_selector_config, **others)
         backend = selected_backend.get_class()
         if reasons := backend.validate_configuration(

@@ -1,19 +1,17 @@
 """The classes that vLLM loads once a Latens backend is chosen: what they support, and their metadata."""
 
-from latens.integrations._serving import Step, release_fault, takes_dim
-
-if _fault := release_fault("vllm"):
-    raise ImportError(_fault)
-
+import logging
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention import backend as base
 
 from latens import _core
+from latens.integrations._serving import Plans, Step, takes_dim
 from latens.integrations.vllm import _layers
 
 _PLAIN = ["auto", "float16", "bfloat16"]
@@ -45,11 +43,19 @@ class _Support:
         return None
 
 
-class _Builder(base.AttentionMetadataBuilder):
+class _Drafts:
+    supports_draft_decode_metadata_update = True
+
+    def update_draft_decode_metadata(self, metadata: object) -> None:
+        """Each draft's forward pass plans from the engine's own buffers, so nothing here can be stale."""
+
+
+class _Builder(_Drafts, base.AttentionMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.ALWAYS
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._plans = Plans()
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -57,7 +63,8 @@ class _Builder(base.AttentionMetadataBuilder):
         batch = common_attn_metadata
         if batch.causal is not True:
             raise ValueError("LATENS: attention that is not causal is not supported")
-        step = Step(batch.block_table_tensor, batch.seq_lens, batch.query_start_loc, batch.max_query_len)
+        indices = batch.block_table_tensor, batch.seq_lens, batch.query_start_loc
+        step = Step(*indices, batch.max_query_len, self._plans)
         return _layers.Metadata(batch.num_actual_tokens, batch.slot_mapping, step)
 
 
@@ -80,6 +87,7 @@ class _Impl(_layers.PerHead, base.AttentionImpl):
         for name, value in {"alibi_slopes": alibi_slopes, **others}.items():
             if value is not None:
                 raise ValueError(f"LATENS: a model whose attention has {name} is not supported")
+        super().__init__()
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self.window, self.softcap = sliding_window, logits_soft_cap or None
@@ -119,11 +127,16 @@ class _Decode(mla.MLACommonDecodeMetadata):
     step: Step
 
 
-class _MLABuilder(mla.MLACommonMetadataBuilder):
+class _MLABuilder(_Drafts, mla.MLACommonMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.UNIFORM_BATCH
     query_len_support = mla.QueryLenSupport.VARLEN
     # Requests with up to this many new tokens are absorbed, which saves expanding their whole context.
     reorder_batch_threshold = 64
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # MLA's heads already fill much of a tile, so sharing would seldom repay its cost in every layer.
+        self._plans = Plans(share_prefixes=False)
 
     def _build_decode(
         self,
@@ -134,7 +147,7 @@ class _MLABuilder(mla.MLACommonMetadataBuilder):
         **others: object,
     ) -> _Decode:
         longest = int(query_start_loc_cpu.diff().max())
-        step = Step(block_table_tensor, seq_lens_device, query_start_loc_device, longest)
+        step = Step(block_table_tensor, seq_lens_device, query_start_loc_device, longest, self._plans)
         return _Decode(block_table_tensor, seq_lens_device, None, step)
 
 
@@ -147,6 +160,12 @@ class _MLAImpl(_layers.Latent, mla.MLACommonImpl):
         for name in "qk_head_dim", "v_head_dim", "kv_lora_rank":
             if not takes_dim(options[name]):
                 raise ValueError(f"LATENS_MLA: {name} must be a multiple of 16, got {options[name]}")
+        passes = get_current_vllm_config().compilation_config.pass_config
+        if getattr(passes, "fuse_rope_kvcache_cat_mla", False):
+            passes.fuse_rope_kvcache_cat_mla = False
+            logging.getLogger(__name__).warning(
+                "LATENS_MLA writes the cache itself, so vLLM's fuse_rope_kvcache_cat_mla is turned off"
+            )
 
     def fused_output_quant_supported(self, quant_key: object) -> bool:
         return False

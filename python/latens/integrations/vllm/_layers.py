@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 import latens
 from latens._cache import FORMAT_OF
@@ -42,7 +43,17 @@ class PerHead:
     softcap: float | None
     sinks: Tensor | None
 
+    def __init__(self) -> None:
+        # Wrapping takes the host longer than attending. vLLM frees the buffers with which it measures memory.
+        self._caches = WeakTensorKeyDictionary()
+
     def _cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
+        cache: latens.KVCache | None = self._caches.get(buffer)
+        if cache is None:
+            cache = self._caches[buffer] = self._wrap(layer, buffer.detach())
+        return cache
+
+    def _wrap(self, layer: Any, buffer: Tensor) -> latens.KVCache:
         records = buffer.transpose(1, 2)
         format = KV_FORMATS.get(self.kv_cache_dtype)
         if format is None:
@@ -67,8 +78,8 @@ class PerHead:
         self,
         layer: Any,
         query: Tensor,
-        key: Tensor,
-        value: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
         kv_cache: Tensor,
         attn_metadata: Metadata | None,
         output: Tensor,
@@ -77,6 +88,8 @@ class PerHead:
     ) -> Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise ValueError("LATENS: a quantized output (output_scale) is not supported")
+        if key is None and layer.kv_sharing_target_layer_name is None:
+            raise ValueError(f"LATENS: {layer.layer_name} writes the cache itself, which is not supported")
         if attn_metadata is None:
             return output.zero_()
         tokens = attn_metadata.num_actual_tokens

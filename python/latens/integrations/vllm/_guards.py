@@ -1,0 +1,77 @@
+"""Stops an engine at start-up where a model would pass the flag by, or write the cache past the plugin.
+
+Such a model may never load a Latens backend, so these checks are installed with the plugin itself.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from latens.integrations._serving import check_release
+
+_NAMES = "LATENS", "LATENS_MLA"
+
+
+def is_ours(choice: Any) -> bool:
+    return getattr(choice, "name", None) in _NAMES
+
+
+def _asks_for_latens(config: Any) -> bool:
+    attention = config.attention_config
+    return any(map(is_ours, [attention.backend, *attention.backend_per_kind.values()]))
+
+
+def watch_config(config_class: Any) -> None:
+    """Models adjust the configuration in this method, and some replace the backend."""
+    adjust = config_class.try_verify_and_update_config
+
+    @functools.wraps(adjust)
+    def checked(config: Any) -> None:
+        if not _asks_for_latens(config):
+            adjust(config)
+            return
+        check_release("vllm")
+        asked = config.attention_config.backend
+        adjust(config)
+        if is_ours(asked) and (taken := config.attention_config.backend) is not asked:
+            raise ValueError(f"{asked.name}: this model insists on vLLM's {taken.name} backend")
+        extra = config.additional_config
+        if getattr(config.kernel_config, "monokernel", False) or (
+            isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized"
+        ):
+            raise ValueError("Latens: a model's specialized decode (--monokernel) has its own attention")
+
+    config_class.try_verify_and_update_config = checked
+
+
+def watch_layers(current_config: Callable[[], Any]) -> None:
+    """Each attention layer is checked as its model takes it in, which is before any weight is read."""
+
+    def check(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+        if hasattr(type(module), "get_attn_backend"):
+            config = current_config()
+            if config is not None and _asks_for_latens(config):
+                _check_layer(module, config.attention_config)
+
+    nn.modules.module.register_module_module_registration_hook(check)
+
+
+def _check_layer(layer: Any, attention_config: Any) -> None:
+    from vllm.model_executor.layers.attention import Attention, MLAAttention
+
+    backend, kind = layer.get_attn_backend(), type(layer).__name__
+    name = backend.get_name()
+    if name in _NAMES:
+        # Only these two are known to leave all writing and reading of the cache to the backend.
+        if getattr(type(layer), "forward", None) not in (Attention.forward, MLAAttention.forward):
+            raise ValueError(f"{name}: this model's {kind} writes the cache itself, which is not supported")
+        return
+    chosen = [choice.name for choice in attention_config.backend_per_kind.values()]
+    attends = not backend.is_ssm() and name != "CACHE_ONLY_ATTN"
+    if attends and is_ours(attention_config.backend) and name not in chosen:
+        raise ValueError(
+            f"{attention_config.backend.name}: this model's {kind} takes vLLM's {name} backend whichever "
+            "is asked for, so Latens cannot serve it"
+        )

@@ -1,0 +1,43 @@
+"""What the plugin needs of vLLM. Its backends are reached through this module, which checks that first."""
+
+from latens.integrations._serving import require_interface
+
+TO_REGISTER = {
+    "vllm.v1.attention.backends.registry": ["AttentionBackendEnum.register"],
+    "vllm.config": ["get_current_vllm_config_or_none", "VllmConfig.try_verify_and_update_config"],
+}
+# An override of a method that vLLM has renamed would never run, so those are listed too.
+_TO_SERVE = {
+    "vllm.v1.attention.backend": [
+        "AttentionBackend.customize_spec",
+        "AttentionBackend.forward_includes_kv_cache_update",
+        "AttentionBackend.get_supported_kernel_block_sizes",
+        "AttentionBackend.supported_kv_cache_dtypes",
+        "AttentionBackend.supports_combination",
+        "AttentionBackend.validate_configuration",
+        "AttentionCGSupport.UNIFORM_BATCH",
+        "AttentionImpl.forward",
+        "AttentionMetadataBuilder.build",
+        "AttentionMetadataBuilder.update_draft_decode_metadata",
+        "MultipleOf",
+    ],
+    "vllm.model_executor.layers.attention.mla_attention": [
+        "MLACommonBackend",
+        "MLACommonDecodeMetadata",
+        "MLACommonImpl.do_kv_cache_update",
+        "MLACommonImpl.forward_mha",
+        "MLACommonImpl.forward_mqa",
+        "MLACommonMetadataBuilder._build_decode",
+        "MLACommonPrefillMetadata.ContextChunk.token_to_seq",
+        "QueryLenSupport.VARLEN",
+    ],
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in ("LatensBackend", "LatensMLABackend"):
+        raise AttributeError(name)
+    require_interface("vllm", _TO_SERVE)
+    from latens.integrations.vllm import _backends
+
+    return getattr(_backends, name)
