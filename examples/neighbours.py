@@ -52,7 +52,8 @@ def main(word: str = "") -> None:
             continue
         suites = bench.select(list(names.values()), gpu)
         rows = [suite.measure(name, gpu, peers=False) for name, suite in suites.items()]
-        shares = [max(row.gb_s / limits["gb_s"], row.tflop_s / limits["tflop_s"]) for row in rows]
+        bench.set_shares(rows, limits)
+        shares = [row.share for row in rows]
         cells = []
         for i, (value, row, share) in enumerate(zip(names, rows, shares, strict=True)):
             slower = min(shares[j] for j in (i - 1, i + 1) if 0 <= j < len(rows))

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,9 @@ import torch
 
 import latens
 from latens import bench
-from latens.bench import decode, generate, prefill, recorded, sparse, timing
+from latens.bench import decode, generate, peers, prefill, sparse, timing
+from latens.bench.peers import attention, pytorch
+from latens.bench.suite import Row
 
 CPU = torch.device("cpu")
 
@@ -37,13 +42,13 @@ def test_names_describe_workloads():
 
 def test_suites_and_globs_select_rows():
     gpu = torch.device("cuda")
-    attention = ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
-    assert list(bench.select(["decode", "prefill"], CPU)) == attention
+    expected = ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
+    assert list(bench.select(["decode", "prefill"], CPU)) == expected
     assert list(bench.select([], CPU)) == list(bench.select(list(bench.SUITES), CPU))
     assert list(bench.select(["generate"], gpu)) == ["llama7b-bf16", "llama7b-nvfp4"]
-    assert len(bench.select(["decode", "gqa-*"], gpu)) == 22
-    assert list(bench.select(["???-fp8-*"], gpu)) == ["mla-fp8-h16-32x32768", "gqa-fp8-64x4096"]
-    assert all(decode.parse(name) for name in decode.rows(gpu))
+    assert len(bench.select(["decode", "gqa-*"], gpu)) == len(decode.rows(gpu))
+    assert list(bench.select(["???-*-1x131072"], gpu)) == ["mla-nvfp4-h16-1x131072", "mla-bf16-h16-1x131072"]
+    assert all(suite.parse(name) for suite in bench.SUITES.values() for name in suite.rows(gpu))
     assert list(bench.select(["prefill"], gpu)) == prefill.rows(gpu)
 
 
@@ -128,13 +133,81 @@ def test_bench_writes_json_and_plots_it_later(command, device):
     assert names[0] in Path("a.svg").read_text()
 
 
-def test_recorded_times_are_for_their_own_card(command, monkeypatch):
-    monkeypatch.setitem(recorded._TIMES, "mla-bf16-h16-1x64", {"FlashMLA": 5})
-    assert "FlashMLA" not in command("bench", "mla-fp8-h16-1x64", "--device", "cpu")[1]
-    monkeypatch.setattr(bench, "device_name", lambda _: recorded.DEVICE)
-    table = command("bench", "mla-fp8-h16-1x64", "--device", "cpu")[1]
-    assert "FlashMLA* (5.0)" in table
-    assert recorded.SOURCE in " ".join(table.split())
+def test_saved_results_are_joined_and_narrowed(command):
+    def save(path, device, **rows):
+        rows = {name: vars(Row(10, 1, 1, 0, [], peers=times)) | {"new": 1} for name, times in rows.items()}
+        report = {"device": device, "torch": "2", "limits": {"gb_s": 1, "tflop_s": 1}, "failures": {}}
+        Path(path).write_text(json.dumps(report | {"rows": rows}))
+
+    save("a.json", "H100", won={"X FP8": 99}, other={"X FP8": 70}, lost={"X FP8": 8})
+    save("b.json", "H100", won={"X BF16": 12, "X FP8": 15, "Y fp8": 17})
+    save("c.json", "B200")
+    files = "--from-json", "a.json", "--from-json", "b.json"
+    assert "1.20" in command("bench", *files)[1]
+    assert command("bench", *files, "w*", "lost", "--against", "FP8", "--plot", "a.svg")[0] == 0
+    assert re.findall(r"<!-- (\d\.\d+)x ", Path("a.svg").read_text()) == ["1.50", "0.80"]
+    assert "B200" in command("bench", *files, "--from-json", "c.json")[0]
+    assert "'z*'" in command("bench", *files, "z*")[0]
+
+
+def test_no_share_passes_the_limit():
+    fp8, bf16 = Row(1, 10, 1200, 0, [], fp8_products=True), Row(1, 10, 400, 0, [])
+    reads = [Row(1, gb_s, 1, 0, []) for gb_s in (3300, 1650)]
+    limits = bench.set_shares([fp8, bf16, *reads], {"gb_s": 3000, "tflop_s": 800, "fp8_tflop_s": 1500})
+    assert [row.share for row in (fp8, bf16, *reads)] == [0.8, 0.5, 1, 0.5]
+    assert limits == {"gb_s": 3300, "tflop_s": 800, "fp8_tflop_s": 1500}
+
+
+def test_a_peer_that_is_wrong_or_broken_gets_a_reason_and_no_time(monkeypatch):
+    def wrong(x):
+        return [lambda: x.q.flip(1)]
+
+    def broken(x):
+        raise AttributeError("renamed\nin a later release")
+
+    right = list(pytorch.forms(decode.parse("gqa-bf16-2x77"), CPU))
+    monkeypatch.setattr(pytorch, "forms", lambda *_: [("wrong", wrong), ("broken", broken), *right])
+    row = decode.measure("gqa-nvfp4-2x77", CPU, peers=True)
+    attention._measure_format.cache_clear()
+    assert list(row.peers) == ["PyTorch"]
+    assert row.refusals["wrong"].startswith("WrongResultError: the relative error")
+    assert row.refusals["broken"] == "AttributeError: renamed"
+
+
+def test_no_peers_are_timed_on_request(command):
+    assert command("bench", "gqa-bf16-1x64", "--no-peers", "--device", "cpu", "--json", "a.json")[0] == 0
+    assert json.loads(Path("a.json").read_text())["rows"]["gqa-bf16-1x64"]["peers"] == {}
+
+
+@pytest.mark.timeout(900)
+def test_the_peers_in_vllms_wheel_pass_their_checks(gpu, tmp_path):
+    if not peers.usable("vllm", torch.device(gpu)):
+        pytest.skip("needs vllm and a Hopper GPU")
+    expected = {
+        "mla-nvfp4-h16-q2-3x500": {"FlashMLA BF16", "FlashMLA FP8", "FA3 BF16"},
+        "gqa-fp8-3x500": {"FA3 BF16", "FA3 FP8"},
+        "mixed-nvfp4-q200-3x500": {"FA3 BF16", "FA3 FP8"},
+        "prefill-h8-d192-2x300": {"FA3 BF16"},
+        "shared-prefix-4x512": {"FA3 BF16"},
+        "plan-3x500": {"FlashMLA FP8"},
+        "dsa-decode-nvfp4-h16-q2-k128-3x500": {"FlashMLA BF16", "FlashMLA FP8"},
+        "append-gqa-nvfp4-9": {"vLLM BF16", "vLLM FP8"},
+        "append-mla-fp8-9": {"vLLM BF16", "vLLM FP8"},
+        "nvfp4-16x512x1024": {"Machete INT4"},
+    }
+    # In a process of its own, as vLLM changes torch.
+    subprocess.run([sys.executable, "-m", "latens", "bench", *expected, "--json", tmp_path / "a"], check=True)
+    rows = json.loads((tmp_path / "a").read_text())["rows"]
+    assert {name: names & set(rows[name]["peers"]) for name, names in expected.items()} == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["append-gqa-nvfp4-nearest-5", "append-mla-fp8_block-70", "append-mla-bf16-1"]
+)
+def test_append_rows_check_the_cache(command, device, name, monkeypatch):
+    assert command("bench", name, "--device", device, "--no-peers")[0] == 0
+    monkeypatch.setattr(latens._ops, "append", lambda *_: None)
+    assert f"FAILED {name}: the cache's" in command("bench", name, "--device", device, "--no-peers")[1]
 
 
 def test_a_wrong_result_gets_no_time(command, monkeypatch):

@@ -16,7 +16,7 @@ from latens._checkpoint import Checkpoint, locate
 from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
 from latens._network import Network
 from latens._terminal import DEFAULT_MODEL, choose_device, console, ending_cleanly, one_line_errors, progress
-from latens.bench import report
+from latens.bench import report, serve
 
 __all__ = ["main"]
 
@@ -179,8 +179,9 @@ def _bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help=f"A suite ({', '.join(bench.SUITES)}), a glob over its rows ('mla-nvfp4-*'), or any row "
-            "name, such as mla-nvfp4-h24-q2-7x5000 or prefill-d64-2x3000. By default, every suite.",
+            help=f"A suite ({', '.join([*bench.SUITES, bench.SERVE])}), a glob over its rows "
+            "('mla-nvfp4-*'), or any row name, such as mla-nvfp4-h24-q2-7x5000 or serve-llama-8x4096. "
+            "By default, every suite but serve, which starts vLLM engines.",
         ),
     ] = None,
     json_file: Annotated[
@@ -190,24 +191,57 @@ def _bench(
         Path | None, typer.Option("--plot", metavar="FILE", help="Draw them as .svg, .png or .pdf.")
     ] = None,
     device: _Device = None,
+    no_peers: Annotated[bool, typer.Option("--no-peers", help="Time Latens alone.")] = False,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="WORD", help="Show only the peers with WORD in their name, such as FP8."),
+    ] = None,
     saved: Annotated[
-        Path | None,
-        typer.Option("--from-json", metavar="FILE", help="Show saved results; measure nothing."),
+        list[Path] | None,
+        typer.Option("--from-json", metavar="FILE", help="Show saved results; measure nothing. Repeatable."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="serve: a model, in place of random weights.")
+    ] = None,
+    contenders: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--contender",
+            metavar="[BACKEND:]CACHE",
+            help="serve: an engine to time, such as LATENS:nvfp4 or fp8. Repeatable; the first is compared "
+            "with the others.",
+        ),
+    ] = None,
+    cache_gb: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB", help=f"serve: each engine's cache memory. By default, {serve.CACHE_GB:g}."
+        ),
+    ] = None,
+    vllm: Annotated[
+        str | None, typer.Option(metavar="JSON", help="serve: more arguments of vllm.LLM, as an object.")
+    ] = None,
+    logs: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="serve: keep the engines' logs here.")
     ] = None,
 ) -> None:
-    """Time Latens beside the other libraries that are installed."""
+    """Time Latens beside the other libraries that are installed, or in vLLM beside its own backends."""
     _check_outputs(json_file, plot_file)
-    if saved is None:
-        results = bench.run(suites or [], choose_device(device))
-    elif suites or device:
-        raise ValueError("--from-json measures nothing, so it takes no suite and no --device")
+    engine_options = model, contenders or None, cache_gb, vllm, logs
+    for_engines = any(option is not None for option in engine_options)
+    if not saved:
+        settings = serve.Settings.parse(*engine_options) if for_engines else None
+        results = bench.run(suites or [], choose_device(device), peers=not no_peers, settings=settings)
+    elif device or no_peers or for_engines:
+        raise ValueError("--from-json measures nothing, so it takes only globs, --against, --json and --plot")
     else:
-        results = report.load(saved)
-    report.show(results)
+        results = report.only_rows(report.load(saved), suites) if suites else report.load(saved)
+    shown = report.only_peers(results, against) if against else results
+    report.show(shown)
     if json_file is not None:
         json_file.write_text(json.dumps(results, indent=2) + "\n")
     if plot_file is not None:
-        importlib.import_module("latens.bench.plot").draw(results, plot_file)
+        importlib.import_module("latens.bench.plot").draw(shown, plot_file, against)
     if results["failures"]:
         raise typer.Exit(1)
 

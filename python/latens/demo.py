@@ -70,14 +70,15 @@ def _time_mla(device: torch.device) -> None:
     batch, length = (32, 32768) if device.type == "cuda" else (4, 4096)
     out.print(f"\nMLA decode: 16 heads, {batch} requests of {length:,} tokens", style="bold")
     rows = {
-        format: decode.measure(f"mla-{format}-h16-{batch}x{length}", device, peers=format == "bf16")
+        format: decode.measure(f"mla-{format}-h16-{batch}x{length}", device, peers=format == "nvfp4")
         for format in ("bf16", "fp8", "nvfp4")
     }
     table = _table("", "µs", "speed-up", "plan.kernels")
     table.columns[-1].justify = "left"
-    pytorch = rows["bf16"].peers["PyTorch"]
-    for peer, us in rows["bf16"].peers.items():
-        table.add_row(f"{peer} bf16", microseconds(us), f"{pytorch / us:.2f}x")
+    peers = rows["nvfp4"].peers  # a quantized row meets every format
+    pytorch = peers["PyTorch"]
+    for peer, us in peers.items():
+        table.add_row("PyTorch bf16" if peer == "PyTorch" else peer, microseconds(us), f"{pytorch / us:.2f}x")
     for format, row in rows.items():
         table.add_row(
             f"Latens {format}", microseconds(row.us), f"{pytorch / row.us:.2f}x", ", ".join(row.kernels)

@@ -2,7 +2,8 @@
 
 import torch
 
-from latens.bench import recorded, timing
+from latens.bench import timing
+from latens.bench.peers import attention
 from latens.bench.prepared import Prepared
 from latens.bench.suite import Row
 from latens.bench.workload import Workload
@@ -13,9 +14,14 @@ _GPU_ROWS = [
     "mla-nvfp4-h16-128x4096",
     "mla-nvfp4-h8-32x32768",
     "mla-nvfp4-h16-1x131072",
+    "mla-nvfp4-h16-q2-64x16384",
+    "mla-nvfp4-h16-q4-64x16384",
     "mla-nvfp4-h64-64x8192",
     "mla-nvfp4-h128-128x4096",
     "mla-fp8-h16-32x32768",
+    "mla-fp8-h64-64x8192",
+    "mla-fp8-h128-128x4096",
+    "mla-fp8-h128-q2-128x4096",
     "mla-fp8_block-h16-32x32768",
     "mla-bf16-h16-32x32768",
     "mla-bf16-h16-128x4096",
@@ -30,6 +36,8 @@ _GPU_ROWS = [
     "gqa-bf16-256x1024",
     "gqa-fp8-64x4096",
     "gqa-nvfp4-64x4096",
+    "gqa-nvfp4-h64-kv4-q4-32x16384",
+    "gqa-nvfp4-h64-kv8-d64-32x16384",
     "plan-128x4096",
 ]
 
@@ -53,5 +61,7 @@ def measure(name: str, device: torch.device, *, peers: bool, backend: str = "aut
         return ready.measure(peers=peers)
     error = ready.check()
     row = Row(timing.microseconds([ready.update], device), 0.0, 0.0, error, ready.kernels)
-    row.scratch_bytes, row.recorded_peers = ready.scratch_bytes, recorded.times(name)
+    row.scratch_bytes = ready.scratch_bytes
+    if peers:
+        row.peers, row.refusals = attention.measure_planning(ready.inputs.workload, device)
     return row

@@ -1,4 +1,4 @@
-"""The `gemm` suite: `linear` on quantized weights, with PyTorch's own product as the peer."""
+"""The `gemm` suite: `linear` on quantized weights."""
 
 import re
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from torch import Tensor
 
 import latens
 from latens.bench import timing
+from latens.bench.peers import time_peers
+from latens.bench.peers.gemm import Matrix, peers_of
 from latens.bench.suite import Row, WrongResultError
 
 _NAME = re.compile(
@@ -25,12 +27,11 @@ _GPU_ROWS = [
     "nvfp4-16x22016x4096",
     "nvfp4-16x4096x11008",
     "nvfp4-64x22016x4096",
+    "nvfp4-256x22016x4096",
     "nvfp4-4096x22016x4096",
     "fp8-16x22016x4096",
     "fp8-4096x22016x4096",
 ]
-
-_Matrix = Tensor | latens.QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,15 @@ def parse(name: str) -> _Product | None:
     return _Product(match["w"], x_format, int(match["m"]), int(match["n"]), int(match["k"]))
 
 
-def _encode(values: Tensor, format: str) -> _Matrix:
+def _encode(values: Tensor, format: str) -> Matrix:
     return values if format == "bf16" else latens.quantize(values, format)
 
 
-def _bytes(matrix: _Matrix) -> int:
+def _bytes(matrix: Matrix) -> int:
     return matrix.nbytes if isinstance(matrix, Tensor) else matrix.codes.nbytes + matrix.scales.nbytes
 
 
-def _copy(matrix: _Matrix) -> _Matrix:
+def _copy(matrix: Matrix) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix.clone()
     return latens.QuantizedTensor(
@@ -71,23 +72,17 @@ def _copy(matrix: _Matrix) -> _Matrix:
     )
 
 
-def _check(x: _Matrix, w: _Matrix, out: Tensor) -> float:
+def _check(x: Matrix, w: Matrix, out: Tensor, tolerance: float) -> float:
     """The relative error of tokens spread over the batch, against float64."""
     tokens, features = (matrix if isinstance(matrix, Tensor) else matrix.dequantize() for matrix in (x, w))
     picked = torch.linspace(0, len(out) - 1, min(len(out), _CHECKED_TOKENS), device=out.device).long()
     expected = tokens[picked].double() @ features.double().T
     error = float((out[picked] - expected).norm() / expected.norm())
-    if not (error <= _TOLERANCE and out.isfinite().all()):
+    if not (error <= tolerance and out.isfinite().all()):
         raise WrongResultError(
-            f"expected finite values within {_TOLERANCE} of float64's, got an error of {error:.3g}"
+            f"expected finite values within {tolerance} of float64's, got an error of {error:.3g}"
         )
     return error
-
-
-def _scaled_mm(x: _Matrix, w: _Matrix) -> Tensor:
-    assert not isinstance(x, Tensor)
-    assert not isinstance(w, Tensor)
-    return torch._scaled_mm(x.codes, w.codes.T, x.scales[:, None], w.scales[None], out_dtype=torch.bfloat16)
 
 
 def measure(name: str, device: torch.device, *, peers: bool, backend: str = "auto") -> Row:
@@ -101,22 +96,12 @@ def measure(name: str, device: torch.device, *, peers: bool, backend: str = "aut
     out = plain_x.new_full((product.tokens, product.features), torch.nan)
     inputs = [(_copy(x), _copy(w)) for _ in range(timing.copies_for(_bytes(x) + _bytes(w)))]
     calls = [partial(latens.linear, *pair, out=out, backend=backend) for pair in inputs]
-    error = _check(x, w, calls[-1]())
+    error = _check(x, w, calls[-1](), _TOLERANCE)
     us = timing.microseconds(calls, device)
     moved = _bytes(x) + _bytes(w) + out.nbytes
     row = Row(us, moved / us / 1e3, 2 * out.numel() * product.depth / us / 1e6, error, [])
-    if not peers:
-        return row
-
-    on_gpu = device.type == "cuda"
-    copies = range(timing.copies_for(plain_x.nbytes + plain_w.nbytes))
-    plain = [partial(torch.mm, plain_x.clone(), plain_w.clone().T, out=out) for _ in copies]
-    row.peers["cuBLAS" if on_gpu else "PyTorch"] = timing.microseconds(plain, device)
-    if on_gpu and product.x_format == product.w_format == "fp8":
-        try:
-            row.peers["PyTorch FP8"] = timing.microseconds(
-                [partial(_scaled_mm, *pair) for pair in inputs], device
-            )
-        except RuntimeError as refusal:
-            row.refusals["PyTorch FP8"] = str(refusal).splitlines()[0]
+    row.fp8_products = product.x_format == product.w_format == "fp8"
+    if peers:
+        formats = product.x_format, product.w_format
+        row.peers, row.refusals = time_peers(peers_of(plain_x, plain_w, formats, _check), device)
     return row

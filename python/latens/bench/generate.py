@@ -26,8 +26,6 @@ _NAME = re.compile(
 _CHECKED = 8  # tokens
 _TIMED = {"cuda": 128, "cpu": 24}
 _TOLERANCE = 3e-2
-# On BF16, on the card of recorded.DEVICE.
-_RECORDED = {"compiled PyTorch": 6390.0, "compiled transformers": 9290.0}
 
 
 class Workload(NamedTuple):
@@ -164,8 +162,6 @@ def measure(name: str, device: torch.device, *, peers: bool) -> Row:
     flops = 2 * sum(matrix.shape.numel() for matrix in network.matrices())
     row = Row(us, moved / us / 1e3, flops / us / 1e6, error, decoder.kernels)
     row.scratch_bytes = decoder.workspace.nbytes
-    if name == f"llama7b-{workload.format}":
-        row.recorded_peers = dict(_RECORDED)
     if peers and device.type == "cpu" and importlib.util.find_spec("transformers") is not None:
         # Where a CPU has no BF16 instructions, float32 can be the faster.
         for peer, dtype in (("transformers", torch.bfloat16), ("transformers fp32", torch.float32)):

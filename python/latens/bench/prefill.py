@@ -23,10 +23,13 @@ _GPU_ROWS = [
     "prefill-full-4x4096",
     "prefill-1x16384",
     "prefill-fp8-1x16384",
+    "prefill-h64-kv8-d64-2x8192",
     "prefill-h128-d192-1x8192",
     "chunk-bf16",
+    "chunk-fp8",
     "chunk-nvfp4",
     "mixed",
+    "mixed-nvfp4",
     "shared-prefix",
 ]
 

@@ -1,14 +1,13 @@
 """A workload's calls through the public API, their check and their time."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 import latens
-from latens.bench import recorded, timing
-from latens.bench.peers import time_peers
+from latens.bench import timing
+from latens.bench.peers import attention
 from latens.bench.suite import Row
 from latens.bench.workload import Inputs, Workload
 
@@ -22,7 +21,6 @@ class Prepared:
     def __init__(self, name: str, workload: Workload | None, device: torch.device, backend: str) -> None:
         if workload is None:
             raise ValueError(f"expected the name of a row of this suite; got {name!r}")
-        self.name = name
         self.inputs = x = Inputs(workload, device)
         self.out = x.q.new_empty((*x.q.shape[:2], workload.value_dim), dtype=x.v.dtype)
         self.kernels: list[str] = []  # only a plan names them
@@ -64,10 +62,7 @@ class Prepared:
         us = timing.microseconds(self.calls, x.device)
         moved = x.cache_bytes + x.q.nbytes + self.out.nbytes
         row = Row(us, moved / us / 1e3, w.flops / us / 1e6, error, self.kernels)
-        row.scratch_bytes = self.scratch_bytes
-        row.recorded_peers = recorded.times(
-            self.name.replace(w.format, "bf16").replace("prefill-bf16", "prefill")
-        )
+        row.scratch_bytes, row.fp8_products = self.scratch_bytes, w.fp8_queries
         if peers:
-            row.peers, row.refusals = time_peers(replace(w, format="bf16", fp8_queries=False), x.device)
+            row.peers, row.refusals = attention.measure(w, x.device)
         return row

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import latens
 from latens.bench import timing
+from latens.bench.peers import time_peers
 from latens.bench.suite import Row, WrongResultError
 from latens.bench.workload import BATCH, FORMAT, NUMBER, Inputs, Workload
 
@@ -65,9 +66,13 @@ def _topk(count: int, length: int, k: int, device: torch.device, peers: bool) ->
     _check(copies[0], latens.topk(copies[0], k), 0)
     us = timing.microseconds([partial(latens.topk, scores, k) for scores in copies], device)
     row = Row(us, size / us / 1e3, 0.0, 0.0, [])
+
+    def pytorch() -> list[timing.Call]:
+        _check(copies[0], torch.topk(copies[0], k, sorted=False).indices, 0)
+        return [partial(torch.topk, scores, k, sorted=False) for scores in copies]
+
     if peers:
-        calls = [partial(torch.topk, scores, k, sorted=False) for scores in copies]
-        row.peers["torch.topk"] = timing.microseconds(calls, device)
+        row.peers, row.refusals = time_peers([("torch.topk", pytorch)], device)
     return row
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 import latens
-from latens.bench import recorded, timing
+from latens.bench import timing
+from latens.bench.peers import Peer, attention, time_peers, usable
 from latens.bench.prepared import TOLERANCE, Prepared
 from latens.bench.suite import DENSE, Row, WrongResultError
 from latens.bench.workload import FORMAT, LATENT_DIM, NUMBER, ROPE_DIM, SIZES, Inputs, Workload
@@ -94,6 +96,7 @@ class _Sparse(Inputs):
         self.out = self.q.new_empty((*self.q.shape[:2], w.value_dim))
         self.index = None if w.mla else Inputs(w.index, device)
         drawn = [self._draw(seed) for seed in range(timing.copies_for(self.read_bytes) if w.mla else 0)]
+        self.drawn = drawn
         self.entries = drawn[0] if w.mla else self._select(0)
         self.plan = latens.plan(
             self.q, self.caches[0], self.page_table, self.kv_lens, backend=backend, **self._keywords()
@@ -166,11 +169,29 @@ def measure(name: str, device: torch.device, *, peers: bool, backend: str = "aut
     us = timing.microseconds(x.calls, device)
     moved = x.read_bytes + x.q.nbytes + x.out.nbytes + (x.index.cache_bytes if x.index else 0)
     flops = 2 * x.pairs * w.heads * (w.key_dim + w.value_dim) + (w.index.flops if x.index else 0)
-    row = Row(
-        us, moved / us / 1e3, flops / us / 1e6, error, x.plan.kernels, recorded_peers=recorded.times(name)
-    )
-    if peers and not w.mla:
-        row.peers[DENSE] = timing.microseconds(
-            Prepared(name, replace(w, format="bf16"), device, backend).calls, device
-        )
+    row = Row(us, moved / us / 1e3, flops / us / 1e6, error, x.plan.kernels)
+    if peers:
+        row.peers, row.refusals = time_peers(_peers(name, w, device, backend), device)
     return row
+
+
+def _peers(name: str, w: SparseWorkload, device: torch.device, backend: str) -> Iterator[Peer]:
+    def dense() -> Sequence[timing.Call]:
+        ready = Prepared(name, replace(w, format="bf16"), device, backend)
+        ready.check()
+        return ready.calls
+
+    def flash_mla(format: str) -> Sequence[timing.Call]:
+        x = _Sparse(replace(w, format=format), device, backend)
+        requests = torch.arange(len(x.q), device=device)[:, None] // w.queries
+        slots = [x.slot_table[requests, tokens].int().where(tokens >= 0, -1) for tokens in x.drawn]
+        calls = attention.flash_mla_sparse(x, slots)
+        x.check(calls[0](), attention.TOLERANCES[format])
+        return calls
+
+    if not w.mla:
+        yield DENSE, dense
+    elif usable("vllm", device):
+        yield "FlashMLA BF16", partial(flash_mla, "bf16")
+        if w.quantized:
+            yield "FlashMLA FP8", partial(flash_mla, "fp8_block")

@@ -82,4 +82,9 @@ def limits(device: torch.device) -> dict[str, float]:
     dtypes = [torch.bfloat16] if on_gpu else [torch.bfloat16, torch.float32]
     factors = [torch.randn(2, size, size, dtype=dtype, device=device) for dtype in dtypes]
     product_us = min(microseconds([partial(torch.mm, a, b.T)], device) for a, b in factors)
-    return {"gb_s": data.nbytes / read_us / 1e3, "tflop_s": 2 * size**3 / product_us / 1e6}
+    rates = {"gb_s": data.nbytes / read_us / 1e3, "tflop_s": 2 * size**3 / product_us / 1e6}
+    if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
+        (a, b), one = factors[0].to(torch.float8_e4m3fn), data[0, 0]
+        product = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        rates["fp8_tflop_s"] = 2 * size**3 / microseconds([product], device) / 1e6
+    return rates

@@ -76,6 +76,10 @@ class Workload:
         return max(self.query_lens)
 
     @property
+    def quantized(self) -> bool:
+        return self.format not in {"bf16", "fp16", "fp32"}
+
+    @property
     def scale(self) -> float:
         return 1 / math.sqrt(192 if self.mla else self.key_dim)  # DeepSeek's heads have 192
 
@@ -113,9 +117,9 @@ class Inputs:
         self.page_table = torch.zeros_like(own, dtype=torch.int32).masked_scatter(own, self.pages)
         self.page_table[1:, : w.shared_pages] = self.page_table[0, : w.shared_pages]
         offsets = torch.arange(w.page_size, device=device)
-        self._slot_table = (self.page_table[..., None].long() * w.page_size + offsets).flatten(1)
-        used = torch.arange(self._slot_table.shape[1], device=device) < self.kv_lens[:, None]
-        self.slots = self._slot_table[used & own.repeat_interleave(w.page_size, 1)]
+        self.slot_table = (self.page_table[..., None].long() * w.page_size + offsets).flatten(1)
+        used = torch.arange(self.slot_table.shape[1], device=device) < self.kv_lens[:, None]
+        self.slots = self.slot_table[used & own.repeat_interleave(w.page_size, 1)]
 
         self.q = gaussian(sum(w.query_lens), w.heads, w.key_dim).to(
             torch.float8_e4m3fn if w.fp8_queries else dtype
@@ -160,7 +164,7 @@ class Inputs:
 
     def held(self, request: int, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values as the cache holds them, each [positions, kv_heads, dim]."""
-        a, b = self.caches[0].read(self._slot_table[request, positions])
+        a, b = self.caches[0].read(self.slot_table[request, positions])
         return (torch.cat([a, b], 1)[:, None], a[:, None]) if self.workload.mla else (a, b)
 
     def _reference(self, request: int, q: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

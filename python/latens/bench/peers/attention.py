@@ -1,0 +1,220 @@
+"""Attention's peers: FlashAttention-3 and FlashMLA from vLLM's wheel, FlashInfer, and PyTorch."""
+
+import importlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import latens
+from latens.bench.peers import Results, pytorch, time_peers, usable
+from latens.bench.peers.pytorch import Calls, Form
+from latens.bench.workload import LATENT_DIM, ROPE_DIM, Inputs, Workload
+
+# Against what the peer's own cache holds. It may round scores to BF16, and probabilities to FP8.
+TOLERANCES = {"bf16": 3e-2, "fp8": 1e-1, "fp8_block": 3e-2, "nvfp4": 3e-2}
+
+_FLASHMLA_PAGE = 64
+_FLASHMLA_SPARSE_HEADS = 64  # it takes multiples of this, so vLLM pads
+_FLASHINFER_WORKSPACE = 400 * 2**20
+
+
+def measure(w: Workload, device: torch.device) -> Results:
+    """A quantized row meets every format, and an exact one the peers that are exact too."""
+    times: dict[str, float] = {}
+    refusals: dict[str, str] = {}
+    for format in ("bf16", "fp8", "nvfp4") if w.quantized else ("bf16",):
+        results = _measure_format(replace(w, format=format, fp8_queries=format == "fp8"), device)
+        times |= results[0]
+        refusals |= results[1]
+    return times, refusals
+
+
+@cache  # rows that differ only in format have the same peers
+def _measure_format(w: Workload, device: torch.device) -> Results:
+    forms = list(_forms(w, device))
+    if not forms:
+        return {}, {}
+    x = Inputs(w, device)
+    return time_peers([(name, partial(_checked, form, x)) for name, form in forms], device)
+
+
+def _checked(form: Form, x: Inputs) -> Calls:
+    calls = form(x)
+    x.check(calls[0](), TOLERANCES[x.workload.format])
+    return calls
+
+
+def _forms(w: Workload, device: torch.device) -> Iterator[tuple[str, Form]]:
+    label = w.format.upper()
+    if w.format == "bf16":
+        yield from pytorch.forms(w, device)
+    if w.format == "nvfp4":
+        # It misreads heads of 64, and would compile for minutes to show that.
+        if usable("flashinfer", device) and not w.mla and w.key_dim in {128, 256}:
+            yield "FlashInfer NVFP4", _flashinfer
+    elif usable("vllm", device):
+        if w.mla and w.page_size == _FLASHMLA_PAGE:
+            yield f"FlashMLA {label}", _flash_mla
+        if not w.mla or w.format == "bf16":
+            yield f"FA3 {label}", _flash_attention
+        if w.shared_pages:
+            yield f"FA3 {label}", _cascade
+
+
+def _kv_caches(x: Inputs) -> list[latens.KVCache]:
+    return [copy for copy in x.caches if isinstance(copy, latens.KVCache)]
+
+
+def _records(x: Inputs) -> list[Tensor]:
+    """Each MLA cache's memory, with an axis for its one head."""
+    return [copy.data[:, :, None] for copy in x.caches if isinstance(copy, latens.MLACache)]
+
+
+def _planned_fa3(
+    x: Inputs, query_starts: Tensor, kv_lens: Tensor, page_table: Tensor, causal: bool
+) -> partial[Tensor]:
+    """With its schedule made beforehand, as vLLM does once a step."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+    w, queries, keys = x.workload, int(query_starts.diff().max()), int(kv_lens.max())
+    shape = len(kv_lens), queries, keys, w.heads, w.kv_heads, ROPE_DIM if w.mla else w.key_dim
+    schedule = get_scheduler_metadata(
+        *shape, kv_lens, x.q.dtype, w.value_dim, query_starts, page_size=w.page_size, causal=causal
+    )
+    return partial(
+        flash_attn_varlen_func,
+        max_seqlen_q=queries,
+        cu_seqlens_q=query_starts,
+        max_seqlen_k=keys,
+        seqused_k=kv_lens,
+        block_table=page_table,
+        scheduler_metadata=schedule,
+        softmax_scale=w.scale,
+        causal=causal,
+        fa_version=3,
+    )
+
+
+def _flash_attention(x: Inputs) -> Calls:
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    w = x.workload
+    if not w.paged:
+        batch = w.queries, x.query_starts, max(w.lengths), x.kv_starts
+        call = partial(flash_attn_varlen_func, softmax_scale=w.scale, causal=w.causal, fa_version=3)
+        return [partial(call, x.q, x.k.clone(), x.v.clone(), *batch) for _ in range(x.copies)]
+    call = _planned_fa3(x, x.query_starts, x.kv_lens, x.page_table, w.causal)
+    if not w.mla:
+        return [partial(call, x.q, copy.k, copy.v) for copy in _kv_caches(x)]
+    q_latent, q_rope = x.q[..., :LATENT_DIM], x.q[..., LATENT_DIM:]
+    return [
+        partial(call, q_rope, records[..., LATENT_DIM:], records[..., :LATENT_DIM], q_v=q_latent)
+        for records in _records(x)
+    ]
+
+
+def _cascade(x: Inputs) -> Calls:
+    """vLLM's way with a shared prefix: all queries meet it in one call, and then each its own keys."""
+    from vllm import _custom_ops as ops
+
+    w = x.workload
+    shared = x.kv_lens.new_tensor([w.shared_pages * w.page_size])
+    own_pages = x.page_table[:, w.shared_pages :]
+    parts = [
+        _planned_fa3(x, x.query_starts[[0, -1]], shared, x.page_table[:1], causal=False),
+        _planned_fa3(x, x.query_starts, x.kv_lens - shared, own_pages, causal=w.causal),
+    ]
+    out = x.v.new_empty((*x.q.shape[:2], w.value_dim))
+
+    def call(copy: latens.KVCache) -> Tensor:
+        prefix, rest = (part(x.q, copy.k, copy.v, return_softmax_lse=True) for part in parts)
+        ops.merge_attn_states(out, *prefix, *rest)
+        return out
+
+    return [partial(call, copy) for copy in _kv_caches(x)]
+
+
+def _flash_mla(x: Inputs) -> Calls:
+    from vllm.v1.attention.ops import flashmla
+
+    w = x.workload
+    q = torch.unflatten(x.q, 0, (-1, w.queries))
+    if w.format == "fp8":
+        one = torch.ones(1, device=x.device)
+        schedule = flashmla.get_mla_metadata_dense_fp8(x.kv_lens, w.queries * w.heads, 1)
+        attend = partial(flashmla.flash_mla_with_kvcache_fp8, descale_q=one, descale_k=one)
+    else:
+        schedule = flashmla.get_mla_metadata()  # the first call fills it
+        attend = partial(flashmla.flash_mla_with_kvcache)
+
+    def call(records: Tensor) -> Tensor:
+        out: Tensor = attend(q, records, x.page_table, x.kv_lens, LATENT_DIM, *schedule, w.scale, True)[0]
+        return out
+
+    return [partial(call, records) for records in _records(x)]
+
+
+def measure_planning(w: Workload, device: torch.device) -> Results:
+    """Only FlashMLA's FP8 kernel has a planner that can be called alone."""
+    if not usable("vllm", device) or w.page_size != _FLASHMLA_PAGE:
+        return {}, {}
+    x = Inputs(replace(w, format="fp8", fp8_queries=True), device)
+
+    def checked_calls() -> Calls:
+        from vllm.v1.attention.ops import flashmla
+
+        _checked(_flash_mla, x)
+        return [partial(flashmla.get_mla_metadata_dense_fp8, x.kv_lens, w.queries * w.heads, 1)]
+
+    return time_peers([("FlashMLA FP8", checked_calls)], device)
+
+
+def flash_mla_sparse(x: Inputs, selections: list[Tensor]) -> Calls:
+    """Its decode reads 656-byte records, and its prefill BF16. A selection is [tokens, k] slots."""
+    from vllm.v1.attention.ops import flashmla
+
+    w, copies = x.workload, _records(x)
+    q = pad(x.q, (0, 0, 0, -w.heads % _FLASHMLA_SPARSE_HEADS))
+    schedule = flashmla.get_mla_metadata()
+
+    def decode(records: Tensor, slots: Tensor) -> Tensor:
+        batch, indices = (torch.unflatten(rows, 0, (-1, w.queries)) for rows in (q, slots))
+        out: Tensor = flashmla.flash_mla_with_kvcache(
+            batch, records, None, None, LATENT_DIM, *schedule, w.scale, is_fp8_kvcache=True, indices=indices
+        )[0]
+        return out[:, :, : w.heads]
+
+    def prefill(records: Tensor, slots: Tensor) -> Tensor:
+        out: Tensor = flashmla.flash_mla_sparse_fwd(q, records.flatten(0, 1), slots[:, None], w.scale)[0]
+        return out[:, : w.heads]
+
+    call = prefill if w.format == "bf16" else decode
+    return [
+        partial(call, copies[i % len(copies)], selections[i % len(selections)])
+        for i in range(max(len(copies), len(selections)))
+    ]
+
+
+def _flashinfer(x: Inputs) -> Calls:
+    flashinfer, w = importlib.import_module("flashinfer"), x.workload
+    workspace = torch.zeros(_FLASHINFER_WORKSPACE, dtype=torch.uint8, device=x.device)
+    used = torch.arange(x.page_table.shape[1], device=x.device) < x.page_counts[:, None]
+    pages = pad(x.page_counts.cumsum(0), (1, 0)).int(), x.page_table[used], (x.kv_lens - 1) % w.page_size + 1
+    shape = w.heads, w.kv_heads, w.key_dim, w.page_size
+    options = {"sm_scale": w.scale, "q_data_type": x.q.dtype, "kv_data_type": torch.uint8}
+    if w.queries == 1:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, use_tensor_cores=True, backend="fa2"
+        )
+        wrapper.plan(*pages, *shape, **options)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa2")
+        wrapper.plan(x.query_starts, *pages, *shape, causal=w.causal, **options)
+    return [
+        partial(wrapper.run, x.q, (copy.k, copy.v), kv_cache_sf=(copy.k_block_scales, copy.v_block_scales))
+        for copy in _kv_caches(x)
+    ]
