@@ -78,6 +78,21 @@ def error(result, expected):
     return float((result - expected).norm() / expected.norm())
 
 
+def assert_as_close_as_theirs_in_bf16(model, device):
+    """Both are measured against the model in float32."""
+    inputs, ends, model = left_padded([140, 75, 3], device), [70, 71, 139], model.to(device)
+
+    def on_their_cache():
+        return in_chunks(model, inputs, transformers.DynamicCache(config=model.config), ends)
+
+    expected = on_their_cache()
+    model.bfloat16()
+    most = 1.5 * error(on_their_cache(), expected)
+    assert most < 0.1
+    model.set_attn_implementation("latens")
+    assert error(in_chunks(model, inputs, LatensCache(), ends), expected) < most
+
+
 @pytest.mark.parametrize("name", CONFIGS)
 @pytest.mark.parametrize("make_cache", [LatensCache, transformers.DynamicCache])
 @pytest.mark.parametrize("padding", ["none", "left", "right and holes"])
@@ -120,12 +135,12 @@ def test_without_a_cache_or_a_mask():
 class Requantizing(transformers.DynamicCache):
     """transformers' own cache, holding the values that a Latens cache of the format would."""
 
-    def __init__(self, format):
+    def __init__(self, format, operand_dtype=torch.bfloat16):
         super().__init__()
-        self.format = format
+        self.format, self.operand_dtype = format, operand_dtype
 
     def update(self, k, v, *args, **kwargs):
-        rows = [x.transpose(1, 2).flatten(0, 1) for x in (k, v)]
+        rows = [x.transpose(1, 2).flatten(0, 1).to(self.operand_dtype) for x in (k, v)]
         cache = latens.KVCache(1, *rows[0].shape, format=self.format, device=k.device)
         slots = torch.arange(len(rows[0]), device=k.device)
         cache.append(*rows, slots)
@@ -148,6 +163,24 @@ def test_formats(device, format, bytes_per_token):
     assert 2 * cache.bytes_per_token == bytes_per_token
     assert cache.get_seq_length() == 140
     assert cache.kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("format", [None, "fp8", "nvfp4", "DynamicCache"])
+def test_a_float32_model_under_autocast(device, dtype, format):
+    """RoPE leaves its queries and keys in float32, and its values come in autocast's dtype."""
+    config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1})
+    inputs, ends = left_padded([70, 35, 3], device), [40, 69]
+    theirs, ours = transformers.DynamicCache(), transformers.DynamicCache()
+    if format != "DynamicCache":
+        ours = LatensCache(format)
+    if format in ("fp8", "nvfp4"):
+        theirs = Requantizing(format, dtype)
+    with torch.autocast(device, dtype):
+        expected = in_chunks(build(config, "sdpa", device), inputs, theirs, ends)
+        assert error(in_chunks(build(config, "latens", device), inputs, ours, ends), expected) < 0.02
+    if format is None:
+        assert ours.bytes_per_token == 512
 
 
 @pytest.mark.parametrize(

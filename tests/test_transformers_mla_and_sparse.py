@@ -8,7 +8,12 @@ import transformers
 
 import latens
 from latens.integrations.transformers import LatensCache, convert
-from test_transformers import error, in_chunks, left_padded
+from test_transformers import (
+    _no_gradients,  # noqa: F401
+    error,
+    in_chunks,
+    left_padded,
+)
 
 SMALL = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 # A padding token's embedding is zero, so all its index scores would tie.
@@ -27,12 +32,6 @@ CONFIGS = {
     "two local blocks": transformers.MiniMaxM3VLTextConfig(**M3, index_local_blocks=2),
 }
 SPARSE = ["deepseek_v32", "minimax_m3"]
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
 
 
 def build(name, **changes):
@@ -133,6 +132,16 @@ def test_the_cache_holds_latents(device, format, record, most):
     model = narrowed(model, device, torch.bfloat16)
     assert error(attention_outputs(model, ids.to(device), cache, [80, 99]), expected) < most
     assert cache.bytes_per_token == 2 * record
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", *SPARSE])
+def test_a_float32_model_under_autocast(device, name):
+    """Theirs is in float32. In FP16, rounding changes a few rows' selections."""
+    model, ids = build(name), left_padded([100, 100])["input_ids"]
+    expected = attention_outputs(model, ids)
+    with torch.autocast(device, torch.float16):
+        outputs = attention_outputs(convert(model).to(device), ids.to(device), LatensCache(), [80, 99])
+    assert ((outputs - expected).norm(dim=2) / expected.norm(dim=2)).quantile(0.9) < 0.01
 
 
 def test_decode_expands_no_latent(monkeypatch):

@@ -48,6 +48,12 @@ def _refuse_the_unsupported(
         raise ValueError("latens: gradients are not supported; run the model under torch.no_grad()")
 
 
+def _autocast(states: Tensor) -> Tensor:
+    """As autocast treats the operands of torch's own attention. RoPE and norms leave some in float32."""
+    device = states.device.type
+    return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
+
+
 def _up_projections(module: Any, query: Tensor, q_nope: Tensor, latent_dim: int) -> tuple[Tensor, Tensor]:
     """`mla`'s `w_uk` and `w_uv`, in the dtype of `q_nope`. `query` has the model's."""
     projection, (_, heads, nope_dim) = module.kv_b_proj, q_nope.shape
@@ -55,7 +61,7 @@ def _up_projections(module: Any, query: Tensor, q_nope: Tensor, latent_dim: int)
         weight = projection.weight.detach()
     else:  # quantized, adapted or offloaded: only its own forward pass knows its values
         weight = projection(torch.eye(latent_dim, dtype=query.dtype, device=query.device)).T
-    w_uk, w_uv = torch.unflatten(weight.to(q_nope.dtype), 0, (heads, -1)).tensor_split((nope_dim,), 1)
+    w_uk, w_uv = torch.unflatten(weight.to(q_nope), 0, (heads, -1)).tensor_split((nope_dim,), 1)
     return w_uk, w_uv.transpose(1, 2)
 
 
@@ -73,15 +79,20 @@ def attention(
 ) -> tuple[Tensor, None]:
     _refuse_the_unsupported(module, query, attention_mask, options)
     # With another cache, or none, all the keys come each time and are paged for this call alone.
-    layer, keys, values = key.parts if isinstance(key, Pending) else (Layer(None), key, value)
+    pending = key if isinstance(key, Pending) else Pending(Layer(None), key, value)
+    layer, keys, values = pending.parts
+    query = _autocast(query)
     batch, _, queries, dim = query.shape
     step = attention_mask
     if not isinstance(step, Step):
-        mask = torch.ones(batch, layer.get_seq_length() + keys.shape[2], dtype=torch.bool)
-        step = Step(mask, queries, options.get("sliding_window"))
-    is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
-    pages = layer.append(step, keys, values, is_latent, indexing.keys if indexing else None)
-    q = step.pack(token_major(query)).to(DTYPES.get(pages.format, query.dtype))
+        positions = layer.get_seq_length() + (keys.shape[2] if pending.pages is None else 0)
+        step = Step(torch.ones(batch, positions, dtype=torch.bool), queries, options.get("sliding_window"))
+    if pending.pages is None:  # or else this layer shares an earlier one's keys
+        is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
+        index_keys = _autocast(indexing.keys) if indexing else None
+        pending.pages = layer.append(step, _autocast(keys), _autocast(values), is_latent, index_keys)
+    pages = pending.pages
+    q = step.pack(token_major(query)).to(pages.device, DTYPES.get(pages.format, query.dtype))
     selection = indexing.select(step, layer.index) if indexing and layer.index else {}
     call: dict[str, Any] = {
         "scale": dim**-0.5 if scaling is None else scaling,
@@ -89,7 +100,7 @@ def attention(
         **selection,
     }
     if s_aux is not None:
-        call["sinks"] = s_aux.detach().float()
+        call["sinks"] = s_aux.detach().to(q.device, torch.float32)
     if isinstance(pages, latens.MLACache):
         q_nope, q_rope = q.tensor_split((dim - pages.rope_dim,), 2)
         w_uk, w_uv = _up_projections(module, query, q_nope, pages.latent_dim)
@@ -99,4 +110,4 @@ def attention(
     else:
         plan = step.plan(q, pages, **selection)
         out, layer.kernels = plan(q, pages, **call)[0], plan.kernels
-    return step.unpack(out.to(query.dtype)), None
+    return step.unpack(out.to(query.device, query.dtype)), None

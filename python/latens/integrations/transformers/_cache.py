@@ -6,27 +6,40 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import (
+    DYNAMIC_LAYER_TYPE_MAPPING,
+    Cache,
+    CacheLayerMixin,
+    DynamicCache,
+    LinearAttentionLayer,
+)
 
 import latens
 from latens._cache import FORMAT_OF
-from latens.integrations.transformers._step import PAGE, Opaque, Step, token_major
+from latens.integrations.transformers._step import PAGE, FirstOffset, Opaque, Step, token_major
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_FORMATS = [*DTYPES, "fp8", "fp8_block", "nvfp4"]
+FORMATS = [*DTYPES, "fp8", "fp8_block", "nvfp4"]
 
 
 class LatensCache(Cache):
     """A model's keys and values in paged Latens caches, which grow as needed.
 
     `format` is "bf16", "fp16", "fp8", "nvfp4", "fp8_block" for MLA, or "fp32" on the CPU. By default it is
-    the model's dtype.
+    the model's dtype, or autocast's. A hybrid model's recurrent layers keep transformers' own state.
     """
 
     def __init__(self, format: str | None = None) -> None:
-        if format is not None and format not in _FORMATS:
-            raise ValueError(f"LatensCache: format must be one of {', '.join(_FORMATS)}, got {format!r}")
+        if format is not None and format not in FORMATS:
+            raise ValueError(f"LatensCache: format must be one of {', '.join(FORMATS)}, got {format!r}")
         super().__init__(layer_class_to_replicate=partial(Layer, format))  # type: ignore[arg-type]
+        self._format = format
+        self._recording: dict[str, Any] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        # Recurrent layers that are only zeroed would keep their batch size.
+        self.layers = _Layers()
 
     @property
     def bytes_per_token(self) -> int:
@@ -41,8 +54,88 @@ class LatensCache(Cache):
     # Only an indexer that has not been converted calls these.
     update_indexer = update_compressed_states = Opaque.__torch_function__
 
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        """A layer without keys answers as the first that has them."""
+        asked = self.layers[layer_idx : layer_idx + 1]
+        candidates = (*asked, *self.layers) if asked else ()
+        return next((layer.get_seq_length() for layer in candidates if isinstance(layer, Layer)), 0)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        """Asked for before any layer of a forward pass runs."""
+        if not self.layers:
+            offset = FirstOffset(0)
+            offset.tell_config = self._lay_out
+            return offset
+        if any(layer.is_pending for layer in self._layers()) and self._recurrent_layers():
+            raise ValueError(
+                "LatensCache: a call that failed has advanced the recurrent layers alone; reset() the cache"
+            )
+        return self.get_seq_length(layer_idx)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        self._recording = options  # for the layers that are yet to be made
+        super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"LatensCache: crop takes a negative count of tokens, got {tokens_to_remove}")
+        if not all(layer.record_past for layer in self._recurrent_layers()):
+            raise ValueError("LatensCache: to crop recurrent layers, call activate_past_recording() first")
+        if tokens_to_remove and not self.is_croppable:
+            raise ValueError("LatensCache: this release of transformers cannot crop a recurrent state")
+        # transformers' layers go first, as only they can fail: for want of recorded states.
+        layer: Any
+        for layer in sorted(self.layers, key=lambda layer: type(layer) is Layer):
+            layer.crop(tokens_to_remove)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if rows := max((len(layer.mask) for layer in self._layers()), default=0):
+            # Recurrent layers have no other way to select rows, and take only row numbers.
+            self.reorder_cache(torch.arange(rows)[torch.as_tensor(indices).cpu()])  # type: ignore[arg-type]
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        rows = max((len(layer.mask) for layer in self._layers()), default=0)
+        self.batch_select_indices(torch.arange(rows).repeat_interleave(repeats))
+
+    def _lay_out(self, config: Any) -> None:
+        kinds = (DYNAMIC_LAYER_TYPE_MAPPING.get(name) for name in getattr(config, "layer_types", None) or ())
+        if not self.layers and any(kind and issubclass(kind, LinearAttentionLayer) for kind in kinds):
+            self._take_layers(DynamicCache(config=config))
+
+    def _take_layers(self, empty: DynamicCache) -> None:
+        """Takes the layers of an unused cache, and pages those that hold keys."""
+        layer: Any
+        for layer in empty.layers:
+            if isinstance(layer, CacheLayerMixin):
+                is_recurrent = isinstance(layer, LinearAttentionLayer)
+                layer = ParallelLayer(self._format, layer) if is_recurrent else Layer(self._format)
+            self.layers.append(layer)
+        if self._recording is not None:
+            self.activate_past_recording(**self._recording)
+
     def _layers(self) -> list["Layer"]:
         return [layer for layer in self.layers if isinstance(layer, Layer)]
+
+    def _recurrent_layers(self) -> list[LinearAttentionLayer]:
+        return [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
+
+
+def in_place_of(empty: DynamicCache, format: str | None) -> LatensCache:
+    cache = LatensCache(format)
+    cache._take_layers(empty)
+    return cache
+
+
+class _Layers(list[Any]):
+    """A recurrent layer finds its own missing if the model made no mask through Latens."""
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and not self:
+            raise ValueError(
+                'LatensCache needs a model with attention layers, attn_implementation="latens", and an '
+                "attention_mask of [batch, tokens] padding or none"
+            )
+        return super().__getitem__(index)
 
 
 class Layer(CacheLayerMixin):
@@ -62,6 +155,7 @@ class Layer(CacheLayerMixin):
         self.index: latens.KVCache | None = None  # an indexer's keys, paged alike
         self.mask = torch.ones(0, 0, dtype=torch.bool)  # which positions so far were tokens
         self.kernels: list[str] = []
+        self.is_pending = False  # between `update` and the end of `append`
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Left to `append`, which is told what kind of layer this is."""
@@ -82,7 +176,7 @@ class Layer(CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Leaves the writing to the attention function, because only that is told the padding."""
-        pending = Pending(self, key_states, value_states)
+        pending, self.is_pending = Pending(self, key_states, value_states), True
         return pending, pending
 
     update_index = Opaque.__torch_function__  # only an indexer that has not been converted calls it
@@ -108,7 +202,7 @@ class Layer(CacheLayerMixin):
         self.pages.append(keys[:, 0] if is_latent else keys, values[:, 0] if is_latent else values, slots)
         if self.index is not None and index_keys is not None:
             self.index.append(token_major(index_keys), None, slots)
-        self.mask = step.mask
+        self.mask, self.is_pending = step.mask, False
         return self.pages
 
     def _remake(self, change: Callable[[Tensor], Tensor]) -> None:
@@ -122,21 +216,13 @@ class Layer(CacheLayerMixin):
         for cache, name, tensor in changed:
             setattr(cache, name, tensor)
 
-    def batch_select_indices(self, indices: Tensor) -> None:
-        if self.pages is not None:
-            batch, rows = len(self.mask), indices.to(self.pages.device)
-            self._remake(lambda pages: torch.unflatten(pages, 0, (-1, batch))[:, rows].flatten(0, 1))
-            self.mask = self.mask[indices.cpu()]
-
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.mask)).repeat_interleave(repeats))
+        if self.pages is not None:
+            batch, rows = len(self.mask), beam_idx.to(self.pages.device)
+            self._remake(lambda pages: torch.unflatten(pages, 0, (-1, batch))[:, rows].flatten(0, 1))
+            self.mask = self.mask[beam_idx.cpu()]
 
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove > 0:
-            raise ValueError(f"LatensCache: crop takes a negative count of tokens, got {tokens_to_remove}")
         self.mask = self.mask[:, : tokens_to_remove or None]
 
     def get_seq_length(self) -> int:
@@ -149,6 +235,25 @@ class Layer(CacheLayerMixin):
         return -1
 
 
+class ParallelLayer(Layer, LinearAttentionLayer):  # type: ignore[no-untyped-call]
+    """For a layer that has attention and a recurrent state side by side, as Falcon-H1's do."""
+
+    lazy_initialization = LinearAttentionLayer.lazy_initialization  # type: ignore[assignment]
+    is_croppable = LinearAttentionLayer.is_croppable
+
+    def __init__(self, format: str | None, theirs: object) -> None:
+        vars(self).update(vars(theirs))  # its recurrent half, which each release sets up in its own way
+        super().__init__(format)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        LinearAttentionLayer.reorder_cache(self, beam_idx)  # type: ignore[arg-type]
+        super().reorder_cache(beam_idx)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        LinearAttentionLayer.crop(self, tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+
 class Pending(Opaque):
     """Stands in for keys and values on their way to the attention function.
 
@@ -157,3 +262,8 @@ class Pending(Opaque):
 
     def __init__(self, layer: Layer, keys: Tensor, values: Tensor) -> None:
         self.parts = layer, keys, values
+        self.pages: latens.KVCache | latens.MLACache | None = None  # once written, for layers that share them
+
+    def to(self, *args: object, **kwargs: object) -> "Pending":
+        """A layer that shares keys asks for them on its device. Its queries go to the pages instead."""
+        return self

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from latens.integrations.transformers._default_cache import check_format, set_format
 from latens.integrations.transformers._sparse import deepseek_v32, minimax_m3
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -22,13 +23,22 @@ def _while_on_latens(module: Any, method: str, ours: Callable[..., Any], *args: 
     return chosen(module, *args, **named)
 
 
-def convert(model: _Model) -> _Model:
+def _text_attention(config: Any) -> str | dict[str, str]:
+    """Image and audio encoders are not causal, so they keep the attention that they have."""
+    text = config.get_text_config(decoder=True)
+    names = [name for name in config.sub_configs if getattr(config, name, None) is text]
+    return dict.fromkeys(["", *names], "latens") if names else "latens"
+
+
+def convert(model: _Model, *, cache_format: str | None = None) -> _Model:
     """Switches `model` to Latens in place, with absorbed MLA and sparse kernels where it has such layers.
 
-    Its weights are not touched, and `set_attn_implementation` switches it back.
+    With a `cache_format`, each call that brings no cache gets a new `LatensCache` of that format; "auto" is
+    the model's dtype. Its weights are not touched, and `set_attn_implementation` switches it back.
     """
     if not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"convert: model must be a transformers model, got {type(model).__name__}")
+    check_format(cache_format)
     changes: list[tuple[Any, str, Callable[..., Any]]] = []
     for module in model.modules():
         if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
@@ -41,7 +51,8 @@ def convert(model: _Model) -> _Model:
             sizes = f"{indexer.config.num_key_value_heads} KV heads, got {indexer.num_heads}"
             raise ValueError(f"convert: index_n_heads must equal the {sizes}")
         changes.append((module, "forward", forward))
-    model.set_attn_implementation("latens")  # type: ignore[operator]
+    model.set_attn_implementation(_text_attention(model.config))  # type: ignore[operator]
     for module, method, ours in changes:
         setattr(module, method, partial(_while_on_latens, module, method, ours))
+    set_format(model, cache_format)
     return model

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import latens
 from latens.integrations.transformers._attention import Indexing, attention
-from latens.integrations.transformers._cache import LatensCache
+from latens.integrations.transformers._cache import DTYPES, LatensCache
 from latens.integrations.transformers._step import Step, step_of_counts, token_major
 
 _Angles = tuple[Tensor, Tensor]
@@ -33,6 +33,11 @@ def _rotate(module: object, q: Tensor, k: Tensor, angles: _Angles) -> tuple[Tens
         q[..., :width], k[..., :width], *(x[..., :width] for x in angles)
     )
     return torch.cat([turned[0], q[..., width:]], 3), torch.cat([turned[1], k[..., width:]], 3)
+
+
+def _packed(step: Step, index_q: Tensor, keys: latens.KVCache) -> Tensor:
+    """In the dtype of the keys, which autocast narrows."""
+    return step.pack(token_major(index_q)).to(DTYPES[keys.format])
 
 
 def _attend(
@@ -71,7 +76,7 @@ def deepseek_v32(
     weights = indexer.weights_proj(x.to(indexer.weights_proj.weight.dtype)).float().flatten(0, 1)
 
     def select(step: Step, keys: latens.KVCache) -> dict[str, Any]:
-        operands = step.pack(token_major(index_q)), step.pack(weights), keys, *step.batch(x.device)
+        operands = _packed(step, index_q, keys), step.pack(weights), keys, *step.batch(x.device)
         return {"tokens": latens.select_tokens(*operands, k=indexer.index_topk)}
 
     q, latent = torch.cat([q_nope, q_rope], 3), module.kv_a_layernorm(latent)
@@ -90,7 +95,7 @@ def minimax_m3(
     (q, k), (index_q, index_k) = queries_and_keys(module), queries_and_keys(indexer)
 
     def select(step: Step, keys: latens.KVCache) -> dict[str, Any]:
-        operands, size = (step.pack(token_major(index_q)), keys, *step.batch(x.device)), indexer.block_size
+        operands, size = (_packed(step, index_q, keys), keys, *step.batch(x.device)), indexer.block_size
         blocks = latens.select_blocks(
             *operands, k=indexer.topk_blocks, block_size=size, keep_last=indexer.local_blocks
         )

@@ -1,15 +1,23 @@
 """One forward pass's padding, as a Latens batch. It travels through the model in place of a mask."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, sliding_window_overlay
+from transformers.masking_utils import (
+    and_masks,
+    blockwise_overlay,
+    causal_mask_function,
+    or_masks,
+    sliding_window_overlay,
+)
 
 import latens
 
 PAGE = 64
+_ALL = slice(None)
 
 
 class Opaque:
@@ -35,6 +43,12 @@ class Unsupported:
         raise ValueError(f"latens: {self._what} is not supported")
 
     __getitem__ = refuse
+
+
+class FirstOffset(int):
+    """An empty cache's query offset. It alone reaches `mask`, the only place that is told the config."""
+
+    tell_config: Callable[[Any], None]
 
 
 class Step:
@@ -91,9 +105,13 @@ class Step:
             rows = rows.new_zeros(shape[0] * shape[1], *rows.shape[1:]).index_copy(0, self._rows, rows)
         return torch.unflatten(rows, 0, shape)
 
-    def __getitem__(self, index: object) -> Opaque:
-        """A DeepSeek-V3.2 that has not been converted hands a slice of the mask to its indexer."""
-        return Opaque()
+    def __getitem__(self, index: object) -> "Step | Opaque":
+        match index:
+            case (rows, heads, slice(stop=None, step=None) as last, keys) if rows == heads == keys == _ALL:
+                # Gemma 4 runs its shared layers only on the queries whose logits are wanted.
+                queries = len(range(self._queries)[last])
+                return self if queries == self._queries else Step(self.mask, queries, self.window)
+        return Opaque()  # a DeepSeek-V3.2 that has not been converted hands another slice to its indexer
 
 
 def step_of_counts(counts: Tensor, queries: int) -> Step:
@@ -113,11 +131,26 @@ def token_major(states: Tensor) -> Tensor:
     return states if states.stride(2) == 1 else states.contiguous()
 
 
-def _is_causal_window(mask_function: Any, window: int) -> bool:
-    """Chunked masks come with a size too, so only the function's parts tell the two apart."""
-    parts = inspect.getclosurevars(mask_function).nonlocals.get("mask_functions", ())
-    expected = sliding_window_overlay(window), causal_mask_function
-    return [getattr(part, "__code__", None) for part in parts] == [part.__code__ for part in expected]
+def _bound(function: Any, maker: Callable[..., Any], *example: Any) -> Any:
+    """What `maker` was given when it made `function`, or None if it did not make it."""
+    if getattr(function, "__code__", None) is not maker(*example).__code__:
+        return None
+    (argument,) = inspect.getclosurevars(function).nonlocals.values()
+    return argument
+
+
+def _conditions(function: Any) -> list[Any]:
+    """The mask functions that must all hold for a query to see a key."""
+    if parts := _bound(function, and_masks):
+        return [condition for part in parts for condition in _conditions(part)]
+    # Gemma lets an image's tokens see each other, and adds that rule to text with no image too.
+    parts = [part for part in _bound(function, or_masks) or () if not _is_without_blocks(part)]
+    return _conditions(parts[0]) if len(parts) == 1 else [function]
+
+
+def _is_without_blocks(function: Any) -> bool:
+    block_ids = _bound(function, blockwise_overlay, None)
+    return block_ids is not None and bool((block_ids < 0).all())
 
 
 def _has_gaps(mask: Tensor) -> bool:
@@ -137,10 +170,16 @@ def mask(
     local_size: int | None = None,
     **kwargs: Any,
 ) -> Step | Unsupported:
-    if local_size is None and mask_function is not causal_mask_function:
-        return Unsupported("a mask other than the causal one with padding")
-    if local_size is not None and not _is_causal_window(mask_function, local_size):
-        return Unsupported("chunked attention, or a local mask other than a causal sliding window,")
+    if isinstance(q_offset, FirstOffset):
+        q_offset.tell_config(kwargs.get("config"))
+    conditions = _conditions(mask_function)
+    windows = [_bound(part, sliding_window_overlay, 1) for part in conditions]
+    others = {part for part, size in zip(conditions, windows, strict=True) if size is None}
+    if others != {causal_mask_function}:
+        if local_size is not None:
+            return Unsupported("chunked attention, or a local mask other than a causal sliding window,")
+        return Unsupported("a mask other than the causal one with padding, such as an image's two-way block,")
+    window = min((size for size in windows if size is not None), default=None)
     positions = q_offset + q_length
     if kv_offset + kv_length != positions:
         raise ValueError(
@@ -155,7 +194,7 @@ def mask(
             f"got {list(attention_mask.shape)}"
         )
     kept = attention_mask[:, kv_offset:].to("cpu", copy=True)  # a sliding cache has dropped the rest
-    if local_size is not None and kv_length > local_size and _has_gaps(kept):
+    if window is not None and kv_length > window and _has_gaps(kept):
         # transformers counts such padding, and pages omit it.
         return Unsupported("a sliding window over padding between tokens")
-    return Step(kept, q_length, local_size)
+    return Step(kept, q_length, window)
