@@ -48,8 +48,8 @@ $(VENV)/tools.installed:
 	$(BIN)/python -m pip install --quiet cmake ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
 	touch $@
 
-EXTRAS_test := [transformers,plots,tests]
-EXTRAS_lint := [transformers,plots,checks]
+EXTRAS_test := [plots,tests]
+EXTRAS_lint := [plots,checks]
 
 $(VENV)/%.installed: $(VENV)/tools.installed $(SOURCES)
 	$(BIN)/python -m pip install --no-build-isolation --config-settings=build-dir=$(BUILD) \

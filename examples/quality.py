@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from latens._checkpoint import Checkpoint, locate
+from latens._checkpoint import Checkpoint, hub_id, locate
 from latens._network import Network, choose_formats
 from latens._quality import compare, windows_of
 from latens._terminal import DEFAULT_MODEL, choose_device, one_line_errors, progress
@@ -21,7 +21,7 @@ NEAREST = [("nvfp4", "bf16"), ("bf16", "nvfp4"), ("nvfp4", "nvfp4")]
 
 def main(text_file: Path, model: str = DEFAULT_MODEL, tokens: int = 4096) -> None:
     device, checkpoint = choose_device(None), Checkpoint(locate(model))
-    text = Text(checkpoint.folder)
+    text = Text(checkpoint.folder, hub_id(model))
     ids = text.plain(text_file.read_text("utf-8-sig"))[: tokens + (not text.start)]
     windows = windows_of(ids, text.start, checkpoint.config.context)
 

@@ -11,7 +11,8 @@ from latens._quality import logits_of
 
 SPECIAL = ["<unk>", "</s>", "<s>", "<|end|>"]
 BOS, END = 2, 3
-VOCABULARY = 267  # the tokenizer's 260, and some that it lacks
+SPOKEN = 260  # the tokenizer's size
+VOCABULARY = 267  # with some that it lacks
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}[bot]"
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -69,7 +70,12 @@ def write(folder, architecture="llama2", dtype=torch.bfloat16, shard_bytes=10**9
     transformers.logging.disable_progress_bar()
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_bytes)
 
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder, size=SPOKEN):
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"w{i}" for i in range(SPOKEN, size)]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(SPECIAL + letters)}, []))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -77,8 +83,8 @@ def write(folder, architecture="llama2", dtype=torch.bfloat16, shard_bytes=10**9
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": {"__type": "AddedToken", "content": "<s>"}, "chat_template": TEMPLATE}
+    settings |= dict.fromkeys(["eos_token", "pad_token", "unk_token"])  # or Qwen2's class adds its own
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 def change_json(file, *dropped, **changes):

@@ -1,18 +1,21 @@
-"""Reading and writing checkpoints, and the text around the decoder."""
+"""Reading and writing checkpoints."""
 
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import httpx
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import checkpoints
 import latens
 from checkpoints import BOS, END, change_json, change_tensors, distance, logits, some_ids, their_logits
 from decoders import e2m1, e4m3
-from latens import _convert
+from latens import _convert, _memory
 from latens._checkpoint import Checkpoint
 from latens._text import Text
 
@@ -118,6 +121,20 @@ def test_tied_embeddings_with_and_without_a_head(tmp_path):
     change_tensors(folder, {"lm_head.weight": stored["model.embed_tokens.weight"]})
     assert torch.equal(logits(load(folder), IDS), logits(without, IDS))
     assert load(folder)._network.nbytes == without._network.nbytes
+    change_tensors(folder, {"model.embed_tokens.weight": None})
+    assert distance(logits(load(folder), IDS), their_logits(folder, IDS)) < 1e-2
+    assert load(folder)._network.nbytes == without._network.nbytes
+
+
+@pytest.mark.parametrize("stale_shard", [min, max])
+def test_the_index_says_which_copy_of_a_tensor_counts(tmp_path, stale_shard):
+    folder = checkpoints.write(tmp_path, shard_bytes=200_000)
+    expected = their_logits(folder, IDS)
+    files = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    shard = stale_shard(files.values())
+    stale = {name: t * 0 for name, t in checkpoints.tensors(folder).items() if files[name] != shard}
+    save_file({name: t.clone() for name, t in load_file(folder / shard).items()} | stale, folder / shard)
+    assert distance(logits(load(folder, "fp32"), IDS), expected) < 1e-4
 
 
 @pytest.mark.parametrize("damage", ["truncated", "missing", "empty"])
@@ -164,7 +181,10 @@ def test_a_bad_tensor_is_named_with_its_file(folder, name, tensor, cause):
         ({"model_type": "gpt2"}, "architecture.*'gpt2'"),
         ({"model_type": ["llama"]}, "architecture"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "rope_type.*'spiral'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type.*'dynamic'"),
+        ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor"),
+        ({"rope_scaling": {"type": "llama3", "factor": 2}}, "_freq_factor"),
+        ({"rope_parameters": None, "rope_theta": None}, "rope_theta"),
+        ({"is_causal": False}, "is_causal"),
         ({"rope_scaling": 2}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -173,7 +193,7 @@ def test_a_bad_tensor_is_named_with_its_file(folder, name, tensor, cause):
         ({"num_attention_heads": 2**16}, "num_attention_heads.* to 65535"),
         ({"num_hidden_layers": 1025}, "num_hidden_layers.* to 1024"),
         ({"head_dim": 4098}, "head_dim.* to 4096"),
-        ({"head_dim": 63}, "head_dim must be even"),
+        ({"head_dim": 63}, "head_dim.*63"),
         ({"vocab_size": 2**24 + 1}, "vocab_size.* to 16777216"),
         ({"intermediate_size": 2**24 + 1}, "intermediate_size.* to 16777216"),
         ({"max_position_embeddings": 2**24 + 1}, "max_position_embeddings.* to 16777216"),
@@ -258,6 +278,7 @@ def test_sentencepiece_s_spaces_survive_streaming(folder):
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.save(str(folder / "tokenizer.json"))
+    change_json(folder / "config.json", model_type="llama")  # Qwen2's tokenizer is always byte-level
     assert "".join(Text(folder).pieces([1, 0, 3, 2], [])) == "a  b"
     assert "".join(Text(folder).pieces([2, 1], [1])) == " b a"
 
@@ -290,6 +311,124 @@ def test_generation_ends_with_the_context(folder, device):
 def test_bad_arguments_are_refused_at_the_call(original, name, value, error):
     with pytest.raises(error, match=name):
         load(original).generate(**{"prompt": "a", name: value})
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_parameters": YARN, "original_max_position_embeddings": 16},
+        {"rope_parameters": YARN | {"truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {
+            "model_type": "mistral",
+            "layer_types": ["full_attention", "sliding_attention"],
+            "sliding_window": 8,
+        },
+        {"sliding_window": 8},
+    ],
+    ids=str,
+)
+def test_a_config_means_what_it_does_to_transformers(tmp_path, changes):
+    folder = checkpoints.write(tmp_path, "llama2")
+    change_json(folder / "config.json", **changes)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+    expected = expected(torch.tensor([IDS]), use_cache=False).logits[0].detach()
+    assert distance(logits(load(folder, "fp32"), IDS), expected) < 1e-4
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """Serves `folder` under any id, and gives the folder that downloads arrive in."""
+    cache = tmp_path / "cache"
+    cache.mkdir()
+
+    def download(_, allow_patterns):
+        for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return cache
+
+
+def scheme(**weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": groups}}
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "cause"),
+    [
+        (
+            "config",
+            {"model_type": "deepseek_v3", "kv_lora_rank": 512},
+            "MLA .*--attention-backend LATENS_MLA",
+        ),
+        ("config", {"model_type": "qwen3_moe", "num_experts": 8}, 'LATENS, .*attn_implementation="latens"'),
+        ("config", {"model_type": "llama4", "text_config": {"num_local_experts": 16}}, "mixture-of-experts"),
+        ("config", {"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ("config", scheme(type="int", num_bits=4, group_size=128), "int4 in groups of 128"),
+        ("config", scheme(type="float", num_bits=4, group_size=32), "float4 in groups of 32"),
+        ("config", scheme(type="float", num_bits=8, strategy="block"), "block of FP8"),
+        ("config", {"head_dim": 24}, "head_dim 24"),
+        ("config", {"hidden_size": 2**16, "head_dim": 64, "vocab_size": 2**24}, "GB is free"),
+        ("hf_quant_config", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "hf_quant_config.*'W4A8_AWQ'"),
+        ("tokenizer", {"model": None}, "cannot read the tokenizer"),
+    ],
+)
+def test_what_cannot_run_is_refused_in_a_line_before_its_weights_come(folder, hub, file, changes, cause):
+    path = folder / f"{file}.json"
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    with pytest.raises((ValueError, MemoryError), match=cause) as refusal:
+        load("someone/model", None, "nvfp4")
+    assert "\n" not in str(refusal.value)
+    assert (hub / "config.json").exists()
+    assert not (hub / "model.safetensors").exists()
+
+
+def test_a_hub_model_loads(folder, hub):
+    assert torch.equal(logits(load("someone/model"), IDS), logits(load(folder), IDS))
+
+
+def test_a_mistyped_folder_says_so_briefly(folder, monkeypatch):
+    def absent(*_, **__):
+        response = httpx.Response(401, request=httpx.Request("GET", "unsent"))
+        raise huggingface_hub.errors.RepositoryNotFoundError("A page\nof advice. " * 20, response=response)
+
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", absent)
+    with pytest.raises(OSError, match=r"^there is no folder 'modle'.{,60}; did you mean 'model'\?$"):
+        load("modle")
+
+
+@pytest.mark.parametrize(
+    ("line", "group", "names"),
+    [
+        ("0::/", "", "memory.max memory.current inactive_file"),
+        ("0::/pod/job", "pod", "memory.max memory.current active_file"),
+        ("4:memory:/docker/id", "memory", "memory.limit_in_bytes memory.usage_in_bytes total_inactive_file"),
+    ],
+)
+def test_a_container_s_memory_limit_counts(folder, tmp_path, monkeypatch, line, group, names):
+    limit, used, cached = names.split()
+    group = tmp_path / "sys/fs/cgroup" / group
+    for file, text in {
+        tmp_path / "proc/meminfo": "MemAvailable: 999999999 kB",
+        tmp_path / "proc/self/cgroup": line,
+        group / "job" / limit: "max",
+        group / limit: "9000000",
+        group / used: "8900000",
+    }.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{text}\n")
+    monkeypatch.setattr(_memory, "_ROOT", tmp_path)
+    with pytest.raises(MemoryError, match="the weights in bf16 would take"):
+        load(folder)
+    (group / "memory.stat").write_text(f"anon 900000\n{cached} 8000000\n")
+    assert "bf16" in repr(load(folder))
 
 
 def test_transformers_takes_the_same_window_and_rope_from_an_old_config(tmp_path):

@@ -8,7 +8,7 @@ import transformers
 
 import checkpoints
 import latens
-from checkpoints import ARCHITECTURES, VOCABULARY, distance, logits, some_ids, their_logits
+from checkpoints import ARCHITECTURES, SPOKEN, VOCABULARY, distance, logits, some_ids, their_logits
 from latens._quality import logits_of
 from latens.bench import generate
 
@@ -50,7 +50,7 @@ def test_greedy_tokens_are_the_best_by_transformers(folder_of, name, device):
     run = latens.Model.load(folder, device=device).generate("A prompt.", 70, 0)
     list(run)
     assert len(run.token_ids) == 70
-    expected = their_logits(folder, run.prompt_ids + run.token_ids[:-1])[-70:]
+    expected = their_logits(folder, run.prompt_ids + run.token_ids[:-1])[-70:, :SPOKEN]
     assert (expected.amax(1) - expected[range(70), run.token_ids]).max() < 0.05 * expected.std()
 
 
@@ -205,6 +205,7 @@ def test_a_real_model_s_logits_are_transformers_to_rounding(real_model, device):
 def with_logits(folder, values, device):
     """A model whose logits are `values` at every position."""
     checkpoints.write(folder, num_hidden_layers=1, vocab_size=len(values), max_position_embeddings=4096)
+    checkpoints.write_tokenizer(folder, len(values))
     zeros = {name: t * 0 for name, t in checkpoints.tensors(folder).items() if "proj" in name}
     head = torch.zeros(len(values), 128)
     head[:, 0] = torch.as_tensor(values)
@@ -237,6 +238,36 @@ def test_tokens_come_with_transformers_probabilities(tmp_path, device, temperatu
     assert (expected[tokens] > 0).all()
     seen, p = torch.tensor(tokens).bincount(minlength=len(values))[likely] / count, expected[likely]
     assert ((seen - p).abs() <= 4 * (p * (1 - p) / count).sqrt()).all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_that_the_tokenizer_lacks_is_never_drawn(tmp_path, device, temperature):
+    with_logits(tmp_path, [0.0] * (SPOKEN - 1) + [20] + [40] * 7, device)
+    checkpoints.write_tokenizer(tmp_path)
+    model = latens.Model.load(tmp_path, device=device)
+    assert tokens_of(model, 9, temperature, seed=0) == [SPOKEN - 1] * 9
+    assert logits(model, [5])[0].argmax() == SPOKEN  # perplexity counts every row, as transformers does
+
+
+def test_ctrl_c_is_seen_between_the_steps_of_a_prompt(folder_of, monkeypatch):
+    model, fed = latens.Model.load(folder_of("llama2"), device="cpu"), []
+    feed = latens._core.Decoder.feed
+
+    def interrupted(decoder, ids, out):
+        fed.append(len(ids))
+        feed(decoder, ids, out)
+        raise KeyboardInterrupt
+
+    whole = model.generate("a" * 900, 4, 0)
+    list(whole)
+    monkeypatch.setattr(latens._network, "_CPU_STEP_FLOPS", 1)  # as for a large model
+    stepped = model.generate("a" * 900, 4, 0)
+    list(stepped)
+    assert stepped.token_ids == whole.token_ids
+    monkeypatch.setattr(latens._core.Decoder, "feed", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(model.generate("a" * 900))
+    assert fed == [24]
 
 
 def test_ties_and_extreme_settings(tmp_path, device):

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import checkpoints
 import latens
-from latens import demo
+from latens import _convert, demo
 from latens._checkpoint import Checkpoint
 from latens._terminal import one_line_errors
 from latens._text import Text
@@ -51,9 +52,8 @@ def test_generate_streams_what_its_json_holds(command, model, device):
     assert len(json.loads(command(*arguments, "--json", "--raw")[1])["prompt_ids"]) == 3
 
 
-def test_generate_needs_no_transformers_and_ends_with_speed_and_memory(model):
-    program = "import sys; sys.modules['transformers'] = None; from latens import cli, demo; cli.main()"
-    result = python("-c", program, "generate", "Hi", "--model", model, "--device", "cpu")
+def test_generate_ends_with_speed_and_memory(model):
+    result = python("-m", "latens", "generate", "Hi", "--model", model, "--device", "cpu")
     assert result.returncode == 0, result.stderr
     assert all(words in result.stderr for words in ("tokens/s", "context is full", "MB at the peak"))
 
@@ -76,7 +76,7 @@ def perplexity(command, model, data, *options):
 
 def test_perplexity_and_kl_are_transformers(command, model, device):
     text = "One <s> is text.\n" * 7 + "."
-    ids = Text(Path(model)).plain(text)
+    ids = Text(Path(model)).plain(text).tolist()
     assert len(ids) == 120
     assert command("quantize", model, "nvfp4")[0] == 0
     held = latens.Model.load("nvfp4", device=device)
@@ -139,6 +139,7 @@ def configured(**changes):
         ("generate a --model MODEL --weights bf16 --cache fp16", None, "bf16 and fp16"),
         ("generate a --model MODEL --top-p 2", None, "top_p"),
         ("generate a --model ./absent", None, "no folder './absent'"),
+        ("generate a --model MODELx", None, "no folder '[^']*x'; did you mean"),
         ("generate a --model .", None, "config.json"),
         ("quantize MODEL out", with_nan, "down_proj.weight in .* NaN"),
         ("quantize MODEL out", truncate, "truncated"),
@@ -184,6 +185,36 @@ def test_quantize_fills_the_working_directory(command, model):
     assert command("quantize", model, ".")[0] == 0
     assert sorted(os.listdir()) == sorted(os.listdir(model))
     assert "nvfp4" in repr(latens.Model.load("."))
+
+
+@pytest.mark.parametrize("out", ["out", "."])
+def test_quantize_removes_what_a_killed_run_left_but_not_a_live_one_s(command, model, monkeypatch, out):
+    left = Path(f".{Path(out).resolve().name}.k1lled.partial", "draft")
+    left.mkdir(parents=True)
+    (left / "0").write_text("half a shard")
+    drafts = []
+
+    def meanwhile(_):
+        _convert.remove_leftovers(Path(out))
+        drafts.extend(Path().glob(".*.partial/draft/model.safetensors"))
+
+    monkeypatch.setattr(Checkpoint, "finish", meanwhile)
+    assert command("quantize", model, out)[0] == 0
+    assert len(drafts) == 1
+    assert sorted(os.listdir(out)) == sorted(os.listdir(model))
+    assert not list(Path().glob(".*"))
+
+
+def test_quantize_keeps_every_chat_template(command, model):
+    templates = {"chat_template.jinja": "a", "additional_chat_templates/tool_use.jinja": "b"}
+    Path(model, "additional_chat_templates").mkdir()
+    for name, template in templates.items():
+        Path(model, name).write_text(template)
+    assert command("quantize", model, "out")[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == {
+        "default": "a",
+        "tool_use": "b",
+    }
 
 
 def test_quantize_keeps_a_file_that_came_meanwhile(command, model, monkeypatch):

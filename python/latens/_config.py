@@ -1,7 +1,6 @@
-"""A checkpoint's config.json, as the decoder needs it."""
+"""A checkpoint's config.json, which transformers reads, as the decoder needs it."""
 
-import json
-import math
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,31 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Each architecture, and the values that transformers gives the keys which a config leaves out.
-_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-}
+from latens._fields import MAX_SIZE, Fields
+from latens._files import read_json
+from latens._quantization import Quantization, parse_quantization
+
+MODELOPT_FILE = "hf_quant_config.json"
+_ARCHITECTURES = ["llama", "mistral", "ministral", "qwen2", "qwen3"]
 _MAX_LAYERS = 1024
 _MAX_HEAD_DIM = 4096
 _MAX_HEADS = 2**16 - 1
 _MAX_WIDTH = 2**16
-_MAX_SIZE = 2**24
-
-
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        fields = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(fields).__name__}")
-    return fields
 
 
 @dataclass(frozen=True)
@@ -52,69 +36,50 @@ class Config:
     tied: bool
     frequencies: Tensor  # RoPE's radians for each position
     amplitude: float  # of its cosines and sines
+    quantization: Quantization
 
 
-class _Fields(dict[str, Any]):
-    """A null counts as left out."""
-
-    def size(self, key: str, default: int | None = None, most: int = _MAX_SIZE, least: int = 1) -> int:
-        value = default if self.get(key) is None else self[key]
-        if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"{key} must be an integer from {least} to {most}, got {value!r}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = default if self.get(key) is None else self[key]
-        if not isinstance(value, (int, float)) or not 0 < value < math.inf:
-            raise ValueError(f"{key} must be a positive number, got {value!r}")
-        return value
-
-    def require(self, key: str, *allowed: object) -> None:
-        if self.get(key) is not None and self[key] not in allowed:
-            raise ValueError(f"{key} must be {' or '.join(map(repr, allowed))}, got {self[key]!r}")
-
-    def part(self, key: str) -> "_Fields":
-        if not isinstance(self.get(key) or {}, dict):
-            raise ValueError(f"{key} must be an object, got {self[key]!r}")
-        return _Fields(self.get(key) or {})
-
-
-def read_config(path: Path) -> Config:
-    fields = read_json(path)
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise ValueError(f"{str(folder)!r} is not a model's folder: it has no config.json")
+    given = read_json(path)
+    modelopt = Fields(read_json(folder / MODELOPT_FILE, optional=True))
     try:
-        return parse_config(fields)
+        declared = parse_quantization(modelopt)
+    except ValueError as error:
+        raise ValueError(f"{folder / MODELOPT_FILE}: {error}") from None
+    try:
+        return parse_config(given, declared if modelopt else None)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def parse_config(given: dict[str, Any]) -> Config:
-    kind = given.get("model_type")
-    if kind not in list(_DEFAULTS):
-        raise ValueError(
-            f"the architecture (model_type) must be one of {', '.join(_DEFAULTS)}, "
-            f"got {kind!r}{f' of {name}' if (name := given.get('architectures')) else ''}"
-        )
-    fields = _Fields(_DEFAULTS[kind] | given)
+def parse_config(given: dict[str, Any], quantization: Quantization | None = None) -> Config:
+    _require_architecture(given)
+    raw = Fields(given)
+    raw.size("num_hidden_layers", 1, _MAX_LAYERS)  # transformers makes lists of this length
+    declared = parse_quantization(raw.part("quantization_config") or raw.part("compression_config"))
+    config = transformers_config(given)
+    kind, fields = config.model_type, Fields(config.to_dict())
     fields.require("hidden_act", "silu", "swish")
     fields.require("rope_interleaved", False)
-    quantization = fields.part("quantization_config")
-    quantization.require("quant_method", "compressed-tensors", "modelopt")
-    quantization.require("transform_config", {})
+    fields.require("is_causal", True)
 
     width = fields.size("hidden_size", most=_MAX_WIDTH)
     heads = fields.size("num_attention_heads", most=_MAX_HEADS)
-    kv_heads = fields.size("num_key_value_heads", heads)
-    head_dim = fields.size("head_dim", width // heads, _MAX_HEAD_DIM)
+    kv_heads = fields.size("num_key_value_heads")
+    head_dim = config.head_dim = fields.size("head_dim", width // heads, _MAX_HEAD_DIM)
     if heads % kv_heads:
         raise ValueError(f"num_key_value_heads must divide the {heads} heads, got {kv_heads}")
     if head_dim % 2:
         raise ValueError(f"head_dim must be even, got {head_dim}")
     biased = {"qkv"} if kind == "qwen2" else set()
-    if kind in {"llama", "qwen3"} and fields.get("attention_bias"):
+    if kind in {"llama", "qwen3"} and config.attention_bias:
         biased |= {"qkv", "output"}
-    if kind == "llama" and fields.get("mlp_bias"):
+    if kind == "llama" and config.mlp_bias:
         biased |= {"gate_up", "down"}
-    frequencies, amplitude, context = _rope(fields, head_dim)
+    frequencies, amplitude, context = _rope(config, fields.size("max_position_embeddings"))
     return Config(
         vocabulary=fields.size("vocab_size"),
         width=width,
@@ -123,60 +88,79 @@ def parse_config(given: dict[str, Any]) -> Config:
         kv_heads=kv_heads,
         head_dim=head_dim,
         context=context,
-        epsilon=fields.number("rms_norm_eps", 1e-6),
+        epsilon=fields.number("rms_norm_eps"),
         windows=_windows(fields, kind),
         biased=frozenset(biased),
         head_norms=kind == "qwen3",
-        tied=bool(fields.get("tie_word_embeddings")),
+        tied=bool(config.tie_word_embeddings),
         frequencies=frequencies,
         amplitude=amplitude,
+        quantization=quantization or declared,
     )
 
 
-def _windows(fields: _Fields, kind: str) -> tuple[int | None, ...]:
+def transformers_config(given: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    fields = copy.deepcopy(given)  # it changes the objects inside
+    if fields["model_type"] == "mistral" and "layer_types" in fields:
+        fields["model_type"] = "ministral"  # as AutoConfig.from_pretrained does
+    for key in "rope_scaling", "rope_parameters":
+        Fields(fields).part(key)  # its own error would not name the key
+    try:
+        return AutoConfig.for_model(**fields)
+    except Exception as error:  # its validators share no narrower class
+        raise ValueError(f"transformers refuses it: {' '.join(str(error).split())}") from None
+
+
+def _require_architecture(given: dict[str, Any]) -> None:
+    if (kind := given.get("model_type")) in _ARCHITECTURES:
+        return
+    text = Fields(given).part("text_config") or given
+    mla = text.get("kv_lora_rank")
+    advice = ""
+    if mla or any("experts" in key and value for key, value in text.items()):
+        model, backend = ("an MLA", "LATENS_MLA") if mla else ("a mixture-of-experts", "LATENS")
+        advice = (
+            f". Latens runs the attention of {model} model in vLLM, with --attention-backend {backend}, "
+            'or in transformers, with attn_implementation="latens"'
+        )
+    raise ValueError(
+        f"the architecture (model_type) must be one of {', '.join(_ARCHITECTURES)}, got {kind!r}{advice}"
+    )
+
+
+def _windows(fields: Fields, kind: str) -> tuple[int | None, ...]:
     layers = fields.size("num_hidden_layers", most=_MAX_LAYERS)
-    slides = kind == "mistral" or (kind != "llama" and fields.get("use_sliding_window"))
-    if not slides or fields["sliding_window"] is None:
+    if kind == "llama" or fields["sliding_window"] is None:
         return (None,) * layers
-    window = fields.size("sliding_window")
-    if (types := fields.get("layer_types")) is None:
-        first = 0 if kind == "mistral" else fields.size("max_window_layers", least=0)
-        return tuple(window if layer >= first else None for layer in range(layers))
-    known = ["full_attention", "sliding_attention"]
-    if not isinstance(types, list) or len(types) != layers or any(name not in known for name in types):
-        raise ValueError(f"layer_types must list {' or '.join(known)} for {layers} layers, got {types!r}")
+    window, known = fields.size("sliding_window"), ["full_attention", "sliding_attention"]
+    types = fields.get("layer_types") or ["sliding_attention"] * layers
+    if any(name not in known for name in types):
+        raise ValueError(f"layer_types must list {' or '.join(known)}, got {types!r}")
     return tuple(window if name == "sliding_attention" else None for name in types)
 
 
-def _rope(fields: _Fields, head_dim: int) -> tuple[Tensor, float, int]:
-    """The frequencies, the amplitude and the context. Older configs spread RoPE's keys about."""
-    scaling = fields.part("rope_scaling") or fields.part("rope_parameters")
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    rope = _Fields(fields | fields.part("rope_parameters") | scaling | {"rope_type": kind})
-    rope.require("rope_type", "default", "linear", "llama3", "yarn")
-    rope.require("partial_rotary_factor", 1)
-    theta, context = rope.number("rope_theta", 1e4), fields.size("max_position_embeddings")
-    pairs = torch.arange(head_dim // 2, dtype=torch.float64)
-    frequencies = theta ** (-2 * pairs / head_dim)
-    if kind == "default":
-        return frequencies.float(), 1.0, context
+def _rope(config: Any, context: int) -> tuple[Tensor, float, int]:
+    """The frequencies, the amplitude and the context."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    # Every scaling slows the slow pairs by `factor`, and leaves a share `kept` of a faster pair's speed.
-    factor, amplitude = rope.number("factor"), 1.0
-    trained = rope.size("original_max_position_embeddings", context)
-    kept = torch.zeros_like(pairs)
-    if kind == "llama3":
-        few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        kept = (trained * frequencies / math.tau - few) / max(many - few, 1e-9)
+    config.standardize_rope_params()
+    rope = Fields(config.rope_parameters)
+    # Dynamic scaling changes nothing within max_position_embeddings, where the context ends.
+    rope.require("rope_type", "default", "linear", "dynamic", "llama3", "yarn")
+    rope.require("partial_rotary_factor", 1)
+    kind, theta = rope["rope_type"], rope.number("rope_theta")
+    if kind == "default":
+        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float64) / config.head_dim
+        return (theta**-exponents).float(), 1.0, context
+    if kind != "yarn" or rope.get("factor") is not None:
+        rope.number("factor")
+    try:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"transformers cannot compute RoPE from rope_parameters {rope}: {error}") from None
     if kind == "yarn":
-        rope.require("mscale_all_dim", 0)
-        rope.require("truncate", True)
-        fast, slow = (
-            head_dim / 2 * math.log(trained / math.tau / turns) / max(math.log(theta), 1e-9)
-            for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
-        )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), head_dim - 1)
-        kept = 1 - (pairs - first) / max(last - first, 1e-3)
-        amplitude = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-        context = max(context, min(int(trained * factor), _MAX_SIZE))
-    return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1)).float(), amplitude, context
+        trained = rope.size("original_max_position_embeddings")
+        context = max(context, min(int(trained * (rope.get("factor") or 1)), MAX_SIZE))
+    return frequencies.float(), Fields(attention_factor=amplitude).number("attention_factor"), context

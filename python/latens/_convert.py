@@ -1,6 +1,9 @@
 """`latens quantize`: writes an NVFP4 checkpoint for compressed-tensors, a few tensors at a time."""
 
+import contextlib
+import fcntl
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from latens._checkpoint import EMBEDDING, HEAD, INDEX, TEXT_FILES, Checkpoint
-from latens._config import read_json
+from latens._checkpoint import EMBEDDING, HEAD, INDEX, Checkpoint
+from latens._files import copy_text_files, read_json
 from latens._network import Group, gains_of, groups_of, quantize_group
 
 _SHARD_BYTES = 500_000_000
@@ -42,6 +45,26 @@ _SCHEME = {
 Named = Iterator[tuple[str, Tensor]]
 
 
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Removes the drafts of runs that were killed. A live run holds a lock on its own."""
+    folder = folder.resolve()
+    for hidden in [*folder.glob(".*.partial"), *folder.parent.glob(".*.partial")]:
+        if hidden.name.startswith(f".{folder.name}."):
+            with contextlib.suppress(OSError), _opened(hidden) as descriptor:
+                if os.listdir(hidden) == ["draft"]:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(hidden)
+
+
 def require_vacant(folder: Path, *allowed: Path) -> None:
     held = set(folder.iterdir()) - set(allowed) if folder.is_dir() else {folder} if folder.exists() else set()
     if held:
@@ -50,20 +73,23 @@ def require_vacant(folder: Path, *allowed: Path) -> None:
 
 def write_nvfp4(checkpoint: Checkpoint, folder: Path, advance: Callable[[int], object]) -> int:
     """Calls `advance` after each layer, and returns the bytes of the weights."""
-    if checkpoint.format == "nvfp4":
-        raise ValueError(f"the model must be 16-bit, and {checkpoint.folder} is NVFP4 already")
+    if checkpoint.quantized:
+        raise ValueError(f"the model must be 16-bit, and {checkpoint.folder} is quantized already")
     folder = folder.resolve()
     # A folder that exists is filled and not replaced: it may be a mount, or the user's working directory.
     place = folder if folder.exists() else folder.parent
     place.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", suffix=".partial", dir=place) as hidden:
+    with (
+        tempfile.TemporaryDirectory(prefix=f".{folder.name}.", suffix=".partial", dir=place) as hidden,
+        _opened(Path(hidden)) as descriptor,
+    ):
+        with contextlib.suppress(OSError):  # where there are no locks, no run removes another's draft
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
         draft = Path(hidden, "draft")
         draft.mkdir()  # which, unlike `hidden`, has the permissions that the user's umask allows
         size = _write_shards(_tensors(checkpoint, advance), draft)
         checkpoint.finish()
-        for name in TEXT_FILES:
-            if (checkpoint.folder / name).exists():
-                shutil.copyfile(checkpoint.folder / name, draft / name)
+        copy_text_files(checkpoint.folder, draft)
         config = read_json(checkpoint.folder / "config.json") | {"quantization_config": _SCHEME}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         require_vacant(folder, Path(hidden))
@@ -86,6 +112,9 @@ def _tensors(checkpoint: Checkpoint, advance: Callable[[int], object]) -> Named:
     yield copy("model.norm.weight", config.width)
     for layer in range(len(config.windows)):
         yield from (copy(*gain) for gain in gains_of(config, layer).values())
+        for side in "kv":
+            if (scale := checkpoint.cache_scale(layer, side)) is not None:
+                yield f"model.layers.{layer}.self_attn.{side}_scale", scale
         for role, group in groups_of(config, layer).items():
             yield from _quantized(checkpoint, group)
             if role in config.biased:

@@ -11,13 +11,12 @@ from numbers import Real
 
 import torch
 
-from latens._checkpoint import Checkpoint, locate
+from latens._checkpoint import Checkpoint, hub_id, locate_text, with_weights
 from latens._checks import device_or_default, require_sizes
-from latens._network import Network, choose_formats
+from latens._config import read_config
+from latens._defaults import MAX_TOKENS, TEMPERATURE
+from latens._network import Network, choose_formats, require_runnable
 from latens._text import Text
-
-MAX_TOKENS = 256
-TEMPERATURE = 0.7
 
 
 def load_network(
@@ -34,6 +33,7 @@ class Model:
 
     def __init__(self, network: Network, text: Text) -> None:
         self._network = network
+        self._speaker = network.with_vocabulary(text.size)  # a head is often padded past the tokenizer
         self._text = text
 
     @classmethod
@@ -44,15 +44,19 @@ class Model:
         cache: str | None = None,
         device: str | torch.device | None = None,
     ) -> Model:
-        """Reads a checkpoint that is 16-bit, or NVFP4 from ModelOpt or compressed-tensors.
+        """Reads a checkpoint that is 16-bit, or FP8 or NVFP4 from ModelOpt or compressed-tensors.
 
         `weights` is "bf16", "fp16", "fp8", "nvfp4" or "mxfp4", and `cache` any of the first four. By default
         the weights stay as stored, the cache has 16 bits, and the device is a GPU if this build can use one.
         """
         place = device_or_default("Model.load", device)
         choose_formats(weights, cache, "bf16", "bf16", place)  # refuses before a download
-        checkpoint = Checkpoint(locate(folder_or_hub_id))
-        text = Text(checkpoint.folder)
+        folder = locate_text(folder_or_hub_id)
+        config = read_config(folder)
+        text = Text(folder, hub_id(folder_or_hub_id))
+        formats = choose_formats(weights, cache, config.quantization.format or "bf16", "bf16", place)
+        require_runnable(config, formats, place)
+        checkpoint = Checkpoint(with_weights(folder_or_hub_id, folder))
         return cls(load_network(checkpoint, weights, cache, place), text)
 
     def generate(
@@ -75,15 +79,15 @@ class Model:
             raise TypeError(f"generate: prompt must be a str, got {type(prompt).__name__}")
         seed = secrets.randbits(64) if seed is None else seed
         check_sampling(max_tokens, temperature, top_k, top_p, seed)
-        ids = self._text.prompt(prompt, raw=raw)
-        config = self._network.config
+        continues = raw or not self._text.has_template
+        ids = self._text.raw(prompt) if continues else self._text.chat([{"role": "user", "content": prompt}])
+        config = self._speaker.config
         if not 0 < len(ids) < config.context:
             raise ValueError(
                 f"generate: prompt must have 1 to {config.context - 1} tokens, to fit the model's context of "
                 f"{config.context}, got {len(ids)}"
             )
         sampling = temperature, min(top_k, config.vocabulary), top_p, seed
-        continues = raw or self._text.template is None
         return Generation(self, ids, min(max_tokens, config.context - len(ids)), sampling, continues)
 
     def __repr__(self) -> str:
@@ -121,7 +125,7 @@ class Generation(Iterator[str]):
         self.prompt_ids = ids
         self.token_ids: list[int] = []
         self._seconds: list[float] = []
-        tokens = _tokens(model._network, ids, count, sampling, self.token_ids, self._seconds)
+        tokens = _tokens(model._speaker, ids, count, sampling, self.token_ids, self._seconds)
         self._pieces = model._text.pieces(tokens, ids if continues else [])
 
     def __next__(self) -> str:
@@ -151,7 +155,8 @@ def _tokens(
         return
     seconds.append(time.perf_counter())
     decoder = network.decoder(len(ids) + count)
-    decoder.feed(ids, None)
+    for step in network.steps(ids):
+        decoder.feed(step, None)
     decoder.start(count, *sampling)
     for _ in range(count):
         record.append(decoder.next())

@@ -1,11 +1,9 @@
 """A model's weights on a device, fused as the C++ decoder takes them."""
 
 import copy
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +13,7 @@ from latens._attention import plan
 from latens._cache import KVCache
 from latens._checkpoint import EMBEDDING, HEAD, require_finite
 from latens._config import Config
+from latens._memory import require_memory
 from latens._weights import QuantizedTensor, quantize
 
 Matrix = Tensor | QuantizedTensor
@@ -25,6 +24,8 @@ _WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "nvfp4": 9 / 16, "mx
 _CACHE_FORMATS = ["bf16", "fp16", "fp32", "fp8", "nvfp4"]
 _PAGE = 64
 CHUNK = 512  # the tokens of a prompt that one step takes
+_CPU_TILE = 96  # the tokens for which the CPU's GEMM dequantizes a weight once
+_CPU_STEP_FLOPS = 10**10  # for each thread: a fraction of a second
 
 
 class Source(Protocol):
@@ -35,6 +36,7 @@ class Source(Protocol):
     def has(self, module: str) -> bool: ...
     def tensor(self, name: str, *shape: int) -> Tensor: ...
     def matrix(self, module: str, rows: int, columns: int) -> Matrix: ...
+    def cache_scale(self, layer: int, side: str) -> Tensor | None: ...
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Formats:
     weights: str
     cache: str
     activations: str  # also of the embedding and the output head
-    as_stored: bool  # an NVFP4 checkpoint may leave some projections in 16 bits
+    as_stored: bool  # a quantized checkpoint may leave some projections in 16 bits
     method: str = "search"
 
 
@@ -104,11 +106,18 @@ def quantize_group(group: Group, values: Tensor, format: str, method: str = "sea
         raise ValueError(f"{next(iter(group.rows))} cannot be held in {format}: {error}") from None
 
 
-def _require_memory(what: str, needed: float, device: torch.device) -> None:
-    """A GPU refuses an allocation that is too large. Linux grants it, and later kills the process."""
-    match = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    if device.type == "cpu" and match and needed > (free := 1024 * int(match[1])):
-        raise MemoryError(f"{what} would take {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+def _layer_parameters(config: Config) -> int:
+    """Of all layers."""
+    in_layer = sum(sum(rows.values()) * columns for rows, columns in groups_of(config, 0).values())
+    return len(config.windows) * in_layer
+
+
+def require_runnable(config: Config, formats: Formats, device: torch.device) -> None:
+    tables = (1 if config.tied else 2) * config.vocabulary * config.width
+    needed = _layer_parameters(config) * _WEIGHT_BYTES[formats.weights]
+    needed += tables * _WEIGHT_BYTES[formats.activations]
+    require_memory(f"the weights in {formats.weights}", needed, device)
+    _require_kernel(config, formats, device)
 
 
 def _require_kernel(config: Config, formats: Formats, device: torch.device) -> None:
@@ -155,22 +164,21 @@ class Network:
         self.config = config = source.config
         self.formats, self.device = formats, device
         table = config.vocabulary, config.width
-        has_head = source.has(HEAD) or not config.tied
-        in_layer = sum(sum(rows.values()) * columns for rows, columns in groups_of(config, 0).values())
-        needed = len(config.windows) * in_layer * _WEIGHT_BYTES[formats.weights]
-        needed += (1 + has_head) * table[0] * table[1] * _WEIGHT_BYTES[formats.activations]
-        _require_memory(f"the weights in {formats.weights}", needed, device)
-        _require_kernel(config, formats, device)
+        require_runnable(config, formats, device)
 
         self.embedding = self._plain(EMBEDDING, source.tensor(f"{EMBEDDING}.weight", *table))
         self.head: Matrix = self.embedding
-        if has_head:
+        if source.has(HEAD) or not config.tied:
             self.head = self._fuse(source, Group({HEAD: table[0]}, table[1]))
         if config.tied and isinstance(self.head, Tensor) and torch.equal(self.head, self.embedding):
             self.head = self.embedding
         self.final_gain = self._vector(source, "model.norm.weight", config.width)
         self.frequencies = config.frequencies.to(device)
         self.layers = [self._layer(source, index) for index in range(len(config.windows))]
+        self._cache_scales = [
+            {f"{side}_scale": self._cache_scale(source.cache_scale(index, side)) for side in "kv"}
+            for index in range(len(self.layers))
+        ]
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # a sequence may run on any stream
 
@@ -183,6 +191,9 @@ class Network:
                 bias = torch.cat([self._vector(source, f"{name}.bias", n) for name, n in group.rows.items()])
             parts[role] = _Projection(self._fuse(source, group), bias)
         return _Layer(**parts, window=self.config.windows[index])  # type: ignore[arg-type]
+
+    def _cache_scale(self, scale: Tensor | None) -> Tensor | float:
+        return 1.0 if scale is None else scale.item() if len(scale) == 1 else scale.to(self.device)
 
     def _vector(self, source: Source, name: str, size: int) -> Tensor:
         return source.tensor(name, size).to(self.device, torch.float32)
@@ -197,7 +208,7 @@ class Network:
         formats = self.formats
         parts = [source.matrix(module, rows, group.columns) for module, rows in group.rows.items()]
         coded = [part for part in parts if isinstance(part, QuantizedTensor)]
-        if len(coded) == len(parts) and formats.as_stored:
+        if len(coded) == len(parts) and len({part.format for part in coded}) == 1 and formats.as_stored:
             return self._concatenate(coded)
         values = [(part if isinstance(part, Tensor) else part.dequantize()).to(self.device) for part in parts]
         fused = torch.cat(values) if len(values) > 1 else values[0]
@@ -207,7 +218,10 @@ class Network:
 
     def _concatenate(self, parts: list[QuantizedTensor]) -> QuantizedTensor:
         """NVFP4 parts keep their own global scales, as one for each row where they differ."""
-        codes = torch.cat([part.codes.to(self.device) for part in parts])
+        codes = torch.cat([part.codes.view(torch.uint8).to(self.device) for part in parts])
+        if parts[0].format == "fp8":
+            by_row = torch.cat([part.scales for part in parts]).to(self.device)
+            return QuantizedTensor(codes.view(torch.float8_e4m3fn), by_row, None, "fp8")
         scales = torch.cat([part.scales.view(torch.uint8).to(self.device) for part in parts])
         by_row = torch.cat([_tensors_of(part)[2].expand(len(part.codes)) for part in parts])
         global_scale = by_row[:1].clone() if (by_row == by_row[0]).all() else by_row
@@ -218,6 +232,31 @@ class Network:
         twin = copy.copy(self)
         twin.formats = replace(self.formats, cache=format)
         return twin
+
+    def with_vocabulary(self, size: int) -> "Network":
+        """Shares these weights, and knows only the first `size` tokens, so it cannot draw a later one."""
+        if size >= self.config.vocabulary:
+            return self
+        twin, head = copy.copy(self), self.head
+        twin.config = replace(self.config, vocabulary=size)
+        twin.embedding = self.embedding[:size]
+        if isinstance(head, Tensor):
+            twin.head = head[:size]
+        else:
+            global_scale = None if head.global_scale is None else head.global_scale[:size]
+            twin.head = QuantizedTensor(head.codes[:size], head.scales[:size], global_scale, head.format)
+        return twin
+
+    def steps(self, ids: list[int]) -> Iterator[list[int]]:
+        """A prompt in parts, each soon fed, since Python sees Ctrl-C only between calls.
+
+        The sizes do not depend on a clock, as the last bits of a result depend on them.
+        """
+        size = CHUNK
+        if self.device.type == "cpu":
+            size = torch.get_num_threads() * _CPU_STEP_FLOPS // (2 * _layer_parameters(self.config))
+            size = min(CHUNK, size // _CPU_TILE * _CPU_TILE or max(size, _CPU_TILE // 4))
+        return (ids[first : first + size] for first in range(0, len(ids), size))
 
     def matrices(self) -> Iterator[Matrix]:
         """Those that every token reads."""
@@ -241,7 +280,8 @@ class Network:
     def decoder(self, capacity: int) -> "_core.Decoder":
         """For a new sequence of up to `capacity` tokens, with caches of its own."""
         config, formats = self.config, self.formats
-        _require_memory(f"a cache of {capacity} tokens", capacity * self.cache_bytes_per_token, self.device)
+        require_memory(f"a cache of {capacity} tokens", capacity * self.cache_bytes_per_token, self.device)
         shape = -(-capacity // _PAGE), _PAGE, config.kv_heads, config.head_dim
-        caches = tuple(KVCache(*shape, format=formats.cache, device=self.device) for _ in self.layers)
+        scales: list[dict[str, Any]] = [{} if formats.cache in _DTYPES else own for own in self._cache_scales]
+        caches = tuple(KVCache(*shape, format=formats.cache, device=self.device, **own) for own in scales)
         return _core.Decoder(self, caches, formats.method, min(CHUNK, capacity))

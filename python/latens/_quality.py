@@ -1,6 +1,7 @@
 """How well a model predicts a text, and how far it is from another."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,26 +20,26 @@ class Quality(NamedTuple):
     same_top: float  # the share of tokens where both like the same one best
 
 
-def logits_of(network: Network, ids: list[int]) -> Iterator[Tensor]:
+def logits_of(network: Network, ids: Sequence[int]) -> Iterator[Tensor]:
     """Float32 [tokens, vocabulary], some rows at a time."""
     decoder = network.decoder(len(ids))
     for first in range(0, len(ids), _ROWS):
-        part = ids[first : first + _ROWS]
+        part = list(ids[first : first + _ROWS])
         logits = torch.empty(len(part), network.config.vocabulary, dtype=torch.float32, device=network.device)
         decoder.feed(part, logits)
         yield logits
 
 
-def windows_of(ids: list[int], start: list[int], context: int) -> list[list[int]]:
+def windows_of(ids: "array[int]", start: list[int], context: int) -> list[Sequence[int]]:
     """Each begins with BOS, or else with the token before it, so that a token is predicted once."""
     step = min(WINDOW, context)
     firsts = range(0 if start else 1, len(ids), step)
-    return [(start or [ids[first - 1]]) + ids[first : first + step] for first in firsts]
+    return [array("i", start or [ids[first - 1]]) + ids[first : first + step] for first in firsts]
 
 
 def compare(
     networks: Sequence[Network],
-    windows: list[list[int]],
+    windows: Sequence[Sequence[int]],
     *,
     given: int = 1,
     advance: Callable[[int], object] = lambda tokens: None,

@@ -32,6 +32,7 @@ def one_line_errors() -> Iterator[None]:
     """Ends the program with one line where the cause is the user's input or machine."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is for its own users
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError, MemoryError, RuntimeError) as error:

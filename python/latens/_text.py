@@ -1,34 +1,41 @@
-"""A checkpoint's tokenizer, chat template and stop tokens."""
+"""A checkpoint's tokenizer, chat template and stop tokens, as transformers reads them."""
 
-import json
-from collections.abc import Iterable, Iterator
-from datetime import datetime
+import itertools
+import re
+import secrets
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2.sandbox
-from tokenizers import Tokenizer
+from latens._config import transformers_config
+from latens._files import VOCABULARIES, read_json, without_byte_order_marks
 
-from latens._config import read_json
+Messages = Sequence[Mapping[str, Any]]
 
-_PLACEHOLDER = "\U0010fffd"  # for private use, so no template holds it
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(message)
+_STRETCH = 2**16  # characters that are tokenized at once: the tokenizer takes some 200 bytes for each
+_OVERLAP = 2**10
+_MOST_PENDING = 32  # tokens that may wait for a whole character
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # what decides where an added token matches
 
 
 class Text:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tokenizer = self._load()
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        """`name` is the model's on the hub, by which transformers corrects some tokenizers."""
+        self.name = name or str(folder)
+        self._tokenizer = _load_tokenizer(folder, self.name)
         self._literal: Any = None
-        self._settings = read_json(folder / "tokenizer_config.json", optional=True)
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        self._special = [token.content for token in added if token.special]
-        marked = self._tokenizer.encode("a")
-        self.start: list[int] = marked.ids[:1] if marked.special_tokens_mask[:1] == [1] else []  # BOS, if any
-        self.stops: set[int] = set()
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._special = {token: how for token, how in added if how.special}
+        names = sorted((how.content for how in self._special.values()), key=len, reverse=True)
+        self._spelt = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._secret = f"{secrets.randbits(128):040}"  # digits, which templates and normalizers leave alone
+        self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        marked = self._tokenizer("a", return_special_tokens_mask=True)
+        prefix = marked["special_tokens_mask"][:1] == [1]
+        self.start: list[int] = marked["input_ids"][:1] if prefix else []  # BOS, if any
+        self.stops: set[int] = {self._tokenizer.eos_token_id} - {None}
         for file in ("config.json", "generation_config.json"):
             ids = read_json(folder / file, optional=True).get("eos_token_id")
             ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
@@ -36,94 +43,155 @@ class Text:
                 raise ValueError(f"{folder / file}: eos_token_id must be an integer or a list, got {ids!r}")
             self.stops.update(ids)
 
-    def _load(self) -> Any:
-        path = self._folder / "tokenizer.json"
+    @property
+    def has_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def raw(self, text: str) -> list[int]:
+        """Takes the name of a special token as that token."""
+        ids: list[int] = self._encode(text)["input_ids"]
+        return ids if ids[:1] == self.start else self.start + ids  # the user may have written BOS
+
+    def plain(self, text: str) -> "array[int]":
+        """Takes the name of a special token as text. A long text goes in stretches that overlap."""
+
+        def located(start: int, end: int) -> list[tuple[int, int]]:
+            encoding = self._encode_literally(text[start:end])
+            return [
+                (start + at, token) for (at, _), token in zip(encoding.offsets, encoding.ids, strict=True)
+            ]
+
+        ids, tokens = array("i"), located(0, _STRETCH)
+        for end in range(_STRETCH, len(text), _STRETCH):
+            # Only the tokens near a stretch's ends depend on where it was cut.
+            lead, cut = (bisect_left(tokens, (end - margin,)) for margin in (2 * _OVERLAP, _OVERLAP))
+            joint = tokens[cut : cut + 8]
+            following = located(tokens[lead][0], end + _STRETCH) if joint else []
+            del following[: bisect_left(following, (end - _OVERLAP,))]
+            if not joint or following[: len(joint)] != joint:
+                return array("i", self._encode_literally(text).ids)
+            ids.extend(token for _, token in tokens[:cut])
+            tokens = following
+        ids.extend(token for _, token in tokens)
+        return ids
+
+    def chat(self, messages: Messages) -> list[int]:
+        """Only the template can write a special token, or else a user's text could end its own turn."""
+        spelt: list[str] = []
+
+        def stand_in(match: re.Match[str]) -> str:
+            spelt.append(match[0])
+            return f"{self._secret}{len(spelt) - 1:09}"
+
+        def hide(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {hide(key): hide(part) for key, part in value.items()}
+            if isinstance(value, (list, tuple)):
+                return [hide(part) for part in value]
+            return self._spelt.sub(stand_in, value) if isinstance(value, str) else value
+
+        text = self._render(hide(messages))
+        encoding = self._encode(text)
+        if not spelt:
+            return list(encoding["input_ids"])
+
+        # The whole prompt is tokenized again, so that merges and leading spaces stay as they would be. This
+        # time no special token matches, and markers that match in the same way hold the template's places.
+        parts, done, written = [], 0, []
+        for token, (start, end) in zip(encoding["input_ids"], encoding["offset_mapping"], strict=True):
+            if (how := self._special.get(token)) and (start := text.find(how.content, start, end)) >= 0:
+                parts += [text[done:start], self._marker(getattr(how, flag) for flag in _FLAGS)]
+                done = start + len(how.content)
+                written.append(token)
+        marked = "".join([*parts, text[done:]])
+        marked = re.sub(rf"{self._secret}(\d{{9}})", lambda match: spelt[int(match[1])], marked)
+        ids = self._encode_literally(marked).ids
+        markers, specials = set(map(self._literal.token_to_id, parts[1::2])), iter(written)
+        return [next(specials) if token in markers else token for token in ids]
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=not special))
+
+    def pieces(self, tokens: Iterable[int], before: Sequence[int]) -> Iterator[str]:
+        """The text of `tokens` as it becomes whole characters. `before` decides on a leading space."""
+        shown = list(before)
+        pending: list[int] = []
+
+        def text_of(count: int) -> str:
+            return self.decode(shown + pending[:count])[len(self.decode(shown)) :]
+
+        for token in tokens:
+            if token in self.stops:
+                break
+            if token in self._special:
+                continue
+            pending.append(token)
+            count = len(pending)
+            piece = text_of(count)
+            if not piece or piece.endswith("\ufffd"):
+                if count < _MOST_PENDING:
+                    continue
+                # U+FFFD is the text itself. A cut inside a character would make more of them.
+                cuts = range(count - 4, count)
+                count = min(cuts, key=lambda cut: len(text_of(cut) + self.decode(pending[cut:])))
+                piece = text_of(count)
+            shown, pending = pending[:count], pending[count:]
+            if piece:
+                yield piece
+        if piece := text_of(len(pending)):
+            yield piece
+
+    def _render(self, messages: Messages) -> str:
+        if not self.has_template:
+            raise ValueError(f"messages need a chat template, and {self.name} has none")
         try:
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # the library raises no narrower class
-            raise ValueError(f"cannot read the tokenizer {path}: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+            return str(
+                self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            )
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"the chat template of {self.name} failed, and raw skips it: {error}") from None
 
-    def plain(self, text: str) -> list[int]:
-        """Takes the name of a special token as text."""
-        tokenizer = self._tokenizer
-        if self._has_special(text):
-            if self._literal is None:
-                self._literal = self._load()
-                self._literal.encode_special_tokens = True
-            tokenizer = self._literal
-        return list(tokenizer.encode(text, add_special_tokens=False).ids)
-
-    def prompt(self, text: str, *, raw: bool) -> list[int]:
+    def _encode(self, text: str) -> Any:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the prompt must be UTF-8 text: {error}") from None
-        if raw or self.template is None:
-            ids = self._encode(text)
-            return ids if ids[:1] == self.start else self.start + ids  # the user may have written BOS
-        if not self._has_special(text):
-            return self._encode(self._render(text))
-        # Otherwise the user's text could end its own turn.
-        first, *others = map(self._encode, self._render(_PLACEHOLDER).split(_PLACEHOLDER))
-        return first + [token for other in others for token in self.plain(text) + other]
+        return self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
 
-    def pieces(self, tokens: Iterable[int], before: list[int]) -> Iterator[str]:
-        """The text of `tokens` as it becomes whole characters. `before` decides on a leading space."""
-        shown, pending = before, []
-        piece = ""
-        for token in tokens:
-            if token in self.stops:
-                break
-            pending.append(token)
-            piece = self._tokenizer.decode(shown + pending)[len(self._tokenizer.decode(shown)) :]
-            if piece and not piece.endswith("\ufffd"):
-                yield piece
-                shown, pending, piece = pending, [], ""
-        if piece:
-            yield piece
+    def _marker(self, flags: Iterable[bool]) -> str:
+        return f"{self._secret}x{''.join(str(int(flag)) for flag in flags)}"
 
-    @property
-    def template(self) -> str | None:
-        if (file := self._folder / "chat_template.jinja").exists():
-            return file.read_text("utf-8-sig")
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict))
-            template = next(
-                (entry.get("template") for entry in named if entry.get("name") == "default"), None
-            )
-        return template or None
+    def _encode_literally(self, text: str) -> Any:
+        from tokenizers import AddedToken, Tokenizer
 
-    def _has_special(self, text: str) -> bool:
-        return any(token in text for token in self._special)
+        if self._literal is None:
+            literal = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+            literal.no_truncation()
+            literal.no_padding()
+            for flags in itertools.product([False, True], repeat=len(_FLAGS)):
+                literal.add_tokens([AddedToken(self._marker(flags), **dict(zip(_FLAGS, flags, strict=True)))])
+            self._literal = literal
+        if not self._literal.encode_special_tokens:  # a copy or a pickle loses this setting
+            self._literal.encode_special_tokens = True
+        return self._literal.encode(text, add_special_tokens=False)
 
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
-    def _render(self, text: str) -> str:
-        """With the settings and names that templates are written for, which are transformers'."""
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(value, **{"ensure_ascii": False} | how)
-        tokens = {
-            name: value.get("content") if isinstance(value, dict) else value
-            for name, value in self._settings.items()
-            if name.endswith("_token") and value
-        }
+def _load_tokenizer(folder: Path, name: str) -> Any:
+    # Without a vocabulary, transformers makes up an empty tokenizer.
+    if not any((folder / file).is_file() for file in VOCABULARIES):
+        raise ValueError(f"{name} has no tokenizer: {folder / 'tokenizer.json'} is missing")
+    from transformers import AutoTokenizer
+
+    config = transformers_config(read_json(folder / "config.json"))
+    config.name_or_path = name
+    with without_byte_order_marks(folder) as readable:
         try:
-            return sandbox.from_string(self.template or "").render(
-                messages=[{"role": "user", "content": text}],
-                add_generation_prompt=True,
-                tools=None,
-                raise_exception=_refuse,
-                strftime_now=lambda format: datetime.now().strftime(format),
-                **tokens,
+            tokenizer = AutoTokenizer.from_pretrained(
+                readable, config=config, trust_remote_code=False, mistral_format=False
             )
-        except Exception as error:  # a template can raise anything
-            raise ValueError(
-                f"the chat template of {self._folder} failed, and raw skips it: {error}"
-            ) from None
+        except Exception as error:  # the tokenizers library raises no narrower class
+            cause = " ".join(str(error).split())
+            raise ValueError(f"transformers cannot read the tokenizer in {folder}: {cause}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise ValueError(f"{name} must have a tokenizer of the tokenizers library, got {type(tokenizer)}")
+    return tokenizer

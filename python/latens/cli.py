@@ -13,7 +13,8 @@ from rich.table import Table
 
 from latens import _convert, _core, _quality, bench
 from latens._checkpoint import Checkpoint, locate
-from latens._model import MAX_TOKENS, TEMPERATURE, Model, check_sampling, load_network
+from latens._defaults import MAX_TOKENS, TEMPERATURE
+from latens._model import Model, check_sampling, load_network
 from latens._network import Network
 from latens._terminal import DEFAULT_MODEL, choose_device, console, ending_cleanly, one_line_errors, progress
 from latens.bench import report, serve
@@ -28,7 +29,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_Model = Annotated[str, typer.Option(metavar="DIR_OR_HUB_ID", help="A checkpoint: 16-bit or NVFP4.")]
+_Model = Annotated[str, typer.Option(metavar="DIR_OR_HUB_ID", help="A checkpoint: 16-bit, FP8 or NVFP4.")]
 _Weights = Annotated[
     str | None, typer.Option(metavar="FORMAT", help="bf16, fp16, fp8, nvfp4 or mxfp4. By default, as stored.")
 ]
@@ -96,6 +97,7 @@ def _quantize(
     """Write an NVFP4 checkpoint, which transformers also loads."""
     if format != "nvfp4":
         raise ValueError(f"--format must be nvfp4; got {format!r}")
+    _convert.remove_leftovers(folder)
     _convert.require_vacant(folder)
     checkpoint = Checkpoint(locate(model))
     with ending_cleanly(), progress("layers", len(checkpoint.config.windows)) as advance:
@@ -112,7 +114,7 @@ def _perplexity(
     device: _Device = None,
     reference: Annotated[
         str | None,
-        typer.Option(metavar="DIR_OR_HUB_ID", help="The 16-bit model, where --model is an NVFP4 checkpoint."),
+        typer.Option(metavar="DIR_OR_HUB_ID", help="The 16-bit model, where --model is quantized."),
     ] = None,
     as_json: _Json = False,
 ) -> None:
@@ -122,13 +124,12 @@ def _perplexity(
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} must be UTF-8 text: {error}") from None
     place = choose_device(device)
-    folder = locate(model)
-    loaded = Model.load(folder, weights, cache, place)
+    loaded = Model.load(model, weights, cache, place)
     network = loaded._network
     windows = _quality.windows_of(loaded._text.plain(text), loaded._text.start, network.config.context)
     if not windows:
         raise ValueError(f"{file} must have a token to predict; got {len(text)} characters")
-    checkpoint = Checkpoint(folder if reference is None else locate(reference))
+    checkpoint = Checkpoint(locate(reference or model))
     original = _original(network, checkpoint, own=reference is None)
     if original is None and reference is not None:
         raise ValueError(f"--reference must be 16-bit, with the model's vocabulary; got {reference!r}")
@@ -153,7 +154,7 @@ def _perplexity(
 def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network | None:
     """The 16-bit model, if the checkpoint holds it. Weights that `network` already has are shared."""
     plain = checkpoint.plain_format
-    if checkpoint.format != plain or checkpoint.config.vocabulary != network.config.vocabulary:
+    if checkpoint.quantized or checkpoint.config.vocabulary != network.config.vocabulary:
         return None
     if not own or network.formats.weights != plain:
         return load_network(checkpoint, None, None, network.device)

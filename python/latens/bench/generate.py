@@ -1,7 +1,6 @@
 """The `generate` suite: µs for each token of one sequence, from a model of random weights."""
 
 import importlib
-import importlib.util
 import re
 import statistics
 import time
@@ -13,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from latens._config import parse_config
-from latens._model import TEMPERATURE
+from latens._defaults import TEMPERATURE
 from latens._network import Matrix, Network, choose_formats
 from latens.bench.suite import Row, WrongResultError
 
@@ -68,6 +67,9 @@ class _Random:
 
     def matrix(self, module: str, rows: int, columns: int) -> Tensor:
         return self.tensor(module, rows, columns).mul_(columns**-0.5)
+
+    def cache_scale(self, layer: int, side: str) -> None:
+        return None
 
 
 def random_network(workload: Workload, device: torch.device) -> Network:
@@ -162,7 +164,7 @@ def measure(name: str, device: torch.device, *, peers: bool) -> Row:
     flops = 2 * sum(matrix.shape.numel() for matrix in network.matrices())
     row = Row(us, moved / us / 1e3, flops / us / 1e6, error, decoder.kernels)
     row.scratch_bytes = decoder.workspace.nbytes
-    if peers and device.type == "cpu" and importlib.util.find_spec("transformers") is not None:
+    if peers and device.type == "cpu":
         # Where a CPU has no BF16 instructions, float32 can be the faster.
         for peer, dtype in (("transformers", torch.bfloat16), ("transformers fp32", torch.float32)):
             row.peers[peer] = _transformers_us(workload, prompt, dtype)
