@@ -85,6 +85,8 @@ def limits(device: torch.device) -> dict[str, float]:
     rates = {"gb_s": data.nbytes / read_us / 1e3, "tflop_s": 2 * size**3 / product_us / 1e6}
     if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
         (a, b), one = factors[0].to(torch.float8_e4m3fn), data[0, 0]
-        product = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        product = partial(
+            torch._scaled_mm, a, b.T, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
         rates["fp8_tflop_s"] = 2 * size**3 / microseconds([product], device) / 1e6
     return rates

@@ -16,6 +16,7 @@ LATENT_DIM = 512
 ROPE_DIM = 64
 
 _SAMPLED_TOKENS = 48  # of a request, for the check
+_MOST_SCORES = 2**28  # that the check holds at once
 
 # Parts of a row's name, for every suite.
 NUMBER = r"[1-9]\d{0,6}"
@@ -173,9 +174,12 @@ class Inputs:
             k, v = self.held(request, torch.arange(length, device=self.device))
         else:
             k, v = (rows.narrow(0, sum(w.lengths[:request]), length) for rows in (self.k, self.v))
-        q = torch.unflatten(q, 1, (w.kv_heads, -1))
-        scores = torch.einsum("thgd,nhd->thgn", q.double(), k.double()) * w.scale
-        if w.causal:
-            later = torch.arange(length, device=self.device) > positions[:, None]
-            scores.masked_fill_(later[:, None, None], -math.inf)
-        return torch.einsum("thgn,nhd->thgd", scores.softmax(-1), v.double())
+        q, k, v = torch.unflatten(q.double(), 1, (w.kv_heads, -1)), k.double(), v.double()
+        parts, results = math.ceil(len(q) * w.heads * length / _MOST_SCORES), []
+        for some, at in zip(q.chunk(parts), positions.chunk(parts), strict=True):
+            scores = torch.einsum("thgd,nhd->thgn", some, k) * w.scale
+            if w.causal:
+                later = torch.arange(length, device=self.device) > at[:, None]
+                scores.masked_fill_(later[:, None, None], -math.inf)
+            results.append(torch.einsum("thgn,nhd->thgd", scores.softmax(-1), v))
+        return torch.cat(results)
