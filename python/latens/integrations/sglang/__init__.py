@@ -1,26 +1,37 @@
-"""The SGLang plugin: `--attention-backend latens`. docs/engines.md is the manual."""
+"""The SGLang plugin: `--attention-backend latens`. docs/sglang.md is the manual."""
 
+import contextlib
 from typing import Any
 
-from latens.integrations._serving import release_fault
+from latens.integrations._serving import check_release, require_interface
+from latens.integrations.sglang import _interface
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """The entry point. It changes nothing for an engine that does not ask for Latens."""
-    try:
-        from sglang.srt.arg_groups.choices import add_attention_backend_choices
-        from sglang.srt.layers.attention.attention_registry import register_attention_backend
-    except ImportError as error:
-        raise ImportError(release_fault("sglang") or str(error)) from error  # SGLang logs it, and goes on
-    register_attention_backend("latens")(_create)
-    add_attention_backend_choices(["latens"])
+    require_interface("sglang", _interface.REGISTRY)  # SGLang logs the error, and goes on
+    from sglang.srt.arg_groups import choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+
+    register_attention_backend(_interface.NAME)(_create)
+    choices.add_attention_backend_choices([_interface.NAME])
+    choices.add_draft_attention_backend_choices([_interface.NAME])
+    with contextlib.suppress(ImportError):  # `_create` says what is missing, to those who ask for Latens
+        require_interface("sglang", _interface.START_UP)
+        from latens.integrations.sglang import _arguments, _pools
+
+        _arguments.install()
+        _pools.install()
 
 
 def _create(model_runner: Any) -> Any:
-    if fault := release_fault("sglang"):
-        raise ValueError(fault)
-    from latens.integrations.sglang._backend import LatensBackend
+    check_release("sglang")
+    require_interface("sglang", _interface.START_UP | _interface.BACKEND)
+    from latens.integrations.sglang import _backend
 
-    return LatensBackend(model_runner)
+    if model_runner.is_draft_worker:
+        require_interface("sglang", _interface.DRAFTS)
+        _backend.install_drafts()
+    return _backend.LatensBackend(model_runner)

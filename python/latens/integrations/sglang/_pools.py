@@ -1,0 +1,210 @@
+"""SGLang's pools of keys and values, with Latens behind the methods that write them, and in NVFP4 too."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache import memory_pool
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import attention_backends, get_parallel, get_spec
+from torch import Tensor
+
+import latens
+from latens._cache import FORMAT_OF
+from latens.integrations.sglang._interface import NAME
+
+_FORMATS = FORMAT_OF | {torch.float4_e2m1fn_x2: "nvfp4"}
+_NVFP4_BLOCK = 16
+
+
+def _record_bytes(latent_dim: int, rope_dim: int) -> int:
+    return latens.MLACache(1, 1, format="nvfp4", latent_dim=latent_dim, rope_dim=rope_dim).bytes_per_token
+
+
+class Pool:
+    """What both kinds add to SGLang's pool, whose buffers are [slots, kv_heads, dim], one for each layer."""
+
+    dtype: torch.dtype
+    page_size: int
+    start_layer: int
+    layer_num: int
+    layer_transfer_counter: Any
+
+    @property
+    def format(self) -> str | None:
+        return _FORMATS.get(self.dtype)
+
+    def wrap_layers(self, layers: Iterable[Any]) -> None:
+        """Layers with one id share a buffer, as MLA's two forms do, and only one of them may have scales."""
+        scales = {}
+        for layer in layers if self.dtype.itemsize == 1 else ():
+            pair = float(layer.k_scale or 1), float(layer.v_scale or 1)
+            if min(pair) > 0 and pair != (1, 1):  # a checkpoint with no scales leaves -1 or 1
+                scales[layer.layer_id] = pair
+        ids = range(self.start_layer, self.start_layer + self.layer_num)
+        self._caches = [self._wrap(i - self.start_layer, *scales.get(i, (1.0, 1.0))) for i in ids]
+
+    def _wrap(self, index: int, k_scale: float, v_scale: float) -> Any:
+        raise NotImplementedError
+
+    def _pages(self, buffer: Tensor) -> Tensor:
+        pages = len(buffer) // self.page_size
+        return buffer[: pages * self.page_size].view(pages, self.page_size, *buffer.shape[1:])
+
+    def cache(self, layer_id: int) -> Any:
+        if self.layer_transfer_counter is not None:  # the layer may be on its way back from the host
+            self.layer_transfer_counter.wait_until(layer_id - self.start_layer)
+        return self._caches[layer_id - self.start_layer]
+
+    def _append(self, layer: Any, layer_id: int | None, where: Any, a: Tensor, b: Tensor | None) -> None:
+        slots = memory_pool.unwrap_write_loc(where)[0]
+        self.cache(layer.layer_id if layer_id is None else layer_id).append(a, b, slots)
+
+    def _raw_buffers(self) -> Any:
+        """SGLang's own pool. Its kernels would take NVFP4's bytes for something else."""
+        if self.format == "nvfp4":
+            raise ValueError("latens: this model reads or writes the cache itself, so it cannot use nvfp4")
+        return super()
+
+    def get_key_buffer(self, layer_id: int) -> Any:
+        return self._raw_buffers().get_key_buffer(layer_id)
+
+    def get_value_buffer(self, layer_id: int) -> Any:
+        return self._raw_buffers().get_value_buffer(layer_id)
+
+
+class PerHeadPool(Pool, memory_pool.MHATokenToKVPool):
+    """NVFP4's block scales lie where SGLang keeps its own, so it moves and counts them with the codes."""
+
+    def _kv_buffer_shapes(self) -> list[tuple[int, ...]]:
+        packing = 2 if self.format == "nvfp4" else 1
+        return [(*shape[:-1], shape[-1] // packing) for shape in super()._kv_buffer_shapes()]
+
+    def _create_buffers_normal(self) -> None:
+        if self.format == "nvfp4":
+            self.store_dtype = torch.uint8
+        super()._create_buffers_normal()
+        if self.format == "nvfp4":
+            with self.memory_saver_adapter.region(memory_pool.GPU_MEMORY_TYPE_KV_CACHE):
+                self.k_scale_buffer, self.v_scale_buffer = (
+                    [codes.new_zeros(*codes.shape[:-1], dim // _NVFP4_BLOCK) for codes in buffers]
+                    for buffers, dim in [(self.k_buffer, self.head_dim), (self.v_buffer, self.v_head_dim)]
+                )
+
+    def _wrap(self, index: int, k_scale: float, v_scale: float) -> latens.KVCache:
+        k, v = self._pages(self.k_buffer[index]), self._pages(self.v_buffer[index])
+        options: dict[str, Any] = {"format": self.format, "k_scale": k_scale, "v_scale": v_scale}
+        if self.format == "nvfp4":
+            options["k_block_scales"] = self._pages(self.k_scale_buffer[index])
+            options["v_block_scales"] = self._pages(self.v_scale_buffer[index])
+        return latens.KVCache.wrap(k, v, **options)
+
+    def set_kv_buffer(
+        self,
+        layer: Any,
+        loc_info: Any,
+        cache_k: Tensor,
+        cache_v: Tensor,
+        k_scale: object = None,
+        v_scale: object = None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        """The scales that a caller passes are the layer's, which its cache already has."""
+        k = cache_k.reshape(-1, self.head_num, self.head_dim)
+        self._append(layer, layer_id_override, loc_info, k, cache_v.reshape(len(k), self.head_num, -1))
+
+
+class LatentPool(Pool, memory_pool.MLATokenToKVPool):
+    def _create_buffers(self) -> None:
+        if self.format == "nvfp4":
+            self.store_dtype = torch.uint8
+            self.kv_cache_dim = _record_bytes(self.kv_lora_rank, self.qk_rope_head_dim)
+        super()._create_buffers()
+
+    def _wrap(self, index: int, k_scale: float, v_scale: float) -> latens.MLACache:
+        options: dict[str, Any] = {"latent_dim": self.kv_lora_rank, "rope_dim": self.qk_rope_head_dim}
+        records = self._pages(self.kv_buffer[index])[:, :, 0]
+        return latens.MLACache.wrap(records, format=str(self.format), scale=k_scale, **options)
+
+    def set_mla_kv_buffer(
+        self,
+        layer: Any,
+        loc_info: Any,
+        cache_k_nope: Tensor,
+        cache_k_rope: Tensor | None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        rope = None if cache_k_rope is None else cache_k_rope.flatten(1)
+        self._append(layer, layer_id_override, loc_info, cache_k_nope.flatten(1), rope)
+
+    def set_kv_buffer(
+        self,
+        layer: Any,
+        loc_info: Any,
+        cache_k: Tensor,
+        cache_v: Tensor | None,
+        layer_id_override: int | None = None,
+    ) -> None:
+        latent, rope = cache_k[..., : self.kv_lora_rank], cache_k[..., self.kv_lora_rank :]
+        self.set_mla_kv_buffer(layer, loc_info, latent, rope, layer_id_override)
+
+    def get_mla_kv_buffer(
+        self,
+        layer: Any,
+        loc: Tensor,
+        dst_dtype: torch.dtype | None = None,
+        layer_id_override: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        latent, rope = self.cache(layer.layer_id if layer_id_override is None else layer_id_override).read(
+            loc
+        )
+        return latent[:, None].to(dst_dtype or self.dtype), rope[:, None].to(dst_dtype or self.dtype)
+
+
+def _chosen(configurator: Any) -> bool:
+    draft = get_spec().speculative_draft_attention_backend if configurator.is_draft_worker else None
+    return NAME in ([draft] if draft else attention_backends())
+
+
+def _pool_class(original: Callable[..., type], configurator: Any, **options: Any) -> type:
+    ours = {memory_pool.MHATokenToKVPool: PerHeadPool, memory_pool.MLATokenToKVPool: LatentPool}
+    found = original(configurator, **options)
+    return ours.get(found, found) if _chosen(configurator) else found
+
+
+def _quantizer(original: Callable[..., object], configurator: Any, **options: Any) -> object:
+    return None if _chosen(configurator) else original(configurator, **options)
+
+
+def _latent_fp4_pool(original: Callable[..., object], configurator: Any, **options: Any) -> object:
+    if not _chosen(configurator):
+        return original(configurator, **options)
+    return configurator._build_mla_kv_pool(mla_pool_class=LatentPool, **options)
+
+
+def _token_bytes(
+    original: Callable[..., int], sizer: Any, kvc: Any, num_layers: int, *others: Any, **options: Any
+) -> int:
+    """Over all layers. SGLang divides its memory by this."""
+    if not _chosen(kvc) or _FORMATS.get(kvc.kv_cache_dtype) != "nvfp4":
+        return original(sizer, kvc, num_layers, *others, **options)
+    model = kvc.model_config
+    if kvc.use_mla_backend:
+        return num_layers * _record_bytes(model.kv_lora_rank, model.qk_rope_head_dim)
+    heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
+    cache = latens.KVCache(1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4")
+    return num_layers * cache.bytes_per_token
+
+
+def install() -> None:
+    builder = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator"
+    for target, hook in [
+        (f"{builder}._resolve_kv_pool_class", _pool_class),
+        (f"{builder}._build_mha_quant_method", _quantizer),
+        (f"{builder}._build_mla_fp4_kv_pool", _latent_fp4_pool),
+        (
+            "sglang.srt.model_executor.pool_configurator.DefaultPoolConfigurator._compute_cell_size",
+            _token_bytes,
+        ),
+    ]:
+        HookRegistry.register(target, hook, HookType.AROUND)
