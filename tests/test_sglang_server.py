@@ -57,7 +57,7 @@ CASES = {
     "windows-tree": Case("windows", draft="self", flags=TREE, accepted=2),
     "real-chain": Case("real", draft="self", flags=CHAIN, accepted=3.3),
     "real-nvfp4-tree": Case("real", "nvfp4", "self", TREE, accepted=2),
-    "mla-nvfp4-tree-page1": Case("mla", "nvfp4", "self", f"{TREE} --page-size 1", accepted=2),
+    "mla-nvfp4-mtp-tree-page1": Case("mla", "nvfp4", "mtp", f"{TREE} --page-size 1"),
     "real-ngram": Case("real", draft="ngram", accepted=1.5),
     "real-fp8-eagle-tree": Case("real", "fp8_e4m3", "eagle", TREE),
     "mla-mtp-chain": Case("mla", draft="mtp", flags=CHAIN),
