@@ -51,7 +51,9 @@ struct Launcher {
     const CacheView& cache = problem.cache;
     const int dim = std::max(cache.key_dim(), cache.values().dim);
     const bool has_format = cache.format() == Format::kFP8Block ? cache.mla : cache.format() != Format::kFP32;
-    const bool has_dims = cache.a.dim % kFragment == 0 && cache.b.dim % kFragment == 0 && dim <= kMaxDim;
+    const bool pads = !cache.mla && (cache.format() == Format::kBF16 || cache.format() == Format::kFP16);
+    const int multiple = pads ? kFragment / 2 : kFragment;
+    const bool has_dims = cache.a.dim % multiple == 0 && cache.b.dim % multiple == 0 && dim <= kMaxDim;
     return has_format && has_dims && widened(problem.q.dtype) == kShape.type &&
            kShape.max_dim == (dim <= kSmallDim ? kSmallDim : kMaxDim) &&
            SharedState<kShape>::bytes(cache) <= kSharedLimit;

@@ -41,8 +41,8 @@ struct alignas(16) SharedState {
   Place places[2][kShape.keys];
 
   static int bytes(const CacheView& cache) {
-    return static_cast<int>(sizeof(SharedState)) + kShape.rows * row_stride(cache.key_dim()) +
-           kShape.keys * row_stride(cache.a.dim + cache.b.dim);
+    return static_cast<int>(sizeof(SharedState)) + kShape.rows * row_stride(padded(cache.key_dim())) +
+           kShape.keys * row_stride(padded(cache.a.dim) + padded(cache.b.dim));
   }
 };
 
@@ -115,8 +115,10 @@ class Attention {
     return ptx::shared_address(corner) + lane() % kFragment * stride + lane() / kFragment * sizeof(Chunk);
   }
 
-  [[nodiscard]] __device__ int query_stride() const { return row_stride(cache_.key_dim()); }
-  [[nodiscard]] __device__ int tile_stride() const { return row_stride(cache_.a.dim + cache_.b.dim); }
+  [[nodiscard]] __device__ int query_stride() const { return row_stride(padded(cache_.key_dim())); }
+  [[nodiscard]] __device__ int tile_stride() const {
+    return row_stride(padded(cache_.a.dim) + padded(cache_.b.dim));
+  }
   [[nodiscard]] __device__ bool has_block_scales() const { return cache_.format() == Format::kFP8Block; }
 
   [[nodiscard]] __device__ Place locate(int first_key) const {
@@ -147,7 +149,8 @@ class Attention {
     const float scale = scaled ? fp8_scale(cache_.a, place, block) : 0.0F;
 #pragma unroll 1
     for (int plane = 0; plane < 2; ++plane) {
-      Tiles::load(plane == 0 ? cache_.a : cache_.b, places, tile_ + plane * 2 * cache_.a.dim, tile_stride());
+      Tiles::load(plane == 0 ? cache_.a : cache_.b, places, tile_ + plane * 2 * padded(cache_.a.dim),
+                  tile_stride());
     }
     if (block < kShape.fp8_blocks()) shared_.block_scales[block][thread() % kKeys] = scale;
   }
@@ -310,7 +313,8 @@ class Attention {
 
   __device__ void add_values(Output& out) {
     scale_output(out);
-    const uint32_t values = fragment_address(tile_ + (cache_.mla ? 0 : 2 * cache_.a.dim), tile_stride());
+    const uint32_t values =
+        fragment_address(tile_ + (cache_.mla ? 0 : 2 * padded(cache_.a.dim)), tile_stride());
     const float inverse_unit = has_block_scales() ? 1.0F / value_unit_ : 1.0F;
     const int dim = cache_.values().dim;
 #pragma unroll 2
@@ -362,10 +366,11 @@ class Attention {
       const Destination to = problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + row);
       const float factor = shared_.factors[row];
 #pragma unroll
-      for (int j = 0; j < kColumnFragments; ++j) {
-        if (column_of(j) >= cache_.values().dim) continue;
-        tile::store_runs<2, 2>(to, column_of(j) + sum_column(), 8, [&](int half, int column) {
-          return factor == 0.0F ? 0.0F : out[i / 2][j][half][i % 2 * 2 + column] * factor * unit;
+      for (int j = 0; j < 2 * kColumnFragments; ++j) {
+        const int first = column_of(j / 2) + j % 2 * 8;
+        if (first >= cache_.values().dim) continue;
+        tile::store_runs<1, 2>(to, first + sum_column(), 0, [&](int, int column) {
+          return factor == 0.0F ? 0.0F : out[i / 2][j / 2][j % 2][i % 2 * 2 + column] * factor * unit;
         });
       }
     }

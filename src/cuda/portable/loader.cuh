@@ -15,10 +15,14 @@ using tile::Chunk;
 inline constexpr int kRowLanes = 8;  // threads that share a row: a cache line's worth of chunks
 inline constexpr int kAbsent = -1;   // the page of a key that is past the end
 
+// A row's columns in shared memory. mma takes 16 at a time, so a head of 72 is followed by 8 zeros.
+LATENS_HD int padded(int dim) { return (dim + 15) & ~15; }
+
 // Copies a row of 16-bit values with the threads that share it, or writes zeros and reads nothing.
 __device__ __forceinline__ void copy_row(std::byte* to, const std::byte* from, int dim, bool present) {
   const int first = static_cast<int>(threadIdx.x % kRowLanes * sizeof(Chunk));
   constexpr int kStep = kRowLanes * sizeof(Chunk);
+  if (first == 0 && padded(dim) != dim) *reinterpret_cast<Chunk*>(to + 2 * dim) = {};
   if (present && Chunk::is_whole(from, 4)) {
 #pragma unroll 1
     for (int byte = first; byte < 2 * dim; byte += kStep) {

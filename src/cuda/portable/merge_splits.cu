@@ -125,7 +125,8 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
 
 __device__ __forceinline__ void merge_any_slice(const Problem& problem, const WorkList& work,
                                                 const Shape& shape, const Part& part, int slice) {
-  if (part.splits <= kInFlight / 4) return merge_slice<4>(problem, work, shape, part, slice, 0);
+  if (part.splits <= kInFlight / 4 && shape.row_cells.value % 4 == 0)
+    return merge_slice<4>(problem, work, shape, part, slice, 0);
   if (part.splits <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, slice, 0);
   constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
   merge_slice<1>(problem, work, shape, part, slice,

@@ -10,7 +10,8 @@
 
 namespace latens::portable {
 
-// They take key and value dimensions in multiples of 16 up to 576, and BF16 or FP16 queries.
+// They take key and value dimensions up to 576, in multiples of 16, or of 8 for 16-bit heads, and BF16 or
+// FP16 queries.
 std::span<const AttentionKernel> attention_kernels();
 
 void append(const Transfer& transfer, Method method, Stream stream);
