@@ -58,7 +58,7 @@ CHEAP = [
     ("tree_mask", 256, lambda n: attend(tree_mask=torch.ones(1, n, dtype=torch.bool))),
     ("world", COUNT, lambda n: attend(shard=(0, n, 1))),
     ("interleave", COUNT // 4, lambda n: attend(shard=(0, 4, n))),
-    ("k of tokens", 2048, lambda n: attend(tokens=selection(1, n))),
+    ("k of tokens", 2**18, lambda n: attend(tokens=selection(1, n))),
     ("k of blocks", 2**18 // 256, lambda n: attend(blocks=selection(1, 1, n), block_size=256)),
     ("block_size", 2**18, lambda n: attend(blocks=selection(1, 1, 1), block_size=n)),
     ("k", 2048, lambda n: latens.topk(torch.zeros(1, 1), n)),

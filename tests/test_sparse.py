@@ -82,8 +82,8 @@ def test_either_selection_on_either_cache(backend, shape, block_size):
     case.check(**draw(case, 20, block_size))
 
 
-@pytest.mark.parametrize("k", [0, 1, 2048])
-def test_the_smallest_and_largest_k(backend, k):
+@pytest.mark.parametrize("k", [0, 1, 2048, 8192])
+def test_small_and_large_k(backend, k):
     case = Case(backend, mla("fp8_block"), [5000, 30], 2)
     case.check(**draw(case, k))
 
@@ -273,7 +273,7 @@ BAD = [
     ({"blocks": zeros(4, 1, 1)}, ["blocks", r"\[4, 1, 1\]"]),
     ({"blocks": [0]}, ["blocks", "list"]),
     ({"tokens": zeros(3, 1)}, ["tokens", r"\[3, 1\]"]),
-    ({"tokens": zeros(4, 2049)}, ["k", "2048", "2049"]),
+    ({"tokens": zeros(4, 2**18 + 1)}, ["k", "262144", "262145"]),
     ({"blocks": zeros(4, 2, 2048), "block_size": 256}, ["k", "1024", "2048"]),
     ({"blocks": zeros(4, 2, 1), "block_size": 0}, ["block_size", "0"]),
     ({"blocks": zeros(4, 2, 1) + 2, "block_size": 16}, ["blocks", "request 1", "got 2"]),

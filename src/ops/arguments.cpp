@@ -6,7 +6,6 @@
 
 #include "ops/cache.h"
 #include "ops/limits.h"
-#include "schedule/ranking.h"
 
 namespace latens {
 namespace {
@@ -155,7 +154,7 @@ std::optional<Selection> selection_of(const Checks& checks, const Operands& oper
   }
   const int block = operands.blocks ? operands.block_size : 1;
   const int64_t k = entries.shape[entries.rank - 1];
-  const int most = std::min(kMaxK, kMaxSelectedKeys / block);
+  const int most = kMaxSelectedKeys / block;
   checks.require(k <= most, "k of ", name, " must be at most ", most, ", got ", k);
   checks.require(!cache.unpaged, name, " needs a page table, got kv_starts");
   checks.require(!problem.has_tree() || !mask.has_window(), name, " goes with tree_mask or window, got both");

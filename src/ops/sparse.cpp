@@ -13,6 +13,8 @@ namespace {
 // Partial results are most of inverted attention's scratch, and more of them means fewer reads of each block.
 constexpr std::size_t kInvertedBytes = std::size_t{5} << 28;
 constexpr std::size_t kByTokenBytes = std::size_t{1} << 28;
+// With more choices, a slice's partial results would hold too few tokens for any block to be shared.
+constexpr int kMaxInvertedK = 2048;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
 
@@ -131,7 +133,7 @@ bool Sparse::gains_by_inverting(const Layout& layout, const Selection& selection
 Sparse::Layout Sparse::choose(const Problem& problem, const Selection& selection, Workspace scratch) const {
   const bool may_invert = inverted_ != nullptr && largest_.mode == SplitMode::kBalanced &&
                           is_plain(problem, largest_.mask) && selection.block <= kMaxInvertedBlock &&
-                          selection.lists == problem.cache.heads &&
+                          selection.k <= kMaxInvertedK && selection.lists == problem.cache.heads &&
                           inverted_->supports(with_wide_queries(problem));
   if (may_invert) {
     const Layout layout = fit(problem, selection, true, scratch);
