@@ -92,6 +92,20 @@ def per_head() -> Iterator[Pair]:
     blocks = chosen(64 * 4, 32, 16).view(64, 4, 16)
     drop_in = partial(msa.fmha_sm100, q[:, 0], k, v, plan, table.flatten(), blocks)
     yield "fmha_sm100, 64 / 4 heads, 64 x 16 blocks", partial(native, blocks=blocks), drop_in
+    rows = gaussian(2, 64, 4096, 4, 128)
+    drop_in = partial(flash_attn.flash_attn_with_kvcache, q, *rows, cache_seqlens=lens)
+    yield (
+        "flash_attn_with_kvcache, 64 x 4096, cache_leftpad",
+        native,
+        partial(drop_in, cache_leftpad=torch.zeros_like(lens)),
+    )
+    cache = latens.KVCache.wrap(*gaussian(2, table.numel(), 128, 4, 80), format="bf16")
+    operands = gaussian(64, 1, 64, 72), *gaussian(2, table.numel(), 128, 4, 72)
+    yield (
+        "flash_attn_with_kvcache, 64 x 4096, head size 72 beside 80",
+        partial(latens.attention, gaussian(64, 64, 80), cache, table, lens, scale=80**-0.5),
+        partial(flash_attn.flash_attn_with_kvcache, *operands, cache_seqlens=lens, block_table=table),
+    )
     starts = torch.tensor([0, 4096], dtype=torch.int32, device=GPU)
     operands = gaussian(4096, 32, 128), *gaussian(2, 4096, 8, 128), starts, starts
     yield (
@@ -101,7 +115,7 @@ def per_head() -> Iterator[Pair]:
     )
 
 
-def host_microseconds(call: Call, rounds: int = 31, count: int = 40) -> float:
+def host_microseconds(call: Call, rounds: int = 9, count: int = 20) -> float:
     """Few enough calls are queued at a time that none waits for the GPU."""
     samples = []
     for _ in range(rounds):

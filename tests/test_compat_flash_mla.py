@@ -52,19 +52,6 @@ def test_dense_decode_with_several_kv_heads(device, heads, kv_heads):
     check(case.expected(), out, lse.transpose(1, 2), math.inf)
 
 
-def test_metadata_plans_once_and_notices_changes(device, monkeypatch):
-    case, (metadata, _), plans = case_on(device, mla(), [100, 200]), flash_mla.get_mla_metadata(), []
-    make = metadata.make
-    monkeypatch.setattr(metadata, "make", lambda *args, **options: plans.append(0) or make(*args, **options))
-    first = decode(case, metadata)
-    assert_same_bits(decode(case, metadata), first)
-    assert len(plans) == 1
-    for tensor in case.table, case.lens, case.q:
-        tensor.copy_(tensor.flip(0))
-    assert_same_bits(decode(case, metadata), decode(case))
-    assert len(plans) == 2
-
-
 def test_a_graph_follows_the_lengths(gpu):
     case, (metadata, _) = case_on(gpu, mla(), [5000, 200]), flash_mla.get_mla_metadata()
     case.lens.fill_(1)
@@ -74,11 +61,22 @@ def test_a_graph_follows_the_lengths(gpu):
     check(case.expected(), out, lse.transpose(1, 2), math.inf)
 
 
+def test_a_schedule_put_into_the_metadata_asks_for_invariance(device):
+    case, (metadata, _) = case_on(device, mla(), [3000, 200]), flash_mla.get_mla_metadata()
+    metadata.tile_scheduler_metadata = int32([[0, 0, 1, 1, 0, 0, 0, 0]], device)
+    whole = decode(case, metadata)
+    case.q, case.table, case.lens, case.kv_lens = case.q[:1], case.table[:1], case.lens[:1], [3000]
+    assert_same_bits(decode(case, metadata), [x[:1] for x in whole])
+
+
 def test_dense_fp8_decode(device):
     case = case_on(device, mla("fp8"), [20, 300], 2, scales=(0.25, 1.0))
     q, scales = (case.q * 2).to(torch.float8_e4m3fn), torch.tensor([[0.5], [0.25]], device=device)
     case.q = q.bfloat16() / 2
-    metadata = flash_mla.get_mla_metadata_dense_fp8(case.lens, 32, 1)
+    # vLLM copies the metadata into buffers, for its graphs.
+    buffers = int32([[0] * 8] * 132, device), int32([0] * 257, device)
+    fresh = flash_mla.get_mla_metadata_dense_fp8(case.lens, 32, 1)
+    metadata = [buffer[: own.size(0)].copy_(own) for buffer, own in zip(buffers, fresh, strict=True)]
     operands = by_request(case, q), case.cache.data[:, :, None], case.table, case.lens, 512
     out, lse = flash_mla.flash_mla_with_kvcache_fp8(*operands, *metadata, None, True, *scales)
     assert out.dtype == torch.bfloat16
@@ -111,17 +109,19 @@ def sink_for(case):
 
 
 @pytest.mark.parametrize(
-    ("heads", "page", "k", "extras"),
+    ("format", "heads", "page", "k", "extras"),
     [
-        (64, 2, 64, False),
-        (128, 53, 576, True),
-        (64, 61, 64, True),
-        (64, 69, 2048, False),
-        (128, 64, 64, False),
+        ("fp8_block", 64, 2, 64, False),
+        ("fp8_block", 128, 53, 576, True),
+        ("fp8_block", 64, 61, 64, True),
+        ("fp8_block", 64, 69, 2048, False),
+        ("fp8_block", 128, 64, 64, False),
+        ("nvfp4", 64, 64, 4096, False),
+        ("nvfp4", 128, 64, 576, True),
     ],
 )
-def test_sparse_decode(device, heads, page, k, extras):
-    case = case_on(device, mla("fp8_block", heads, page=page), [512, 0, 1046], 3)
+def test_sparse_decode(device, format, heads, page, k, extras):
+    case = case_on(device, mla(format, heads, page=page), [512, 0, 1046], 3)
     (positions, slots), options = selection(case, k), {}
     if extras:
         options = {"attn_sink": sink_for(case), "topk_length": int32([k, 5, 40], device)}
@@ -146,7 +146,13 @@ def test_sparse_decode(device, heads, page, k, extras):
 
 @pytest.mark.parametrize(
     ("heads", "rope", "keys", "k", "extras"),
-    [(64, 64, 592, 128, False), (128, 0, 95, 256, True), (64, 64, 1521, 512, True)],
+    [
+        (64, 64, 592, 128, False),
+        (128, 0, 95, 256, True),
+        (64, 64, 1521, 512, True),
+        (64, 64, 2000, 4096, True),
+        (4, 64, 12000, 8192, False),
+    ],
 )
 def test_sparse_prefill(device, heads, rope, keys, k, extras):
     case = case_on(device, mla(heads=heads, rope=rope), [keys], 13)
@@ -208,7 +214,7 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         with pytest.raises(ValueError, match=next(iter(options))):
             decode(case, **options)
     with pytest.raises(TypeError, match="tile_scheduler_metadata must come from get_mla_metadata"):
-        decode(case, case.lens)
+        decode(case, object())
     case.q.requires_grad_()
     with pytest.raises(ValueError, match="q needs a gradient"):
         decode(case)

@@ -212,6 +212,26 @@ def test_fp4_indexer(device, layout, causal, offsets):
     torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)
 
 
+def test_a_selection_is_taken_when_it_is_built(device):
+    case = paged(device)
+    blocks, starts = some_blocks(case), (case.starts, starts_of(KV_LENS, device))
+    selection = msa.build_k2q_csr(theirs := blocks.transpose(0, 1).contiguous(), *starts, 128)
+    theirs.fill_(-1)
+    options = {"cu_seqlens_q": starts[0], "cu_seqlens_k": starts[1], "max_seqlen_k": 700, "causal": True}
+    check(
+        case.expected(blocks=blocks), msa.sparse_atten_func(case.q, *packed(case), *selection, 16, **options)
+    )
+
+
+def test_a_refused_call_writes_no_scores(device):
+    case, buffer = paged(device), torch.zeros(145, 32, 128, device=device)
+    with pytest.raises(ValueError, match="out must have shape"):
+        msa.fmha_sm100(
+            case.q, *packed(case), plan_for(case, output_maxscore=True), out=case.q[1:], max_score=buffer
+        )
+    assert not buffer.any()
+
+
 def test_what_cannot_be_honoured_is_refused_by_name():
     case = paged("cpu")
     for options in [{"usable_SM_count": 8}, {"qo_offset": 1000}, {"stream": object()}]:

@@ -167,6 +167,20 @@ def test_mla_and_drop_ins(device):
     assert_same_bits(torch.compile(work, backend="aot_eager", fullgraph=True)(), work())
 
 
+def test_a_drop_in_that_appends_checks_first(device):
+    q, pad = torch.ones(2, 2, 2, 16, dtype=torch.bfloat16, device=device), int32([1, 3], device)
+    k, v = q.new_zeros(2, 8, 2, 16), q.new_zeros(2, 8, 2, 16)
+
+    def work(queries):
+        return flash_attn.flash_attn_with_kvcache(queries, k, v, q, q, cache_seqlens=3, cache_leftpad=pad)
+
+    compiled = torch.compile(work, backend="aot_eager", fullgraph=True, dynamic=False)
+    with pytest.raises(ValueError, match="multiple of the cache's 2 kv_heads"):
+        compiled(q[:, :, :1])
+    assert not k.any()
+    assert_same_bits([compiled(q)], [work(q)])
+
+
 def test_bad_input_is_refused_as_the_graph_runs():
     case = small("cpu", gqa())
     work = torch.compile(

@@ -17,7 +17,7 @@ class Arguments {
  public:
   explicit Arguments(const char* operation) : checks_(operation) {}
   // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect).
-  // A drop-in's `dialect` is (empty_lse, peaks, skips_unheld), and its tensors may come as its original takes
+  // A drop-in's `dialect` is a latens._ops.Dialect, and its tensors may come as its original takes
   // them, as each view that torch made of them would cost a microsecond or two.
   Arguments(const char* operation, const nb::tuple& call)
       : checks_(operation), foreign_(!call[10].is_none()) {}

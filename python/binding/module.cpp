@@ -52,16 +52,28 @@ nb::object workspace_for(Any q, std::size_t bytes) {
   return allocate_beside(is_pair(q) ? nb::object(q[0]) : nb::borrow(q), bytes);
 }
 
-// Returns whether the dialect's peaks were heeded.
+// Returns whether the dialect's peaks were heeded. `kept` is None, or the list in which a drop-in's metadata
+// holds the last call's signature and workspace. It is empty during a call, so no two threads share them.
 bool run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options,
-              const Dialect& dialect) {
+              Dialect dialect, Any kept = nb::none()) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
   Schedule schedule(Schedule::Use::kOnce, operands, batch, options, stream);
+  nb::object signature;
+  nb::object bytes;
+  if (const auto words = kept.is_none() ? std::nullopt : schedule.signature(stream)) {
+    signature = nb::bytes(words->data(), sizeof(*words));
+    const nb::object last = nb::len(kept) > 0 ? kept.attr(interned("pop"))() : nb::object();
+    if (last && signature.equal(last[0])) bytes = last[1];
+    dialect.reuse = bytes ? portable::Reuse::kFinds : portable::Reuse::kLeaves;
+  }
   // torch's allocator hands these bytes out again only to later work on this stream.
-  const nb::object bytes = workspace_for(q, schedule.workspace_size());
+  if (!bytes) bytes = workspace_for(q, dialect.checks_only ? 0 : schedule.workspace_size());
   const Workspace workspace = workspace_in(bytes);
-  const nb::gil_scoped_release release;
-  schedule.run_once(operands, batch, workspace, stream, dialect);
+  {
+    const nb::gil_scoped_release release;
+    schedule.run_once(operands, batch, workspace, stream, dialect);
+  }
+  if (signature) nb::cast<nb::list>(kept).append(nb::make_tuple(signature, bytes));
   return schedule.finds_peaks();
 }
 
@@ -71,7 +83,7 @@ bool attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, con
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   return run_once(q, operands, batch, arguments.options(batch.page_table.shape[0], plan),
-                  arguments.dialect(call));
+                  arguments.dialect(call), call[10].is_none() ? nb::none() : nb::object(call[10][4]));
 }
 
 void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const nb::tuple& plan,
@@ -122,10 +134,9 @@ void update_plan(OwningPlan& self, Any page_table, Any kv_lens, Any query_starts
 }
 
 void run_plan(const OwningPlan& self, Any q, Any cache, const nb::tuple& call) {
-  const Arguments arguments("plan", call);
+  const Arguments arguments("plan");
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
-  const Dialect dialect = arguments.dialect(call);
-  submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream, dialect); });
+  submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream); });
 }
 
 nb::list list_gpus() {

@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,23 +114,35 @@ def _plan(arguments: _Arguments) -> Any:
     return *_take(arguments, 3), _either(arguments), *_take(arguments, 2)
 
 
+class Dialect(NamedTuple):
+    """A call's last option: where a drop-in's original differs from Latens. See src/ops/schedule.h."""
+
+    empty_lse: float
+    peaks: Tensor | None = None
+    skips_unheld: bool = False
+    checks_only: bool = False
+    kept: list[object] | None = None  # in which a call leaves its work list to the next
+
+
 _CALL = (
     "float scale, float? softcap, Tensor? sinks, Tensor? tree_mask, Tensor? q_scale_tensor, float? q_scale, "
     "Tensor(a!) out, Tensor(b!)? lse, Tensor? blocks, SymInt block_size, Tensor? tokens, "
-    "float? empty_lse, bool skips_unheld"
+    "float? empty_lse, bool skips_unheld, bool checks_only"
 )
 
 
 def _flat_call(call: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A dialect's peaks are left out: a graph could not tell whether a kernel had found them."""
-    empty_lse, _, skips_unheld = call[10] or (None, None, False)
-    return *call[:4], *_flat_scale(call[4]), *call[5:10], empty_lse, skips_unheld
+    """Without `peaks`, as a graph could not tell whether a kernel had found them, and without `kept`."""
+    empty_lse, _, skips_unheld, checks_only, _ = (
+        (None, None, False, False, None) if call[10] is None else call[10]
+    )
+    return *call[:4], *_flat_scale(call[4]), *call[5:10], empty_lse, skips_unheld, checks_only
 
 
 def _call(arguments: _Arguments) -> tuple[Any, ...]:
     call = *_take(arguments, 4), _either(arguments), *_take(arguments, 5)
-    empty_lse, skips_unheld = _take(arguments, 2)
-    return *call, None if empty_lse is None else (empty_lse, None, skips_unheld)
+    empty_lse, *flags = _take(arguments, 3)
+    return *call, None if empty_lse is None else Dialect(empty_lse, None, *flags)
 
 
 def _matrix_parameters(name: str) -> str:

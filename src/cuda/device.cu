@@ -47,6 +47,14 @@ bool is_capturing(Stream stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+uint64_t capture_id(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id),
+        "cudaStreamGetCaptureInfo");
+  return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
+}
+
 void copy_to_host(void* to, const void* from, std::size_t rows, std::size_t row_bytes, std::size_t stride,
                   Stream stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);

@@ -20,6 +20,8 @@ int exchange_device(int device);
 void restore_device(int device) noexcept;
 
 bool is_capturing(Stream stream);
+// A number that no other graph capture has, or 0 where the stream is not being captured.
+uint64_t capture_id(Stream stream);
 
 // Copies `rows` rows of `row_bytes`, which lie `stride` bytes apart, to packed host memory. Waits for
 // `stream`.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "cuda/device.h"
 #include "ops/cache.h"
 #include "ops/limits.h"
 #include "ops/scratch.h"
@@ -160,6 +161,39 @@ std::vector<std::string> Schedule::kernels() const {
   return names;
 }
 
+std::optional<Schedule::Signature> Schedule::signature(Stream stream) const {
+  const CacheView& cache = planned_.cache;
+  const Mask& mask = largest_.mask;
+  const bool has_shards = mask.period.value != mask.interleave.value;
+  if (kernel_ == nullptr || cache.unpaged || has_shards || largest_.mode == SplitMode::kForced)
+    return std::nullopt;
+  const Checks checks = checks_of("attention");
+  const Target target(checks, stream);
+  uint64_t capture = 0;
+  if constexpr (kHasCuda) {
+    if (!target.on_cpu()) capture = cuda::capture_id(stream);
+  }
+  const auto address = [](const void* pointer) { return reinterpret_cast<intptr_t>(pointer); };
+  return Signature{device_.index,
+                   address(stream),
+                   static_cast<int64_t>(capture),
+                   address(kernel_),
+                   address(group_kernel_),
+                   work_.geometry.teams,
+                   work_.geometry.unit_rows(),
+                   work_.geometry.tile_keys,
+                   static_cast<int64_t>(workspace_size_),
+                   static_cast<int64_t>(call_scratch_.bytes),
+                   largest_.requests,
+                   largest_.tokens,
+                   largest_.max_keys,
+                   largest_.group,
+                   static_cast<int64_t>(largest_.mode),
+                   mask.causal ? mask.window : 0,
+                   cache.heads,
+                   cache.values().dim};
+}
+
 std::size_t Schedule::lay_out(void* base) {
   Arena arena(base);
   call_scratch_.data = arena.take<std::byte>(static_cast<int64_t>(call_scratch_.bytes));
@@ -181,10 +215,8 @@ std::size_t Schedule::lay_out(void* base) {
       *array = arena.take<int>(largest_.requests + 1);
   }
   if (widens()) widened_ = lay_out_widened(arena, planned_, largest_.tokens);
-  if (use_ == Use::kPlan) {
-    table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
-    for (int** array : {&kv_lens_, &query_starts_}) *array = arena.take<int>(largest_.requests + 1);
-  }
+  if (use_ == Use::kPlan) table_ = arena.take<int>(int64_t{largest_.requests} * max_pages_);
+  for (int** array : {&kv_lens_, &query_starts_}) *array = arena.take<int>(largest_.requests + 1);
   if (largest_.mask.has_window()) depths_ = arena.take<uint8_t>(largest_.tokens);
   return arena.used();
 }
@@ -218,7 +250,7 @@ Step Schedule::step_of(const Checks& checks, const Batch& batch) const {
 }
 
 void Schedule::plan(const Checks& checks, const Target& target, const Batch& batch,
-                    const Workspace* workspace) {
+                    const Workspace* workspace, portable::Reuse reuse) {
   Step step = step_of(checks, batch);
   if (workspace != nullptr) check_workspace(checks, *workspace, workspace_size_);
   extent_ = target.checks_indices()
@@ -232,9 +264,9 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
   step.request_splits = splits_;
   sharing_.pages = table_of(batch);
   if (step.tokens > 0 && kernel_ != nullptr) {
-    target.plan(
-        step, scratch_, work_, sharing_,
-        {table_of(batch), columns_of(batch), table_, max_pages_, largest_.requests, kv_lens_, query_starts_});
+    target.plan(step, scratch_, work_, sharing_,
+                {table_of(batch), columns_of(batch), table_, max_pages_, largest_.requests, kv_lens_,
+                 query_starts_, reuse});
   }
   step_ = step;
   if (use_ == Use::kOnce) return;
@@ -323,7 +355,7 @@ void Schedule::attend_densely(const Target& target, const Problem& problem) cons
   target.attend(requests, &groups);
 }
 
-void Schedule::run(const Operands& operands, Stream stream, const Dialect& dialect) const {
+void Schedule::run(const Operands& operands, Stream stream) const {
   const Checks checks = checks_for("plan", operands.cache);
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
   const Problem problem = problem_of(checks, operands);
@@ -335,7 +367,7 @@ void Schedule::run(const Operands& operands, Stream stream, const Dialect& diale
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
   target.require_support(backend_, kernel_, problem);
-  attend(checks, target, operands, problem, {table_, max_pages_}, dialect);
+  attend(checks, target, operands, problem, {table_, max_pages_}, {});
 }
 
 void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream,
@@ -343,7 +375,11 @@ void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace 
   const Checks checks = checks_once(operands, batch);
   require_runnable(checks, operands);
   const Target target(checks, stream);
-  plan(checks, target, batch, &workspace);
+  if (dialect.checks_only) {
+    if (target.checks_indices()) check_indices(checks, target, batch, step_, planned_.cache, max_query_len_);
+    return;
+  }
+  plan(checks, target, batch, &workspace, dialect.reuse);
   if (planned_.tokens > 0) attend(checks, target, operands, planned_, table_of(batch), dialect);
 }
 

@@ -1,6 +1,8 @@
 // A kernel, its capacities and its workspace: what stands behind both a Plan and a single call.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +16,9 @@ struct Dialect {
   // Float32 [T, H], to be raised to each row's largest score. See Schedule::finds_peaks.
   Tensor peaks{};
   bool skips_unheld = false;  // a selection's entries that are no key's, which are otherwise an error
+  bool checks_only = false;   // for an original that appends first: nothing may be written before the checks
+  // The originals plan once for all of a step's layers. See Schedule::signature.
+  portable::Reuse reuse = portable::Reuse::kNever;
 };
 
 class Schedule {
@@ -32,9 +37,15 @@ class Schedule {
   // Whether a single call with a selection heeds Dialect::peaks.
   [[nodiscard]] bool finds_peaks() const { return sparse_ && sparse_->finds_peaks(); }
 
+  // A single call may take over the workspace of an earlier one whose signature is the same. It then plans
+  // only if the device finds other lengths. Each stream and each capture has signatures of its own, so a
+  // graph relies on nothing that ran outside it. There is none for a selection, shards or unpaged keys.
+  using Signature = std::array<int64_t, 18>;
+  [[nodiscard]] std::optional<Signature> signature(Stream stream) const;
+
   void initialize(Workspace workspace, const Batch& batch, Stream stream);
   void update(const Batch& batch, Stream stream);
-  void run(const Operands& operands, Stream stream, const Dialect& dialect = {}) const;
+  void run(const Operands& operands, Stream stream) const;
 
   // For Use::kOnce, with the constructor's arguments, which are not checked again.
   void run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream,
@@ -50,7 +61,8 @@ class Schedule {
   std::size_t lay_out(void* base);
   [[nodiscard]] Step step_of(const Checks& checks, const Batch& batch) const;
   // Binds `workspace` first, where one is given.
-  void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace);
+  void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace,
+            portable::Reuse reuse = portable::Reuse::kNever);
   void require_same_kind(const Checks& checks, const Problem& problem) const;
   // Adds what belongs to the plan, and runs the kernels.
   void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,

@@ -125,7 +125,8 @@ void Target::require_support(Backend backend, const AttentionKernel* kernel, con
       kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
       problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ", cache.key_dim(),
       " and values of ", cache.values().dim,
-      on_cpu_ ? "; it takes dimensions up to 4096" : "; a GPU takes dimensions in multiples of 16 up to 576");
+      on_cpu_ ? "; it takes dimensions up to 4096"
+              : "; a GPU takes dimensions up to 576, in multiples of 16, or of 8 in a 16-bit KVCache");
 }
 
 const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
@@ -154,7 +155,7 @@ void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkLis
       std::copy_n(copy.from.data + row * copy.from.stride, copy.columns, copy.to + row * copy.to_stride);
     }
     for (int row = 0; copy.to != nullptr && row <= copy.capacity; ++row) copy.copy_lengths(step, row);
-    Planner<OneThread>(step, scratch, work).run(sharing);
+    if (!copy.finds_work_list<OneThread>(step, sharing)) Planner<OneThread>(step, scratch, work).run(sharing);
   } else if constexpr (kHasCuda) {
     portable::plan(step, scratch, work, sharing, copy, stream_);
   }

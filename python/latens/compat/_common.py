@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.cuda import is_current_stream_capturing
 
-from latens._attention import Plan, plan
 from latens._cache import FORMAT_OF
 from latens._checks import is_recording, require_tensor
 
@@ -103,32 +101,12 @@ class Heads:
         self.k, self.v, self.format, self.k_scale, self.v_scale = k, v, format, k_scale, v_scale
 
 
-class Schedule:
-    """An original's metadata object, which serves one step's calls. It keeps their plan."""
+def kept_by(metadata: object) -> list[object] | None:
+    """Where the calls that share an original's metadata keep their work list.
 
-    def __init__(self) -> None:
-        self._plan: Plan | None = None
-        self._made_for: object = None
-        self._sources: object = None  # kept, so that no other tensor can take their addresses
-
-    def current(self, table: Tensor, lengths: Tensor, kind: object) -> Plan | None:
-        """The plan, if it is still right. Unlike the originals' schedules it holds a copy of the table."""
-        try:
-            now = (
-                table.data_ptr(),
-                lengths.data_ptr(),
-                None if table.is_inference() else table._version,
-                None if lengths.is_inference() else lengths._version,
-                # A capture plans again, so that its replays follow the tensors.
-                table.is_cuda and is_current_stream_capturing(),
-                kind,
-            )
-        except AttributeError:  # the caller's checks will name what is no tensor
-            return None
-        if now != self._made_for:
-            self._plan, self._made_for, self._sources = None, now, (table, lengths)
-        return self._plan
-
-    def make(self, q: Tensor, cache: Any, *batch: Any, **options: Any) -> Plan:
-        self._plan = plan(q, cache, *batch, **options)
-        return self._plan
+    Each still reads its own page table, and the device plans again if it finds other lengths.
+    """
+    if is_compiling():
+        return None
+    kept: list[object] = vars(metadata).setdefault("_latens_kept", [])
+    return kept

@@ -24,9 +24,9 @@ def build_k2q_csr(
     return_schedule: bool = False,
     **sizes: object,
 ) -> tuple[Any, ...]:
-    """Opaque values for the sparse calls here. Latens inverts a selection itself, so no kernel runs."""
+    """Opaque values for the sparse calls here. Latens inverts a selection itself, so this only copies it."""
     check("build_k2q_csr", "q2k_indices", q2k_indices, 3)
-    return (q2k_indices.new_empty(0), q2k_indices, None)[: 3 if return_schedule else 2]
+    return (q2k_indices.new_empty(0), q2k_indices.clone(), None)[: 3 if return_schedule else 2]
 
 
 def _attend(

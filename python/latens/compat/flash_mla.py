@@ -1,22 +1,21 @@
 """In place of `flash_mla`, with the dense FP8 decode that vLLM adds to it."""
 
-import copy
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from latens import _core, _ops
+from latens import _ops
 from latens._attention import varlen_attention
 from latens.compat._common import (
     Heads,
     Records,
-    Schedule,
     check,
     format_of,
     joinable,
+    kept_by,
     progression,
     refuse,
     results,
@@ -35,19 +34,30 @@ __all__ = [
 ]
 
 _SHARPENING = 2**20  # of scores, after which their lse is their maximum
-_DENSE = math.inf, None, False  # a row with no keys has an lse of +inf
+_RECORDS = {656: "fp8_block", 352: "nvfp4"}  # by their bytes, for 512 + 64
 _UNMASKED = False, None, None, None, False, "auto"
 
 
-class FlashMLASchedMeta(Schedule):
-    """Opaque. The first decode call that gets it plans, and later ones with the same lengths do not."""
+@dataclass
+class FlashMLASchedMeta:
+    """The decode calls that share one plan again only when their lengths change."""
+
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
     return FlashMLASchedMeta(), None
 
 
-get_mla_metadata_dense_fp8 = get_mla_metadata
+def get_mla_metadata_dense_fp8(
+    cache_seqlens: Tensor, num_q_tokens_per_head_k: int, num_heads_k: int
+) -> tuple[Tensor, Tensor]:
+    """Tensors of the original's shapes, as vLLM copies them into buffers. No call reads their values."""
+    check("get_mla_metadata_dense_fp8", "cache_seqlens", cache_seqlens, 1)
+    shapes = (1, 8), (len(cache_seqlens) + 1,)
+    schedule, splits = (cache_seqlens.new_zeros(shape, dtype=torch.int32) for shape in shapes)
+    return schedule, splits
 
 
 def _cache(
@@ -67,37 +77,27 @@ def _dense(
     v_dim: int,
     table: Tensor,
     lengths: Tensor,
-    metadata: FlashMLASchedMeta,
+    metadata: FlashMLASchedMeta | Tensor,
     scale: float | None,
     causal: bool,
     q_scale: Tensor | None = None,
     out: Tensor | None = None,
     invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    if not isinstance(metadata, FlashMLASchedMeta):
+    if not isinstance(metadata, (FlashMLASchedMeta, Tensor)):
         kind = type(metadata).__name__
         raise TypeError(f"{operation}: tile_scheduler_metadata must come from get_mla_metadata, got {kind}")
-    shape = q.shape
-    plan = None if is_compiling() else metadata.current(table, lengths, (shape, causal, invariant))
-    if plan is None:
-        check(operation, "block_table", table, 2)
-        check(operation, "cache_seqlens", lengths, 1)
-        if len(table) != shape[0]:
-            raise ValueError(f"{operation}: block_table must have q's {shape[0]} rows, got {len(table)}")
+    check(operation, "block_table", table, 2)
+    check(operation, "cache_seqlens", lengths, 1)
+    batch, _, _, dim = q.shape
+    if table.shape[0] != batch:
+        raise ValueError(f"{operation}: block_table must have q's {batch} rows, got {len(table)}")
     out, lse = results(q, v_dim, out)
-    scale = shape[3] ** -0.5 if scale is None else scale
-    call = scale, None, None, None, q_scale, out, lse, None, 1, None, _DENSE
-    if plan is None and is_compiling():
-        _ops.attention(
-            joinable(q), cache, table, lengths, None, (causal, None, None, None, invariant, "auto"), call
-        )
-        return out, lse
-    if plan is None:
-        planned = copy.copy(cache)
-        if isinstance(planned, Records):
-            planned.data = planned.data.squeeze(2)
-        plan = metadata.make(q.flatten(0, 1), planned, table, lengths, causal=causal, invariant=invariant)
-    _core.run(plan._core, joinable(q), cache, call)
+    dialect = _ops.Dialect(math.inf, kept=kept_by(metadata))
+    call = dim**-0.5 if scale is None else scale, None, None, None, q_scale, out, lse, None, 1, None, dialect
+    _ops.attention(
+        joinable(q), cache, table, lengths, None, (causal, None, None, None, invariant, "auto"), call
+    )
     return out, lse
 
 
@@ -118,8 +118,10 @@ def _sparse(
     whole = progression(0, 1, pages, device, 0), progression(pages * page_size, 0, 1, device)
     # This sink stays out of lse, and may be infinite.
     wide = None if sink is None else q.new_empty((*q.shape[:-1], v_dim), dtype=torch.float32)
+    if wide is not None and out is not None and out.shape != wide.shape:  # torch would resize it
+        raise ValueError(f"attention: out must have shape {list(wide.shape)}, got {list(out.shape)}")
     out, lse = results(q, v_dim, out)
-    dialect = math.inf if sink is None else -math.inf, peaks, skips_unheld
+    dialect = _ops.Dialect(math.inf if sink is None else -math.inf, peaks, skips_unheld)
     call = scale, None, None, None, None, out if wide is None else wide, lse, None, 1, slots, dialect
     found = _ops.attention(q if q.ndim == 3 else joinable(q), cache, *whole, None, _UNMASKED, call)
     if sink is not None and wide is not None:
@@ -142,8 +144,8 @@ def flash_mla_with_kvcache(
     block_table: Tensor | None,
     cache_seqlens: Tensor | None,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
-    num_splits: None = None,
+    tile_scheduler_metadata: FlashMLASchedMeta | Tensor,
+    num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     is_fp8_kvcache: bool = False,
@@ -160,21 +162,21 @@ def flash_mla_with_kvcache(
     name = "flash_mla_with_kvcache"
     check(name, "q", q, 4)
     check(name, "k_cache", k_cache, 4)
-    if not (num_splits is extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
+    if not (extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
         refuse(
             name,
-            num_splits=num_splits,
             extra_k_cache=extra_k_cache,
             extra_indices_in_kvcache=extra_indices_in_kvcache,
             extra_topk_length=extra_topk_length,
         )
     dim = q.shape[3]
-    if is_fp8_kvcache and (dim, *k_cache.shape[2:]) != (576, 1, 656):
-        shape = list(k_cache.shape)
+    format = _RECORDS.get(k_cache.shape[3]) if is_fp8_kvcache else format_of(name, "k_cache", k_cache)
+    if format is None or (is_fp8_kvcache and (dim, k_cache.shape[2]) != (576, 1)):
+        shapes = f"{dim} and {list(k_cache.shape)}"
         raise ValueError(
-            f"{name}: is_fp8_kvcache needs a k_cache of [pages, page, 1, 656] bytes, got {shape}"
+            f"{name}: is_fp8_kvcache needs a q of 576 and a k_cache of [pages, page, 1, 656 or 352] bytes, "
+            f"got {shapes}"
         )
-    format = "fp8_block" if is_fp8_kvcache else format_of(name, "k_cache", k_cache)
     if is_fp8_kvcache and k_cache.dtype is not torch.uint8:
         k_cache = k_cache.view(torch.uint8)
     cache = _cache(name, k_cache, format, dim, head_dim_v)
@@ -184,7 +186,9 @@ def flash_mla_with_kvcache(
                 f"{name}: without indices, block_table and cache_seqlens must be given, "
                 "and attn_sink and topk_length must not"
             )
-        call = tile_scheduler_metadata, softmax_scale, causal, None, out, enable_batch_invariant
+        # vLLM asks for batch invariance by putting a schedule of its own into the metadata.
+        own = getattr(tile_scheduler_metadata, "tile_scheduler_metadata", None) is not None
+        call = tile_scheduler_metadata, softmax_scale, causal, None, out, enable_batch_invariant or own
         return _dense(name, q, cache, head_dim_v, block_table, cache_seqlens, *call)
 
     check(name, "indices", indices, 3)
@@ -201,8 +205,8 @@ def flash_mla_with_kvcache_fp8(
     block_table: Tensor,
     cache_seqlens: Tensor,
     head_dim_v: int,
-    tile_scheduler_metadata: FlashMLASchedMeta,
-    num_splits: None = None,
+    tile_scheduler_metadata: FlashMLASchedMeta | Tensor,
+    num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     descale_q: Tensor | None = None,
@@ -212,7 +216,6 @@ def flash_mla_with_kvcache_fp8(
     name = "flash_mla_with_kvcache_fp8"
     check(name, "q", q, 4)
     check(name, "k_cache", k_cache, 4)
-    refuse(name, num_splits=num_splits)
     cache = _cache(name, k_cache, "fp8", q.shape[3], head_dim_v, 1.0 if descale_k is None else descale_k)
     call = tile_scheduler_metadata, softmax_scale, causal, descale_q
     return _dense(name, q, cache, head_dim_v, block_table, cache_seqlens, *call)

@@ -1,18 +1,19 @@
 """In place of MiniMax's `fmha_sm100`, on any GPU and on the CPU."""
 
 import itertools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from latens import _selection
-from latens._attention import attention, varlen_attention
+from latens import _ops, _selection
+from latens._attention import varlen_attention
 from latens._cache import KVCache
 from latens._selection import block_scores
 from latens._weights import QuantizedTensor
 from latens.compat import _msa_caches as caches
-from latens.compat._common import Schedule, check, refuse
+from latens.compat._common import check, kept_by, refuse, results
 from latens.compat._msa_sparse import (
     build_k2q_csr,
     sparse_atten_func,
@@ -43,29 +44,31 @@ _PLAN_HINTS = {
 _PLAN_HINTS |= {"decode_backend", "prefill_backend", "block_scale_shift"}
 
 
-class _Plan(Schedule):
+class _Plan:
     """The lengths, on the device. A call adds the pages."""
 
     def __init__(
         self, queries: list[int], keys: list[int], seen: list[int], page: int, device: torch.device
     ) -> None:
-        super().__init__()
         self.causal, self.scores = True, False
         self.page, self.longest, self.is_shortened = page, max(keys, default=0), seen != keys
-        pages = [-(-length // page) for length in keys]
-        self.columns, self.pages, self.is_ragged = max(pages, default=0), sum(pages), len(set(pages)) != 1
+        pages = [-(-length // page) if page > 0 else 0 for length in keys]
+        self.columns, self.pages = max(pages, default=0), sum(pages)
         sums = ([0, *itertools.accumulate(counts)] for counts in (queries, keys, pages))
-        self.kv_lens, self.query_starts, self.kv_starts, self.page_starts = (
+        self.kv_lens, self.query_starts, self.kv_starts, page_starts = (
             torch.tensor(values, dtype=torch.int32, device=device) for values in (seen, *sums)
         )
+        self.places = None  # of a page table's entries in `kv_indices`, unless that is a table as it lies
+        if len(set(pages)) > 1:
+            self.places = caches.ragged_table(page_starts, self.columns, None, self.pages)
 
     def table(self, kv_indices: Tensor | None) -> Tensor:
         if kv_indices is None:
             return caches.ragged_table(self.kv_starts, self.longest, None, 2**31)
         if len(kv_indices) < self.pages:
             raise ValueError(f"fmha_sm100: kv_indices must have {self.pages} entries, got {len(kv_indices)}")
-        if self.is_ragged:
-            return caches.ragged_table(self.page_starts, self.columns, kv_indices, self.pages)
+        if self.places is not None:
+            return kv_indices[self.places]
         return kv_indices[: self.pages].view(len(self.kv_lens), self.columns)
 
 
@@ -99,7 +102,7 @@ def fmha_sm100_plan(
         if any(last > length for last, length in zip(seen, keys, strict=True)):
             raise ValueError(f"{name}: qo_offset must leave each request's queries within its keys")
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    plan = _Plan(queries, keys, seen, max(page_size, 1), device)
+    plan = _Plan(queries, keys, seen, page_size, device)
     plan.causal, plan.scores = causal, output_maxscore
     return plan
 
@@ -147,16 +150,13 @@ def fmha_sm100(
     if q.dtype is torch.float8_e4m3fn and k.dtype is not torch.float8_e4m3fn:
         q = q.bfloat16()
 
+    scores = None
     if plan.scores and output_maxscore and kv_block_indexes is None:
         wide = q.bfloat16() if q.dtype is torch.float8_e4m3fn else q
         batch = plan.table(kv_indices), kv_lens, plan.query_starts
-        max_score = _laid_out(
-            _scores(wide, caches.plain_cache(name, k, None), *batch, plan.causal), max_score
-        )
+        scores = _laid_out(_scores(wide, caches.plain_cache(name, k, None), *batch, plan.causal), max_score)
         if not output_o:
-            return None, max_score
-    else:
-        max_score = None
+            return None, scores if max_score is None else max_score.copy_(scores)
 
     scale = (q.shape[2] ** -0.5 if sm_scale is None else sm_scale) * (1.0 if q_scale is None else q_scale)
     factor: float | Tensor = 1.0 if o_scale is None else o_scale
@@ -172,36 +172,40 @@ def fmha_sm100(
         scale *= 1.0 if k_scale is None else float(k_scale)
         factor = factor * (1.0 if v_scale is None else v_scale)
 
-    options: dict[str, Any] = {"scale": scale, "out": out}
-    is_whole = kv_lens is plan.kv_lens and kv_block_indexes is None
-    if kv_indices is not None and kv_lens is plan.kv_lens:
-        selection: dict[str, Any] = {"blocks": kv_block_indexes, "block_size": plan.page}
-        kind = q.shape, q.dtype, cache.format, getattr(kv_block_indexes, "shape", None)
-        run = plan.current(kv_indices, kv_lens, kind) or plan.make(
-            q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, causal=plan.causal, **selection
-        )
-        out, _ = run(q, cache, **options, **selection)
-    elif is_whole and not plan.is_shortened and k.element_size() > 1:
-        out, _ = varlen_attention(q, k, v, plan.query_starts, plan.kv_starts, causal=plan.causal, **options)
+    is_whole = kv_lens is plan.kv_lens and kv_block_indexes is None and not plan.is_shortened
+    if kv_indices is None and is_whole and k.element_size() > 1:
+        starts = plan.query_starts, plan.kv_starts
+        out, _ = varlen_attention(q, k, v, *starts, scale=scale, causal=plan.causal, out=out)
     else:
-        options |= {"causal": plan.causal, "blocks": kv_block_indexes, "block_size": max(plan.page, 1)}
-        if kv_indices is None:
-            options["block_size"] = _TILE
-        out, _ = attention(q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, **options)
-    return out.mul_(factor) if isinstance(factor, Tensor) or factor != 1 else out, max_score
+        out, _ = results(q, cache.v_dim, out, with_lse=False)
+        selection = kv_block_indexes, _TILE if kv_indices is None else plan.page, None
+        call = (
+            scale,
+            None,
+            None,
+            None,
+            None,
+            out,
+            None,
+            *selection,
+            _ops.Dialect(-math.inf, kept=kept_by(plan)),
+        )
+        options = plan.causal, None, None, None, False, "auto"
+        _ops.attention(q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, options, call)
+    if scores is not None and max_score is not None:  # only now that every check has passed
+        scores = max_score.copy_(scores)
+    return out.mul_(factor) if isinstance(factor, Tensor) or factor != 1 else out, scores
 
 
 def _laid_out(scores: Tensor, buffer: Tensor | None) -> Tensor:
-    """[T, H, blocks], padded with -inf: as a view [H, tiles, T], or in a buffer of either order."""
+    """[T, H, blocks], padded with -inf: as a view [H, tiles, T], or in the order that a buffer has."""
     tokens, heads, blocks = scores.shape
     tiles = blocks + -blocks % _TILE
     padded = torch.nn.functional.pad(scores, (0, tiles - blocks), value=float("-inf"))
-    if buffer is None:
-        return padded.permute(1, 2, 0)
-    if buffer.shape not in ((heads, tiles, tokens), padded.shape):
+    if buffer is not None and buffer.shape not in ((heads, tiles, tokens), padded.shape):
         expected = f"{[heads, tiles, tokens]} or {list(padded.shape)}"
         raise ValueError(f"fmha_sm100: max_score must have shape {expected}, got {list(buffer.shape)}")
-    return buffer.copy_(padded if buffer.shape == padded.shape else padded.permute(1, 2, 0))
+    return padded if buffer is not None and buffer.shape == padded.shape else padded.permute(1, 2, 0)
 
 
 def sparse_topk_select(

@@ -97,7 +97,10 @@ __global__ void __launch_bounds__(kThreads)
                 const __grid_constant__ TableCopy copy) {
   ptx::let_next_kernel_start();
   ptx::wait_for_prior_kernel();
-  if (blockIdx.x == 0) return plan_step(step, scratch, work, sharing);
+  if (blockIdx.x == 0) {
+    if (!copy.finds_work_list<Block>(step, sharing)) plan_step(step, scratch, work, sharing);
+    return;
+  }
   const int64_t first = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x;
   const int64_t stride = (gridDim.x - 1) * kThreads;
   for (int64_t i = first; i <= copy.capacity; i += stride) copy.copy_lengths(step, static_cast<int>(i));
