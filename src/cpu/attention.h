@@ -52,10 +52,25 @@ class Attention {
   static constexpr int kMaxRows = 256;    // of all a pass's heads together
   static_assert(kRoom >= 4 * (kMaxDim + 2 * kRowPadding));
 
+  struct Decays {
+    float own;
+    float other;
+  };
+
   struct Softmax {
     float peak;
     float sum;
     float rounded_sum;  // of the weights as they were multiplied, so that they come to exactly 1
+
+    // Adds the weights of other keys.
+    Decays absorb(const Softmax& other) {
+      const float raised = kLarger(peak, other.peak);
+      const auto decay = [&](float from) { return from == raised ? 1.0F : expf(from - raised); };
+      const float own = decay(peak);
+      const float others = decay(other.peak);
+      *this = {raised, sum * own + other.sum * others, rounded_sum * own + other.rounded_sum * others};
+      return {own, others};
+    }
 
     // Returns by how much the output decays.
     float add_sink(float logit) {
@@ -97,6 +112,11 @@ class Attention {
     }
   }
 
+  void clear_sums() {
+    for (int64_t row = 0; row < index_of(heads_, 0); ++row) softmax_[row] = {-kInfinity, 0.0F, 0.0F};
+    __builtin_memset(out_, 0, index_of(heads_, 0) * value_dim_ * sizeof(float));
+  }
+
   void start_pass() {
     for (int head = 0; head < heads_; ++head) {
       for (int row = 0; row < block_rows_; ++row) {
@@ -105,11 +125,10 @@ class Attention {
         Element* query = queries_ + index_of(head, row) * key_dim_;
         load_query(problem_.q, source, cache_.a.dim, row < rows_, query);
         if (cache_.mla) load_query(problem_.q_rope, source, cache_.b.dim, row < rows_, query + rope_start_);
-        softmax_[index_of(head, row)] = {-kInfinity, 0.0F, 0.0F};
       }
     }
     if (woven_) weave_queries();
-    __builtin_memset(out_, 0, index_of(heads_, 0) * value_dim_ * sizeof(float));
+    clear_sums();
     // Rows that only fill a block are never weighed.
     for (int row = rows_; row < block_rows_; ++row) {
       __builtin_memset(weights_[row], 0, sizeof(weights_[row]));
@@ -131,8 +150,16 @@ class Attention {
     };
     Tile tiles[2];
     locate(tiles[0], problem_.visible(item_, first_row_).begin);
+    int stretch_begin = tiles[0].first_key;
+    bool has_flushed = false;
     for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
       const Tile& tile = tiles[turn];
+      if (tile.first_key - stretch_begin >= kStretchKeys) {
+        if (has_flushed) recall();
+        flush();
+        has_flushed = true;
+        stretch_begin = tile.first_key;
+      }
       locate(tiles[turn ^ 1], tile.first_key + tile.count);
       Prefetcher next(cache_, tiles[turn ^ 1], first_head_, heads_, steps);
       for (int head = 0; head < heads_; ++head) {
@@ -140,7 +167,23 @@ class Attention {
         attend_tile(tile, head, next);
       }
     }
+    if (has_flushed) recall();
     return true;
+  }
+
+  void flush() {
+    const int64_t rows = index_of(heads_, 0);
+    __builtin_memcpy(flushed_out_, out_, rows * value_dim_ * sizeof(float));
+    __builtin_memcpy(flushed_softmax_, softmax_, rows * sizeof(Softmax));
+    clear_sums();
+  }
+
+  void recall() {
+    for (int64_t row = 0; row < index_of(heads_, 0); ++row) {
+      const auto [own, flushed] = softmax_[row].absorb(flushed_softmax_[row]);
+      for (int64_t i = row * value_dim_; i < (row + 1) * value_dim_; ++i)
+        out_[i] = out_[i] * own + flushed_out_[i] * flushed;
+    }
   }
 
   void attend_tile(const Tile& tile, int head, Prefetcher& next) {
@@ -280,6 +323,8 @@ class Attention {
   Softmax softmax_[kMaxRows];
   alignas(64) Element queries_[kRoom];
   alignas(64) float out_[kRoom];
+  Softmax flushed_softmax_[kMaxRows];  // these two are of its earlier stretches of keys
+  alignas(64) float flushed_out_[kRoom];
 
   // The present tile and head.
   alignas(64) typename Arithmetic::Stored staging_[kRoom * Arithmetic::kDepth + 2 * kTileKeys * kRowPadding];

@@ -115,9 +115,16 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, int exp
   checks.require(capacity_.partial_rows <= max_rows && capacity_.items < std::numeric_limits<int>::max(),
                  "splits must leave at most ", max_rows, " rows of partial results, got ",
                  capacity_.partial_rows);
-  Arena partials(nullptr);
-  lay_out_partials(partials, planned_.cache, capacity_, work_);
-  call_scratch_.bytes = partials.used();
+  call_scratch_.bytes = lay_out_dense_call(nullptr);
+}
+
+std::size_t Schedule::lay_out_dense_call(void* base) {
+  Arena arena(base);
+  lay_out_partials(arena, planned_.cache, capacity_, work_);
+  // The groups' kernel has ended before the requests' begins.
+  const int64_t floats = std::max(work_.geometry.flush_floats, sharing_.work.geometry.flush_floats);
+  work_.flushed = sharing_.work.flushed = lay_out_flushed(arena, largest_, floats);
+  return arena.used();
 }
 
 void Schedule::prepare_sharing(const Target& target) {
@@ -199,8 +206,7 @@ std::size_t Schedule::lay_out(void* base) {
   call_scratch_.data = arena.take<std::byte>(static_cast<int64_t>(call_scratch_.bytes));
   if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
   if (kernel_ == nullptr) return arena.used();
-  Arena partials(call_scratch_.data);
-  lay_out_partials(partials, planned_.cache, capacity_, work_);
+  lay_out_dense_call(call_scratch_.data);
   lay_out_list(arena, capacity_, work_);
   const Capacity either{std::max(capacity_.units, group_capacity_.units),
                         std::max(capacity_.items, group_capacity_.items), 0, 0};

@@ -58,6 +58,7 @@ class Schedule {
   void prepare_dense(const Checks& checks, const Target& target, int expected_tokens, bool share_prefixes);
   void prepare_sharing(const Target& target);
   [[nodiscard]] bool widens() const;
+  std::size_t lay_out_dense_call(void* base);
   std::size_t lay_out(void* base);
   [[nodiscard]] Step step_of(const Checks& checks, const Batch& batch) const;
   // Binds `workspace` first, where one is given.

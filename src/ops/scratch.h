@@ -11,6 +11,10 @@ inline void lay_out_partials(Arena& arena, const CacheView& cache, const Capacit
   work.partial_lse = arena.take<float>(capacity.partial_rows * cache.heads);
 }
 
+inline float* lay_out_flushed(Arena& arena, const Step& step, int64_t floats) {
+  return step.max_keys > kUnflushedKeys && floats > 0 ? arena.take<float>(floats) : nullptr;
+}
+
 inline void lay_out_list(Arena& arena, const Capacity& capacity, WorkList& work) {
   work.max_slices = static_cast<int>(capacity.slices);
   work.shares = arena.take<int>(work.geometry.teams + 1);

@@ -76,6 +76,7 @@ void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection
   const Capacity capacity =
       deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
   lay_out_partials(arena, cache, capacity, layout.work);
+  layout.work.flushed = lay_out_flushed(arena, layout.step, layout.work.geometry.flush_floats);
   lay_out_list(arena, capacity, layout.work);
   deal.work = layout.work;
   if (deal.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);

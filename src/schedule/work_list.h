@@ -15,6 +15,12 @@ namespace latens {
 
 inline constexpr int kWhole = -1;
 
+// A float32 sum of more keys than this drifts, and most of all in a tensor core, which truncates. So a kernel
+// flushes its sums to memory after each such stretch, and starts again from zero.
+inline constexpr int kStretchKeys = 16384;
+// It may flush sooner, but never in an item of so few keys.
+inline constexpr int kUnflushedKeys = 2048;
+
 // A plan cannot know whether a call will bring a tree mask, so each unit of a request that is short enough
 // for one has all of the request's keys. Problem::visible tells which of them a call needs.
 struct alignas(16) Item {
@@ -60,6 +66,7 @@ struct Geometry {
   int least_share = 1;
   // Teams claim items as they come free, from the last to the first. Share 0 waits for all heads of the rest.
   bool queued = false;
+  int64_t flush_floats = 0;  // of all the kernel's threads
 
   [[nodiscard]] LATENS_HD int unit_rows() const { return tile_rows * row_tiles; }
 };
@@ -74,6 +81,7 @@ struct WorkList {
   float* partial_out = nullptr;  // [rows, kv_heads, value dim], normalized
   float* partial_lse = nullptr;  // [rows, kv_heads], in natural log
   unsigned* counter = nullptr;   // a queued kernel's own; the planner zeroes it
+  float* flushed = nullptr;      // [flush_floats], where an item may be long enough
 };
 
 }  // namespace latens

@@ -68,9 +68,9 @@ struct Launcher {
                                                               kShape.threads(), bytes),
                 "occupancy");
     const int workers = blocks_per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
-    const Geometry geometry =
-        team_geometry({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2}, workers,
-                      problem.cache.heads, rows);
+    Geometry geometry = team_geometry({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2},
+                                      workers, problem.cache.heads, rows);
+    geometry.flush_floats = blocks(problem, geometry) * Attention<kShape>::FlushRoom::kBlockFloats;
     return {geometry,
             {blocks(problem, geometry), blocks_per_sm, kShape.threads(), static_cast<std::size_t>(bytes)}};
   }

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "cuda/portable/loader.cuh"
+#include "cuda/tile/flush.cuh"
 #include "cuda/tile/rows.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace latens::portable {
 
@@ -24,6 +24,10 @@ struct Shape {
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int fp8_blocks() const { return max_dim / fp8_block::kMlaBlock; }
   [[nodiscard]] constexpr int score_fragments() const { return rows / kFragment * (keys / kFragment); }
+  [[nodiscard]] constexpr int column_fragments() const {
+    return ceil_div(max_dim / kFragment, warps);
+  }  // a warp's
+  [[nodiscard]] constexpr int thread_sums() const { return 8 * (rows / kFragment) * column_fragments(); }
   // Where warps outnumber the fragments of scores, several share one, and each takes some of the columns.
   [[nodiscard]] constexpr int score_parts() const { return ceil_div(warps, score_fragments()); }
 };
@@ -49,6 +53,8 @@ struct alignas(16) SharedState {
 template <Shape kShape>
 class Attention {
  public:
+  using FlushRoom = tile::FlushRoom<kShape.warps, kShape.thread_sums() + 4>;
+
   __device__ Attention(const Problem& problem, const WorkList& work, const tile::Task& task,
                        std::byte* memory)
       : problem_(problem),
@@ -66,7 +72,12 @@ class Attention {
     load_queries();
     if (thread() < kKeys) shared_.places[0][thread()] = locate(keys_.begin);
     __syncthreads();
+    tile::FlushClock clock;
     for (int first_key = keys_.begin, turn = 0; first_key < keys_.end; first_key += kKeys, turn ^= 1) {
+      if (clock.is_due(first_key - keys_.begin)) [[unlikely]] {
+        flush(out, clock.has_flushed(), first_key + kKeys >= keys_.end);
+        clock.wind(first_key - keys_.begin, keys_.end - keys_.begin - kKeys);
+      }
       const Place next = thread() < kKeys ? locate(first_key + kKeys) : Place{};
       load_tile(shared_.places[turn]);
       if (thread() < kKeys) shared_.places[turn ^ 1][thread()] = next;
@@ -93,10 +104,10 @@ class Attention {
   static constexpr int kScoreFragments = kShape.score_fragments();
   static constexpr int kScoreParts = kShape.score_parts();
   static constexpr int kRowFragments = kRows / kFragment;
-  static constexpr int kColumnFragments = ceil_div(kShape.max_dim / kFragment, kWarps);  // of one warp
-  static constexpr int kSoftmaxLanes = kShape.threads() / kRows;                         // that share a row
-  // In FP16 the largest weight is 2^14 and not 1, or small ones would vanish.
-  static constexpr float kWeightExponent = kType == DType::kFloat16 ? 14.0F : 0.0F;
+  static constexpr int kColumnFragments = kShape.column_fragments();
+  static constexpr int kSoftmaxLanes = kShape.threads() / kRows;  // that share a row
+  // In FP16 the largest weight is 2^15 and not 1, or small ones would vanish.
+  static constexpr float kWeightExponent = kType == DType::kFloat16 ? 15.0F : 0.0F;
 
   using Tiles = Loader<kType, kKeys, 32 * kWarps>;
   using Sums = float[2][4];  // a fragment, as two of mma's results
@@ -249,6 +260,16 @@ class Attention {
     }
   }
 
+  // In FP16 it also falls to a tile that lies far below it, or keys after a sink would have no weight.
+  __device__ float reference_for(float tile_peak) {
+    if constexpr (kType != DType::kFloat16) return fmaxf(reference_, tile_peak);
+    constexpr float kSlack = 8;
+    constexpr float kDepth = 40;  // below the row's peak, which keeps the sums finite
+    peak_ = fmaxf(peak_, tile_peak);
+    const bool stays = tile_peak <= reference_ && tile_peak >= reference_ - kSlack;
+    return stays ? reference_ : fmaxf(tile_peak, peak_ - kDepth);
+  }
+
   __device__ void weigh(int first_key) {
     constexpr int kPairs = kKeys / 2 / kSoftmaxLanes;
     const int row = thread() / kSoftmaxLanes;
@@ -266,13 +287,14 @@ class Attention {
       for (float& score : scores) score = tile::capped(problem_, score);
     }
     mask(scores, task_.row_begin + row, first_key);
-    float peak = peak_;
+    float peak = -kInfinity;
 #pragma unroll
     for (const float score : scores) peak = fmaxf(peak, score);
     peak = tile::across_lanes<1, kSoftmaxLanes>(peak, tile::Larger{});
-    const float origin = peak == -kInfinity ? 0.0F : peak;
-    const float decay = ptx::exp2(peak_ - origin);
-    peak_ = peak;
+    const float reference = reference_for(peak);
+    const float origin = reference == -kInfinity ? 0.0F : reference;
+    const float decay = ptx::exp2(reference_ - origin);
+    reference_ = reference;
     sum_ *= decay;
     rounded_sum_ *= decay;
 #pragma unroll
@@ -342,6 +364,29 @@ class Attention {
     }
   }
 
+  // As tile::flush, but the reference and the unit stay.
+  __device__ void flush(Output& out, bool has_flushed, bool is_last) {
+    constexpr int kSums = kShape.thread_sums();
+    const FlushRoom room(work_, warp());
+    if (has_flushed) {
+      const float decay = room[kSums] == reference_ ? 1.0F : ptx::exp2(room[kSums] - reference_);
+      sum_ = fmaf(room[kSums + 1], decay, sum_);
+      rounded_sum_ = fmaf(room[kSums + 2], decay, rounded_sum_);
+      if (thread() % kSoftmaxLanes == 0)
+        shared_.factors[thread() / kSoftmaxLanes] = decay * (room[kSums + 3] / value_unit_);
+      __syncthreads();
+    }
+    tile::flush_sums(room, has_flushed, is_last, reinterpret_cast<float (&)[kSums]>(out), [&](int i) {
+      return float2{1, shared_.factors[i / (8 * kColumnFragments) * kFragment + i / 2 % 2 * 8 + sum_row()]};
+    });
+    if (is_last) return;
+    room[kSums] = reference_;
+    room[kSums + 1] = sum_;
+    room[kSums + 2] = rounded_sum_;
+    room[kSums + 3] = value_unit_;
+    sum_ = rounded_sum_ = 0.0F;
+  }
+
   __device__ void finish(const Output& out) {
     const auto add = [](float a, float b) { return a + b; };
     const float sum = tile::across_lanes<1, kSoftmaxLanes>(sum_, add);
@@ -350,8 +395,8 @@ class Attention {
     if (thread() % kSoftmaxLanes == 0 && task_.row_begin + own_row < task_.row_end) {
       const float sink =
           __fmul_rn(problem_.sink(task_.item, task_.kv_head, task_.row_begin + own_row), kLog2E);
-      const float peak = fmaxf(peak_, sink);
-      const float decay = peak == peak_ ? 1.0F : ptx::exp2(peak_ - peak);
+      const float peak = fmaxf(reference_, sink);
+      const float decay = peak == reference_ ? 1.0F : ptx::exp2(reference_ - peak);
       const float weight = sink == -kInfinity ? 0.0F : ptx::exp2(sink - peak + kWeightExponent);
       shared_.factors[own_row] = sum == 0.0F ? 0.0F : decay / (rounded_sum * decay + weight);
       problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + own_row)
@@ -387,7 +432,8 @@ class Attention {
   KeyRange keys_;
 
   // The softmax of this thread's row. The sums are over its own keys.
-  float peak_ = -kInfinity;
+  float reference_ = -kInfinity;
+  float peak_ = -kInfinity;  // kept in FP16
   float sum_ = 0.0F;
   float rounded_sum_ = 0.0F;  // of the weights as they were multiplied, so that they come to exactly 1
   float value_unit_ = power_of_two(-126);

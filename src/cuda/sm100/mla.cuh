@@ -67,8 +67,9 @@ AttentionKernel mla_kernel() {
   static constexpr int kThreads = Crew<kFormat>::kThreads;
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
-    const Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
-                                            multiprocessors(), 1, rows);
+    Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
+                                      multiprocessors(), 1, rows);
+    geometry.flush_floats = geometry.teams * geometry.row_tiles * MlaWeigher<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{geometry,
                          {geometry.teams * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};

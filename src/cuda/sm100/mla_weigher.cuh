@@ -15,10 +15,15 @@ class MlaWeigher {
   static constexpr int kHeld = kRows / 4;      // rows
   static constexpr int kFragment = 2 * kHeld;  // scores, from 16 lanes
   static constexpr int kCount = kFragment * (kKeys / 64);
-  using Row = tile::SoftmaxRow<kFormat>;
+  using Row = tile::CarefulRow<kFormat>;
   using Scores = float[kCount];
 
  public:
+  // A thread's sums, its rows' two totals, and the reference of the row that has its number.
+  static constexpr int kFlushedTotals = 4 * kRows;
+  static constexpr int kFlushedReference = kFlushedTotals + 2 * kHeld;
+  using FlushRoom = tile::FlushRoom<4, kFlushedReference + 1>;
+
   __device__ MlaWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
                         int warp)
       : problem_(problem),
@@ -40,7 +45,13 @@ class MlaWeigher {
         problem_.seen_by_all(task.item, task.row_begin, smaller(task.row_end, task.row_begin + kRows));
     const float latent_factor = tile::factors_for<kFormat, true>(problem_, 0).latent;
     Row rows[kHeld];
+    tile::FlushClock clock(ptx::uniform(first_key));
+    const auto end = [&] { return ptx::uniform(tasks.at(index).item.key_end); };
     progress_.for_each_tile<kKeys>(task.item, [&](int key) {
+      if (clock.is_due(key)) [[unlikely]] {
+        flush(rows, clock.has_flushed(), key + kKeys >= end());
+        clock.wind(key, end() - kKeys);
+      }
       Scores scores;
       int exponents[2] = {};
       read_scores(scores, exponents, latent_factor);
@@ -50,7 +61,7 @@ class MlaWeigher {
           return int2{again.row_begin + row_of(held_of(i)), key + key_of(i)};
         });
       }
-      weigh(rows, scores, exponents, key == first_key);
+      weigh(rows, scores, exponents, key == first_key, [&] { clock.hasten(key, end()); });
     });
     finish(rows, tasks.at(index));
   }
@@ -115,7 +126,35 @@ class MlaWeigher {
     }
   }
 
-  __device__ void weigh(Row (&rows)[kHeld], Scores& scores, const int (&exponents)[2], bool is_first) {
+  __device__ void flush(Row (&rows)[kHeld], bool has_flushed, bool is_last) {
+    const FlushRoom room(work_, warp_);
+    synchronize();  // the last tile has read all that is written here
+    if (const int own = ptx::fresh_thread(); own < kRows) {
+      Row row{shared_.references[own]};
+      const float2 factors = row.absorb({has_flushed ? room[kFlushedReference] : Row::kUnset});
+      shared_.multipliers[own] = factors.x;
+      shared_.largest[0][own] = factors.y;
+      room[kFlushedReference] = row.reference;
+      shared_.references[own] = is_last ? row.reference : Row::kUnset;
+    }
+    synchronize();
+    const auto factors = [&](int row) { return float2{shared_.multipliers[row], shared_.largest[0][row]}; };
+#pragma unroll
+    for (int held = 0; held < kHeld; ++held) {
+      float totals[1 + int{Row::kRounded}] = {rows[held].total};
+      if constexpr (Row::kRounded) totals[1] = rows[held].exact_total;
+      tile::flush_sums(room.from(kFlushedTotals + 2 * held), has_flushed, is_last, totals,
+                       [&](int) { return factors(row_of(held)); });
+      rows[held].total = totals[0];
+      if constexpr (Row::kRounded) rows[held].exact_total = totals[1];
+    }
+    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    flush_columns(room, has_flushed, is_last, columns_, 4 * kRows, [&](int i) { return factors(i % kRows); });
+  }
+
+  template <class OnSheer>
+  __device__ void weigh(Row (&rows)[kHeld], Scores& scores, const int (&exponents)[2], bool is_first,
+                        OnSheer on_sheer) {
     bool outgrown = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -124,7 +163,7 @@ class MlaWeigher {
       outgrown |= Row{shared_.references[row_of(held_of(i))]}.outgrown_by(scores[i]);
     }
     const bool raised = ptx::warpgroup_sync_any(2, outgrown);
-    if (raised) raise(rows, scores);
+    if (raised && raise(rows, scores)) on_sheer();
 
     uint32_t pairs[kCount / 2];
 #pragma unroll
@@ -154,7 +193,8 @@ class MlaWeigher {
     shared_.handoffs.weights.fill(progress_.tiles);
   }
 
-  __device__ void raise(Row (&rows)[kHeld], const Scores& scores) {
+  // Returns whether any row's relief is sheer.
+  __device__ bool raise(Row (&rows)[kHeld], const Scores& scores) {
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
       float largest = -kInfinity;
@@ -165,17 +205,21 @@ class MlaWeigher {
       if (lane() < 4) shared_.largest[warp_][row_of(held)] = largest;
     }
     synchronize();
+    bool sheer = false;
     if (const unsigned own = threadIdx.x; own < kRows) {
       const auto& largest = shared_.largest;
+      const auto relief =
+          tile::Relief::of(largest[0][own], largest[1][own], largest[2][own], largest[3][own]);
       Row row{shared_.references[own]};
-      shared_.multipliers[own] =
-          row.raise(fmaxf(fmaxf(largest[0][own], largest[1][own]), fmaxf(largest[2][own], largest[3][own])));
+      shared_.multipliers[own] = row.raise(relief);
       shared_.references[own] = row.reference;
+      sheer = Row::kUnderflows && relief.is_sheer();
     }
-    synchronize();
+    sheer = ptx::warpgroup_sync_any(2, sheer);
 #pragma unroll
     for (int held = 0; held < kHeld; ++held)
       rows[held].reduce([&](float total) { return total * shared_.multipliers[row_of(held)]; });
+    return sheer;
   }
 
   __device__ void finish(Row (&rows)[kHeld], const tile::Task& task) {

@@ -33,9 +33,11 @@ template <class Shared>
 class HeadWeigher {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr DType kType = tile::operand_type(kFormat);
-  using Row = tile::SoftmaxRow<kFormat>;
+  using Row = tile::CarefulRow<kFormat>;
 
  public:
+  using FlushRoom = tile::FlushRoom<4, Shared::kValueDim + tile::kRowFloats>;
+
   __device__ HeadWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
                          int warp)
       : problem_(problem), work_(work), shared_(shared), columns_(ptx::in_quarter(columns, warp)) {}
@@ -57,7 +59,13 @@ class HeadWeigher {
     const KeyRange unmasked = problem_.seen_by_all(task.item, like, like + 1);
 
     Row row;
+    const int end = ptx::uniform(task.item.key_end);
+    tile::FlushClock clock(ptx::uniform(first_key));
     progress_.for_each_tile(task.item, [&](int key) {
+      if (clock.is_due(key)) [[unlikely]] {
+        flush(row, clock.has_flushed(), key + kTileKeys >= end);
+        clock.wind(key, end - kTileKeys);
+      }
       float scores[kTileKeys];
       auto& channel = shared_.handoffs.scores;
       ptx::load_lane(scores, columns_ + Shared::kScoresAt + channel.wait_full(progress_.tiles) * kTileKeys);
@@ -75,16 +83,31 @@ class HeadWeigher {
 #pragma unroll
         for (int i = 0; i < kTileKeys; ++i) scores[i] = unmasked.holds(key + i) ? scores[i] : -kInfinity;
       }
-      weigh(row, scores, key == first_key);
+      weigh(row, scores, key == first_key, [&] { clock.hasten(key, end); });
     });
     finish(row, tasks.at(index));
   }
 
  private:
-  __device__ void weigh(Row& row, const float (&scores)[kTileKeys], bool is_first) {
-    const float largest = fmaxf(tile::largest_of_row(scores, 0), tile::largest_of_row(scores, 1));
-    const bool raised = __any_sync(~0U, row.outgrown_by(largest));
-    const float shrink = raised ? row.raise(largest) : 1;
+  __device__ void flush(Row& row, bool has_flushed, bool is_last) {
+    const FlushRoom room(work_, ptx::warp_index());
+    const float2 factors = tile::flush_row(room, Shared::kValueDim, has_flushed, is_last, row);
+    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    flush_columns(room, has_flushed, is_last, columns_, Shared::kValueDim, [&](int) { return factors; });
+  }
+
+  template <class OnSheer>
+  __device__ void weigh(Row& row, const float (&scores)[kTileKeys], bool is_first, OnSheer on_sheer) {
+    const auto part = [&](int pair, int half) { return tile::largest_of_half(scores, pair, half); };
+    const float parts[] = {part(0, 0), part(0, 1), part(1, 0), part(1, 1)};
+    const bool raised =
+        __any_sync(~0U, row.outgrown_by(fmaxf(fmaxf(parts[0], parts[1]), fmaxf(parts[2], parts[3]))));
+    float shrink = 1;
+    if (raised) {
+      const auto relief = tile::Relief::of(parts[0], parts[1], parts[2], parts[3]);
+      shrink = row.raise(relief);
+      if (Row::kUnderflows && __any_sync(~0U, relief.is_sheer())) on_sheer();
+    }
     uint32_t pairs[kTileKeys / 2];
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
@@ -205,8 +228,10 @@ AttentionKernel per_head_kernel() {
   static const std::string name = kKind.kernel_name(kHeadRows);
   const auto configure = [](const Problem& problem, int rows) {
     const int heads = problem.cache.heads;
-    const Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
-                                            multiprocessors(), heads, rows);
+    Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
+                                      multiprocessors(), heads, rows);
+    geometry.flush_floats =
+        geometry.teams * heads * geometry.row_tiles * HeadWeigher<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{
         geometry, {geometry.teams * heads * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};

@@ -10,8 +10,8 @@
 #include "cuda/sm100/block.cuh"
 #include "cuda/sm100/table.h"
 #include "cuda/tile/fetch.cuh"
+#include "cuda/tile/flush.cuh"
 #include "cuda/tile/rows.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace latens::sm100 {
 
@@ -66,6 +66,19 @@ __device__ __forceinline__ void rescale(uint32_t address, Factor factor) {
 #pragma unroll
   for (int i = 0; i < 16; ++i) sums[i] *= factor(i);
   ptx::store_lane(address, sums);
+}
+
+// tile::flush_sums for the first `columns` of each of the warp's lanes. `factors` takes a column.
+template <class Room, class Factors>
+__device__ __forceinline__ void flush_columns(const Room& room, bool has_flushed, bool is_last,
+                                              uint32_t address, int columns, Factors factors) {
+#pragma unroll 1
+  for (int first = 0; first < columns; first += 16) {
+    float sums[16];
+    ptx::load_lane(sums, address + first);
+    tile::flush_sums(room.from(first), has_flushed, is_last, sums, [&](int i) { return factors(first + i); });
+    ptx::store_lane(address + first, sums);
+  }
 }
 
 // Runs of eight query values, kStride values apart, or zeros where `from` is null.

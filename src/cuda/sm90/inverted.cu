@@ -159,7 +159,7 @@ class Loader {
 template <DType kType, int kDim>
 class Worker {
   using Queries = typename Shared<kDim>::Queries;
-  using Row = tile::SoftmaxRow<Format::kFP16, true>;
+  using Row = tile::SoftmaxRow<kType>;
   using Weights = uint32_t[kKeys / 16][4];
 
  public:
@@ -232,13 +232,13 @@ class Worker {
         if (i / 4 * 8 + i % 2 >= seen[i / 2 % 2] - 2 * thread_.quad) scores[i] = -kInfinity;
       }
     }
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      rows[i].raise(tile::across_lanes<1, 4>(tile::largest_of_row(scores, i) * factor, tile::Larger{}));
+    float factors[] = {factor, factor};
+    float shrinks[2];
+    tile::raise_rows(scores, factors, rows, shrinks, [] {});
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 2) {
       Row& row = rows[i / 2 % 2];
-      const float pair[] = {row.weight(scores[i], factor), row.weight(scores[i + 1], factor)};
+      const float pair[] = {row.weight(scores[i], factors[0]), row.weight(scores[i + 1], factors[0])};
       row.total += pair[0] + pair[1];
       weights[i / 8][i / 2 % 4] = tile::pack<kType>(pair[0], pair[1]);
     }

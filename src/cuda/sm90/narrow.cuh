@@ -34,10 +34,12 @@ class NarrowWorker {
   static constexpr int kColumns = kRows / 4;           // the query rows that one thread sees
   static constexpr int kStagers = std::min(kCrew, 2);  // the workers that stage the queries
   using Values = ValueReader<kFormat, kDim>;
-  using Row = tile::SoftmaxRow<kFormat>;
+  using Row = tile::CarefulRow<kFormat>;
 
  public:
   using Stage = sm90::Stage<kFormat, kDim>;
+  static constexpr int kSums = kDim / 64 * kRows / 2;
+  using FlushRoom = tile::FlushRoom<4 * Config::kWorkers, kSums + kColumns * tile::kRowFloats>;
   static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
 
   struct Crew {
@@ -58,7 +60,7 @@ class NarrowWorker {
   static constexpr int kStages = std::min<int>(
       4, (tile::kSharedBytes / Config::kWorkers - sizeof(Crew) / kCrew - sizeof(Scratch)) / sizeof(Stage));
   static_assert(kStages >= 2);
-  static_assert(kCrew == 1 || !Row::kRoundsCoarsely, "the relay carries one total");
+  static_assert(kCrew == 1 || !Row::kRounded, "the relay carries one total");
 
   __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, Crew& crew, int warp)
       : problem_(problem),
@@ -75,8 +77,14 @@ class NarrowWorker {
         problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kRows, task.row_end));
     float out[kDim / 64][kRows / 2] = {};
     Row rows[kColumns];
-    for (int key = task.item.key_begin + turn() * tile::kTileKeys; key < task.item.key_end;
-         key += kCrew * tile::kTileKeys) {
+    constexpr int kStep = kCrew * tile::kTileKeys;
+    tile::FlushClock clock(ptx::uniform(task.item.key_begin));
+    for (int key = task.item.key_begin + turn() * tile::kTileKeys; key < task.item.key_end; key += kStep) {
+      if (clock.is_due(key)) [[unlikely]] {
+        tile::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key, task.item.key_end - kStep,
+                    rows, reinterpret_cast<float (&)[kSums]>(out),
+                    [](int i) { return column_of(i % (kRows / 2)); });
+      }
       scratch_.full[ring_.stage].wait(ring_.lap);
       Stage& stage = stages_[ring_.stage];
       KeyReader<kFormat, kDim> keys(stage, thread_);
@@ -88,7 +96,7 @@ class NarrowWorker {
       }
       if constexpr (kFormat == Format::kFP8Block) keys.convert_scales(scores);
       if (!plain.holds(key, tile::kTileKeys)) mask(scores, tasks.at(task.index), key);
-      softmax(scores, keys.exponents, rows, out);
+      softmax(scores, keys.exponents, rows, out, [&] { clock.hasten(key, task.item.key_end); });
       multiply_values(out, stage);
       ring_.advance();
       weights_ ^= 1;
@@ -254,8 +262,9 @@ class NarrowWorker {
   }
 
   // Weights are written on the bet that no reference has to move, and the barrier after them takes the vote.
+  template <class OnSheer>
   __device__ void softmax(const float (&scores)[kRows / 2], const int (&exponents)[2], Row (&rows)[kColumns],
-                          float (&out)[kDim / 64][kRows / 2]) {
+                          float (&out)[kDim / 64][kRows / 2], OnSheer on_sheer) {
     float weights[kRows / 2];
     uint32_t pairs[kRows / 4];
     const auto write_weights = [&] {
@@ -276,7 +285,7 @@ class NarrowWorker {
     for (int i = 0; i < kRows / 2; ++i) outgrown |= rows[column_of(i)].outgrown_by(scores[i]);
     write_weights();
     if (ptx::warpgroup_sync_any(barrier_, outgrown)) {
-      raise_references(scores, rows, out);
+      if (raise_references(scores, rows, out)) on_sheer();
       write_weights();
       ptx::warpgroup_sync(barrier_);
     }
@@ -289,7 +298,8 @@ class NarrowWorker {
     }
   }
 
-  __device__ void raise_references(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
+  // Returns whether any row's relief is sheer.
+  __device__ bool raise_references(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
                                    float (&out)[kDim / 64][kRows / 2]) {
     const Thread thread = fresh_thread();
 #pragma unroll
@@ -299,18 +309,21 @@ class NarrowWorker {
       if (thread.row == 0) scratch_.by_warp[row_of(thread, column)][thread.warp].x = largest;
     }
     ptx::warpgroup_sync(barrier_);
+    bool sheer = false;
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int i = column / 2 * 4 + column % 2;
       const float2* warps = scratch_.by_warp[row_of(thread, column)];
-      const float shrink =
-          rows[column].raise(fmaxf(fmaxf(warps[0].x, warps[1].x), fmaxf(warps[2].x, warps[3].x)));
+      const auto relief = tile::Relief::of(warps[0].x, warps[1].x, warps[2].x, warps[3].x);
+      const float shrink = rows[column].raise(relief);
+      sheer |= relief.is_sheer();
 #pragma unroll
       for (auto& block : out) {
         block[i] *= shrink;
         block[i + 2] *= shrink;
       }
     }
+    return Row::kUnderflows && __any_sync(~0U, sheer);
   }
 
   __device__ void multiply_values(float (&out)[kDim / 64][kRows / 2], Stage& stage) {
@@ -362,12 +375,8 @@ class NarrowWorker {
       if (turn() != giver + 1) continue;
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        Row& row = rows[column];
         const float2 given = crew_.relayed_rows[column][thread];
-        const float reference = fmaxf(row.reference, given.x);
-        const float own = ptx::exp2(row.reference - reference);
-        const float other = ptx::exp2(given.x - reference);
-        row = {reference, fmaf(row.total, own, given.y * other)};
+        const auto [own, other] = rows[column].absorb({given.x, given.y});
         const int i = column / 2 * 4 + column % 2;
 #pragma unroll
         for (int block = 0; block < kDim / 64; ++block) {

@@ -69,6 +69,13 @@ __global__ void __launch_bounds__((Config::kWorkers + 1) * ptx::kWarpgroup, 1)
 }
 
 template <class Config>
+int narrow_blocks(const Problem& problem, const Geometry& geometry) {
+  const int members = geometry.teams * problem.cache.heads * geometry.row_tiles;
+  return std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
+                  ceil_div(members, Config::kWorkers / Config::kCrew));
+}
+
+template <class Config>
 AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
   using Stage = sm90::Stage<Config::kFormat, Config::kDim>;
   constexpr int kThreads = (Config::kWorkers + 1) * ptx::kWarpgroup;
@@ -87,18 +94,18 @@ AttentionKernel narrow_kernel(int most_rows = Config::kRows) {
                          .item_cost = std::max(1, kItemBytes / Stage::kBulkBytes),
                          .layers = kCrews,
                          .least_share = 5 * kPartialBytes / Stage::kBulkBytes};
+    Geometry geometry = team_geometry(tiles, blocks * kCrews, problem.cache.heads, rows);
+    geometry.flush_floats =
+        narrow_blocks<Config>(problem, geometry) * NarrowWorker<Config>::FlushRoom::kBlockFloats;
     return Configuration{
-        team_geometry(tiles, blocks * kCrews, problem.cache.heads, rows),
-        {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
+        geometry, {blocks, cuda::prepare(narrow_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     tile::Source source =
         tile::make_source<typename Stage::Layout>(problem, tile::kTileKeys, work.geometry.row_tiles == 1);
     // One warp issues all of a tile's copies, and for short rows the bulk ones take it longer.
     if (source.box_tokens == 1 && Stage::Layout::kRowBytes < 512) source.box_tokens = 0;
-    const int members = work.geometry.teams * problem.cache.heads * work.geometry.row_tiles;
-    const dim3 blocks(
-        std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), ceil_div(members, kCrews)));
+    const dim3 blocks(narrow_blocks<Config>(problem, work.geometry));
     cuda::launch(narrow_attention<Config>, {blocks, kThreads, kBytes, stream, true}, problem, work, source);
   };
   return {name.c_str(), most_rows, supports, configure, run};

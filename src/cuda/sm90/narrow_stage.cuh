@@ -6,7 +6,7 @@
 
 #include "cuda/sm90/table.h"
 #include "cuda/tile/fetch.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/flush.cuh"
 #include "formats/mla_record.h"
 
 namespace latens::sm90 {

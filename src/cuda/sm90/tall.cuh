@@ -12,7 +12,7 @@ template <class Config>
 class TallSweep {
   static constexpr int kKeys = Config::kKeys;
   using Warp = TallWarp<Config>;
-  using Row = tile::SoftmaxRow<Config::kFormat, true>;
+  using Row = tile::SoftmaxRow<Config::kType>;
   using Scores = typename Warp::Scores;
   using Out = typename Warp::Out;
   using Weights = uint32_t[kKeys / 16][4];
@@ -78,19 +78,17 @@ class TallSweep {
   // After a task's first tile, the product of the one before with its values is still under way.
   template <bool kLater>
   __device__ void softmax(Scores& scores, int key, Row (&rows)[2], Weights& weights, Out& out) const {
+    if (kLater && warp_.must_flush(key)) [[unlikely]] {
+      await<0>(out);
+      warp_.flush(key, rows, out);
+    }
     float factors[2];
     warp_.adjust(scores, key, factors, [&] {
       if constexpr (kLater) await<0>(out);  // frees the weights' registers
     });
     float shrinks[2];
-    bool raised = false;
-    if constexpr (kLater) {
-      raised = tile::raise_rows(scores, factors, rows, shrinks);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        rows[i].raise(tile::across_lanes<1, 4>(tile::largest_of_row(scores, i) * factors[i], tile::Larger{}));
-    }
+    const bool raised = !kLater || tile::must_raise(scores, tile::bounds_of_rows(scores), factors, rows);
+    if (raised) tile::raise_rows(scores, factors, rows, shrinks, [&] { warp_.hasten_flush(key); });
     const auto weigh = [&](int begin, int end) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {

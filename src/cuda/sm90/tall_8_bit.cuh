@@ -17,7 +17,7 @@ class Tall8BitSweep {
   static constexpr float kDepth = 40;                     // below the row's peak that a tile's scale may sink
   static constexpr bool kSerial = kChunks > 2;            // nor then for a chunk beside the scores
   using Warp = TallWarp<Config>;
-  using Row = tile::SoftmaxRow<Format::kBF16>;  // which also keeps the sum of the unrounded weights
+  using Row = tile::SoftmaxRow<DType::kE4M3, true>;
   using Scores = typename Warp::Scores;
 
   struct State {
@@ -134,13 +134,19 @@ class Tall8BitSweep {
         largest[i] = tile::across_lanes<1, 4>(of_row(scores, i) * factors[i], tile::Larger{});
     };
     find_largest(tile::bound_of_row<kKeys / 2>);
-    if (__any_sync(~0U, fminf(largest[0], largest[1]) == 0)) find_largest(tile::largest_of_row<kKeys / 2>);
+    const auto any_huge = [&] { return fmaxf(fabsf(largest[0]), fabsf(largest[1])) > Row::kHuge; };
+    if (__any_sync(~0U, (fminf(largest[0], largest[1]) == 0) | any_huge())) {
+      find_largest(tile::largest_of_row<kKeys / 2>);
+      if (__any_sync(~0U, any_huge())) tile::round_scores(scores, factors);
+    }
     if constexpr (kLater) end_chunks(state);
+    if (warp_.must_flush(key)) [[unlikely]]
+      warp_.flush(key, state.rows, state.out);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& row = state.rows[i];
       state.peaks[i] = fmaxf(state.peaks[i], largest[i]);
-      const float reference = fmaxf(largest[i], state.peaks[i] - kDepth) - kTop;
+      const float reference = __fadd_ru(fmaxf(largest[i], state.peaks[i] - kDepth), -kTop);
       state.shrinks[i] = ptx::exp2(row.reference - reference);
       row.reference = reference;
       row.exact_total *= state.shrinks[i];

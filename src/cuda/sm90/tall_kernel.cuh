@@ -56,7 +56,8 @@ AttentionKernel tall_kernel() {
                             .tile_keys = Config::kKeys,
                             .teams = std::max(1, blocks / problem.cache.heads),
                             .item_cost = 1,
-                            .queued = true};
+                            .queued = true,
+                            .flush_floats = blocks * Config::FlushRoom::kBlockFloats};
     return Configuration{
         geometry,
         {blocks, cuda::prepare(tall_attention<Config>, Config::kThreads, kBytes), Config::kThreads, kBytes}};

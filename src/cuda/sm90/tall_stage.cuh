@@ -3,8 +3,8 @@
 
 #include "cuda/sm90/table.h"
 #include "cuda/tile/fetch.cuh"
+#include "cuda/tile/flush.cuh"
 #include "cuda/tile/rows.cuh"
-#include "cuda/tile/softmax.cuh"
 
 namespace latens::sm90 {
 
@@ -195,6 +195,7 @@ struct Tall {
   using Values = std::conditional_t<
       kExpands, ExpandedRing<kFormat, kValueDim, kKeys, true>,
       std::conditional_t<kEightBits, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
+  using FlushRoom = tile::FlushRoom<8, kValueDim / 2 + 2 * tile::kRowFloats>;
   static_assert(!kExpands || Keys::kCodeStages == Values::kCodeStages, "both are fetched equally far ahead");
 
   struct Shared {

@@ -35,6 +35,7 @@ class TallWarp {
         takes_turns_ = rows > 64;
         unmasked_ = uniform(shared_.unmasked[count_ % 2][warp_]);
         gathers_ = ptx::uniform(task().gathers) != 0;
+        clock_ = tile::FlushClock(ptx::uniform(keys.begin));
         attend(keys);
       } else {
         release(shared_.queries_empty);
@@ -128,6 +129,15 @@ class TallWarp {
     }
     if (!unmasked_.holds(key, kKeys)) [[unlikely]]
       mask(scores, key);
+  }
+
+  [[nodiscard]] __device__ bool must_flush(int key) const { return clock_.is_due(key); }
+  __device__ void hasten_flush(int key) { clock_.hasten(ptx::uniform(key), ptx::uniform(task().keys.end)); }
+
+  template <class Row>
+  __device__ void flush(int key, Row (&rows)[2], Out& out) {
+    tile::flush(typename Config::FlushRoom(work_, warp_), clock_, ptx::uniform(key),
+                ptx::uniform(task().keys.end) - kKeys, rows, out, [](int i) { return i / 2 % 2; });
   }
 
   // Where a thread's two rows go, and what their sums lack.
@@ -280,6 +290,7 @@ class TallWarp {
   bool takes_turns_ = false;
   bool gathers_ = false;
   KeyRange unmasked_{};
+  tile::FlushClock clock_;
   float factors_[2] = {};
 };
 

@@ -153,6 +153,15 @@ class WideSummer {
     for (int i = 0; i < 128; ++i) out[i] *= i / 2 % 2 == 0 ? by_row.x : by_row.y;
   }
 
+  // See WideScorer::flush.
+  __device__ void flush(float (&out)[128], unsigned stage, bool is_last) const {
+    const WideFlushRoom scorers(work_, warp_ % 4);
+    const int at = kFlushFactors + 4 * static_cast<int>(stage);
+    const float2 factors[] = {{scorers[at], scorers[at + 1]}, {scorers[at + 2], scorers[at + 3]}};
+    tile::flush_sums(WideFlushRoom(work_, warp_), !__any_sync(~0U, factors[0].y < 0), is_last, out,
+                     [&](int i) { return factors[i / 2 % 2]; });
+  }
+
   // See BlockScales.
   __device__ void apply_mantissas(unsigned stage) {
     const int key = kWarpKeys * warp_ + lane() % kWarpKeys;
@@ -175,7 +184,11 @@ class WideSummer {
     const int finished = ptx::uniform(shared_.finished_item[stage]);
     const float2 shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
     if (finished == kQueries) return finished;
-    if (__any_sync(~0U, shrinks.x * shrinks.y != 1)) scale(out, shrinks);
+    if (__any_sync(~0U, shrinks.x * shrinks.y != 1)) {
+      if (__any_sync(~0U, signbit(shrinks.x))) [[unlikely]]
+        flush(out, stage, finished >= 0);
+      scale(out, {fabsf(shrinks.x), shrinks.y});
+    }
     if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[stage].any_mantissas()))
       apply_mantissas(stage);
     const KeyTile& tile = shared_.tiles[stage];

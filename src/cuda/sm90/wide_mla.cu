@@ -12,8 +12,9 @@ AttentionKernel wide_kernel() {
   const auto supports = [](const Problem& problem) { return takes(problem, kFormat, kLatent); };
   const auto configure = [](const Problem&, int rows) {
     const Geometry tiles{.tile_rows = kWideRows, .tile_keys = tile::kTileKeys, .item_cost = 4};
-    const Geometry geometry =
+    Geometry geometry =
         team_geometry(tiles, cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), 1, rows);
+    geometry.flush_floats = geometry.teams * geometry.row_tiles * WideFlushRoom::kBlockFloats;
     const int blocks_per_sm = cuda::prepare(wide_attention<kFormat>, kWideThreads, kBytes);
     return Configuration{geometry,
                          {geometry.teams * geometry.row_tiles, blocks_per_sm, kWideThreads, kBytes}};

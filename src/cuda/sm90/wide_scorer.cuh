@@ -10,10 +10,8 @@ namespace latens::sm90 {
 template <Format kFormat>
 class WideScorer {
   using Shared = WideShared<kFormat>;
-  // This warpgroup sets the pace, and has no time to sum the weights as rounded unless they hold scales.
-  static constexpr bool kUnrounded = kFormat != Format::kFP8Block;
-  using Row = tile::SoftmaxRow<kFormat, kUnrounded>;
   static constexpr DType kType = tile::operand_type(kFormat);
+  using Row = tile::SoftmaxRow<kType>;
   static constexpr Format kRopeFormat = tile::rope_format(kFormat);
   static constexpr int kHeldSteps = Shared::kHeldSteps;
   static constexpr int kBarrier = 1;
@@ -40,6 +38,7 @@ class WideScorer {
     Row rows[2];
     float peaks[] = {-kInfinity, -kInfinity};
     int held = kNone;
+    tile::FlushClock clock(ptx::uniform(item.key_begin));
     for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
       // The last tile's weights are held back until this tile's scores are under way, so that their product
       // with the values fills the tensor cores during this tile's softmax. With only two stages, that would
@@ -59,7 +58,17 @@ class WideScorer {
       }
       if (on_edge) mask(scores, tasks.at(task.index), key);
       constexpr bool kScaled = kFormat == Format::kFP8Block;
-      softmax(scores, {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]}, rows, peaks);
+      float factors[] = {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]};
+      float shrinks[] = {1, 1};
+      const float2 bounds = tile::bounds_of_rows(scores);
+      if (finds_peaks_) raise_peaks(scores, bounds, peaks);
+      const bool flushes = clock.is_due(key);
+      if (tile::must_raise(scores, bounds, factors, rows, flushes)) {
+        if (flushes) flush(work, clock, key, end - tile::kTileKeys, rows);
+        tile::raise_rows(scores, factors, rows, shrinks, [&] { clock.hasten(key, end); });
+        if (flushes) shrinks[0] = -shrinks[0];
+      }
+      weigh(scores, factors, rows, {shrinks[0], shrinks[1]});
       const bool last = key + tile::kTileKeys >= end;
       if (last) normalize(rows, tasks.at(task.index));
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
@@ -87,9 +96,23 @@ class WideScorer {
     }
   }
 
-  // The softmax has just found the bounds, which are exact once they are positive.
-  __device__ static void raise_peaks(const float (&scores)[32], float (&peaks)[2]) {
-    float tops[] = {tile::bound_of_row(scores, 0), tile::bound_of_row(scores, 1)};
+  // Leaves the sums' factors for the summers. A negative one says that nothing has been flushed yet.
+  __device__ void flush(const WorkList& work, tile::FlushClock& clock, int key, int last,
+                        Row (&rows)[2]) const {
+    const WideFlushRoom room(work, thread_.warp);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float2 factors = tile::flush_row(room, kFlushedRows + tile::kRowFloats * i, clock.has_flushed(),
+                                             key >= last, rows[i]);
+      room[kFlushFactors + 4 * ring_.stage + 2 * i] = factors.x;
+      room[kFlushFactors + 4 * ring_.stage + 2 * i + 1] = clock.has_flushed() ? factors.y : -1;
+    }
+    clock.wind(key, last);
+  }
+
+  // The bounds are exact once they are positive.
+  __device__ static void raise_peaks(const float (&scores)[32], float2 bounds, float (&peaks)[2]) {
+    float tops[] = {bounds.x, bounds.y};
     if (__any_sync(~0U, fminf(fmaxf(peaks[0], tops[0]), fmaxf(peaks[1], tops[1])) <= 0)) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) tops[i] = tile::largest_of_row(scores, i);
@@ -250,7 +273,7 @@ class WideScorer {
     ptx::pin(scores);
   }
 
-  // The scores stay unscaled, as `softmax` scales them at no cost.
+  // The scores stay unscaled, as `weigh` scales them at no cost.
   __device__ void cap(float (&scores)[32], const float (&row_factors)[2]) const {
     float factors[] = {row_factors[0], row_factors[1]};
     ptx::pin(factors);  // or their inverses would hold registers through the main loop
@@ -279,14 +302,11 @@ class WideScorer {
     }
   }
 
-  __device__ void softmax(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
-                          float (&peaks)[2]) {
-    float shrinks[2] = {1, 1};
-    tile::raise_rows(scores, factors, rows, shrinks);
-    if (finds_peaks_) raise_peaks(scores, peaks);
+  __device__ void weigh(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
+                        float2 shrinks) {
     const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
     const int four_lanes = 8 * thread.warp + thread.row;
-    shared_.shrinks[ring_.stage][four_lanes] = {shrinks[0], shrinks[1]};
+    shared_.shrinks[ring_.stage][four_lanes] = shrinks;
     ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
     const uint32_t to =
         shared_.tiles[ring_.stage].address() +
@@ -301,9 +321,8 @@ class WideScorer {
         const float first = row.weight(scores[i], factors[j % 2]);
         const float second = row.weight(scores[i + 1], factors[j % 2]);
         pairs[j] = tile::pack<kType>(first, second);
-        const float2 summed = kUnrounded ? float2{first, second} : tile::unpack<kType>(pairs[j]);
-        row.add(first, summed.x, token_factor(-exponent(i)));
-        row.add(second, summed.y, token_factor(-exponent(i + 1)));
+        row.total += first * token_factor(-exponent(i));
+        row.total += second * token_factor(-exponent(i + 1));
       }
       ptx::store_matrices(KeyLayout::moved(to, 0, 32 * step), pairs);
     }

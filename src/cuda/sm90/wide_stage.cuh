@@ -3,8 +3,8 @@
 
 #include "cuda/sm90/table.h"
 #include "cuda/tile/fetch.cuh"
+#include "cuda/tile/flush.cuh"
 #include "cuda/tile/rows.cuh"
-#include "cuda/tile/softmax.cuh"
 #include "formats/mla_record.h"
 
 namespace latens::sm90 {
@@ -16,6 +16,12 @@ inline constexpr int kWarpKeys = tile::kTileKeys / kSummingWarps;  // that each 
 // Before its keys, an item's queries pass through the ring as a tile of their own.
 inline constexpr int kKeys = -1;
 inline constexpr int kQueries = -2;
+
+// A summing thread's sums. In the first four warps' rooms there follow the scoring thread's two rows, and for
+// each stage their factors.
+inline constexpr int kFlushedRows = 128;
+inline constexpr int kFlushFactors = kFlushedRows + 2 * tile::kRowFloats;
+using WideFlushRoom = tile::FlushRoom<kSummingWarps, kFlushFactors + 3 * 4>;
 
 using KeyLayout = tile::SwizzledByEights<2 * (kLatent + kRope)>;
 
@@ -76,6 +82,7 @@ struct WideShared {
   Queries queries;  // the rest
   alignas(128) std::byte codes[std::max(1, kCodeStages* CodeLayout::kBytes)];
   // For each four lanes' two rows. Queries have none, so their place takes the item before's normalizers.
+  // A sign on the first asks for a flush.
   float2 shrinks[kStages][32];
   int finished_item[kStages];  // the item that ends with this tile, or kKeys, or kQueries
   // Whose queries stand in for these codes, or kKeys.
