@@ -9,11 +9,12 @@ namespace latens {
 struct Deal {
   WorkList work;
   int group = 0;
+  int max_keys = 0;
   int splits = 0;       // none where the planner would do much better
   int most_splits = 0;  // which, unlike `splits`, never falls as the keys grow
 
   Deal() = default;
-  Deal(const Step& step, const Geometry& geometry) : group(step.group) {
+  Deal(const Step& step, const Geometry& geometry) : group(step.group), max_keys(step.max_keys) {
     if (step.mode != SplitMode::kBalanced || geometry.queued || group > geometry.unit_rows()) return;
     const int tiles = std::max(1, ceil_div(step.max_keys, geometry.tile_keys));
     const int room = geometry.teams / step.tokens;
@@ -39,6 +40,7 @@ struct Deal {
     const auto share = [&](int team) {
       return team * (items / geometry.teams) + smaller(team, items % geometry.teams);
     };
+    keys = smaller(keys, max_keys);  // repeated entries can ask for more than the scratch was laid out for
     const int split_keys = round_up(ceil_div(keys, splits), geometry.tile_keys);
     const int first = token * splits;
     for (int split = Threads::rank(); split < splits; split += Threads::size()) {
