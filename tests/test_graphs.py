@@ -112,7 +112,7 @@ def test_scratch_does_not_follow_the_context_length(gpu_backend, shape, queries)
         case.run(out=out)
         scratch.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
     assert scratch[1] <= scratch[0] + case.table.nbytes  # a plan keeps a copy of the table
-    assert scratch[1] < 64 * MB
+    assert scratch[1] < 68 * MB  # at most 48 for partial results, and 19 to flush sums to
 
 
 def test_the_current_device_is_left_alone(gpu):

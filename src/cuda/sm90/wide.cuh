@@ -155,9 +155,12 @@ class WideSummer {
 
   // See WideScorer::flush.
   __device__ void flush(float (&out)[128], unsigned stage, bool is_last) const {
-    const WideFlushRoom scorers(work_, warp_ % 4);
-    const int at = kFlushFactors + 4 * static_cast<int>(stage);
-    const float2 factors[] = {{scorers[at], scorers[at + 1]}, {scorers[at + 2], scorers[at + 3]}};
+    const auto of_row = [&](int i) {
+      const auto given =
+          WideFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushFactors + 2 * static_cast<int>(stage));
+      return float2{given[0], given[1]};
+    };
+    const float2 factors[] = {of_row(0), of_row(1)};
     tile::flush_sums(WideFlushRoom(work_, warp_), !__any_sync(~0U, factors[0].y < 0), is_last, out,
                      [&](int i) { return factors[i / 2 % 2]; });
   }

@@ -99,13 +99,12 @@ class WideScorer {
   // Leaves the sums' factors for the summers. A negative one says that nothing has been flushed yet.
   __device__ void flush(const WorkList& work, tile::FlushClock& clock, int key, int last,
                         Row (&rows)[2]) const {
-    const WideFlushRoom room(work, thread_.warp);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const float2 factors = tile::flush_row(room, kFlushedRows + tile::kRowFloats * i, clock.has_flushed(),
-                                             key >= last, rows[i]);
-      room[kFlushFactors + 4 * ring_.stage + 2 * i] = factors.x;
-      room[kFlushFactors + 4 * ring_.stage + 2 * i + 1] = clock.has_flushed() ? factors.y : -1;
+      const WideFlushRoom room(work, thread_.warp + 4 * i);
+      const float2 factors = tile::flush_row(room, kFlushedRow, clock.has_flushed(), key >= last, rows[i]);
+      room[kFlushFactors + 2 * ring_.stage] = factors.x;
+      room[kFlushFactors + 2 * ring_.stage + 1] = clock.has_flushed() ? factors.y : -1;
     }
     clock.wind(key, last);
   }

@@ -17,11 +17,11 @@ inline constexpr int kWarpKeys = tile::kTileKeys / kSummingWarps;  // that each 
 inline constexpr int kKeys = -1;
 inline constexpr int kQueries = -2;
 
-// A summing thread's sums. In the first four warps' rooms there follow the scoring thread's two rows, and for
-// each stage their factors.
-inline constexpr int kFlushedRows = 128;
-inline constexpr int kFlushFactors = kFlushedRows + 2 * tile::kRowFloats;
-using WideFlushRoom = tile::FlushRoom<kSummingWarps, kFlushFactors + 3 * 4>;
+// A summing thread's sums. There follows one of the scoring thread's two rows, by the summer's warpgroup, and
+// for each stage that row's factors.
+inline constexpr int kFlushedRow = 128;
+inline constexpr int kFlushFactors = kFlushedRow + tile::kRowFloats;
+using WideFlushRoom = tile::FlushRoom<kSummingWarps, kFlushFactors + 3 * 2>;
 
 using KeyLayout = tile::SwizzledByEights<2 * (kLatent + kRope)>;
 
