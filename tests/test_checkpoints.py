@@ -297,7 +297,12 @@ def test_generation_ends_with_the_context(folder, device):
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("prompt", [1], TypeError),
+        ("prompt", [1.0], TypeError),
+        ("prompt", [[1]], TypeError),
+        ("prompt", [{"content": "a"}], TypeError),
+        ("prompt", [], ValueError),
+        ("prompt", [1, -1], ValueError),
+        ("prompt", [checkpoints.SPOKEN], ValueError),
         ("prompt", "\udcff", ValueError),
         ("max_tokens", -1, ValueError),
         ("max_tokens", 1.5, TypeError),

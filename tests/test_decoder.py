@@ -289,6 +289,36 @@ def test_a_seed_fixes_the_tokens_and_sequences_do_not_meet(folder_of, device):
     assert [run.token_ids for run in runs] == alone[:2]
 
 
+def test_a_prompt_may_be_messages_or_token_ids(folder_of):
+    model = latens.Model.load(folder_of("llama2"))
+    first = model.generate("Hi", 9, seed=1)
+    text, ids = "".join(first), first.prompt_ids
+    for prompt in [{"role": "user", "content": "Hi"}], ids, torch.tensor(ids):
+        run = model.generate(prompt, 9, seed=1)
+        assert ("".join(run), run.prompt_ids, run.token_ids) == (text, ids, first.token_ids)
+    with pytest.raises(ValueError, match="raw"):
+        model.generate([{"role": "user", "content": "Hi"}], raw=True)
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "same"),
+    [
+        ({"do_sample": True, "temperature": 2, "top_k": 9, "top_p": 0.8}, {}, (2, 9, 0.8)),
+        ({"do_sample": True, "temperature": 2, "top_p": 0.8}, {"top_p": 1}, (2, 50, 1)),
+        ({"temperature": 2}, {}, (0, 0, 1)),
+    ],
+)
+def test_a_checkpoint_s_sampling_settings_count_only_when_asked_for(tmp_path, own, given, same):
+    checkpoints.change_json(checkpoints.write(tmp_path) / "generation_config.json", **own)
+    model = latens.Model.load(tmp_path)
+    expected = tokens_of(model, 40, same[0], top_k=same[1], top_p=same[2], seed=1)
+    assert tokens_of(model, 40, seed=1, generation_config=True, **given) == expected
+    assert tokens_of(model, 40, seed=1) == tokens_of(model, 40, 0.7, top_k=0, top_p=1, seed=1) != expected
+    checkpoints.change_json(tmp_path / "generation_config.json", repetition_penalty=1.05, min_p=0.0)
+    with pytest.warns(UserWarning, match=r"repetition_penalty=1\.05$"):
+        latens.Model.load(tmp_path).generate("a", generation_config=True)
+
+
 def test_logits_that_overflow_are_an_error(tmp_path, device):
     checkpoints.write(tmp_path, dtype=torch.float16)
     checkpoints.change_tensors(tmp_path, {"model.norm.weight": torch.full((128,), 6e4, dtype=torch.float16)})

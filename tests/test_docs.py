@@ -3,10 +3,12 @@
 import ast
 import importlib
 import inspect
+import io
 import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,6 +73,7 @@ def test_the_commands_of_generation_run(command, tmp_path_factory, monkeypatch):
     small = checkpoints.write(tmp_path_factory.mktemp("model"))
     monkeypatch.setattr(_checkpoint, "_download", lambda *_: small)
     Path("book.txt").write_text("Once upon a time.")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
     (commands,) = code_of(ROOT / "docs" / "generation.md", "sh")
     for line in commands.splitlines():
         assert command(*shlex.split(line)[1:])[0] == 0, line

@@ -15,7 +15,7 @@ import transformers
 
 import checkpoints
 import latens
-from latens import _convert, demo
+from latens import _convert, bench, demo
 from latens._checkpoint import Checkpoint
 from latens._terminal import one_line_errors
 from latens._text import Text
@@ -24,9 +24,9 @@ ACCURACY = Path(__file__).parents[1] / "examples" / "accuracy.py"
 CPU = torch.device("cpu")
 
 
-def python(*arguments, **environment):
+def python(*arguments, input="", **environment):
     options = {"capture_output": True, "text": True, "check": False, "env": os.environ | environment}
-    return subprocess.run([sys.executable, *map(str, arguments)], **options)
+    return subprocess.run([sys.executable, *map(str, arguments)], input=input, **options)
 
 
 def test_info():
@@ -52,8 +52,41 @@ def test_generate_streams_what_its_json_holds(command, model, device):
     assert len(json.loads(command(*arguments, "--json", "--raw")[1])["prompt_ids"]) == 3
 
 
-def test_generate_ends_with_speed_and_memory(model):
-    result = python("-m", "latens", "generate", "Hi", "--model", model, "--device", "cpu")
+def test_generate_takes_a_system_prompt_and_a_file(command, model):
+    Path("prompt").write_bytes("\ufeffé\r\n<|end|>\r\n".encode())
+    status, output = command(
+        "generate", "--file", "prompt", "--system", "Be brief.", "--model", model, "--json"
+    )
+    ids = json.loads(output)["prompt_ids"]
+    assert (status, ids.count(checkpoints.END)) == (0, 2)
+    assert Text(Path(model)).decode(ids) == "[system]Be brief.[user]é\n<|end|>[bot]"
+    greedy = command("generate", "Hi", "--model", model, "--temperature", "0")
+    assert command("generate", "Hi", "--model", model, "--generation-config") == greedy
+
+
+def test_help_needs_no_torch():
+    program = "import sys; sys.modules['torch'] = None; from latens.cli import main; main()"
+    result = python("-c", program, "bench", "--help")
+    assert result.returncode == 0, result.stderr
+    words = " ".join(result.stdout.split())
+    assert f"({', '.join([*bench.SUITES, bench.SERVE])})" in words
+    assert f"cache memory. By default, {bench.serve.CACHE_GB:g}." in words
+
+
+def test_the_package_s_first_use_may_be_inside_a_compiled_function():
+    program = (
+        "import sys, latens, torch; x = torch.ones(2, 16); "
+        "f = torch.compile(lambda x: latens.linear(x, x), backend='eager', fullgraph=True); "
+        "print(f(x).sum().item()); "
+        "print(latens.Model.__name__, 'transformers' in sys.modules)"
+    )
+    result = python("-c", program)
+    assert result.stdout == "64.0\nModel False\n", result.stderr
+
+
+def test_generate_reads_standard_input_and_ends_with_speed_and_memory(model):
+    result = python("-m", "latens", "generate", "-", "--model", model, "--device", "cpu", input="Hello\n")
+    assert "for a prompt of 18." in result.stderr
     assert result.returncode == 0, result.stderr
     assert all(words in result.stderr for words in ("tokens/s", "context is full", "MB at the peak"))
 
@@ -118,6 +151,10 @@ def with_nan(folder):
     )
 
 
+def without_template(folder):
+    checkpoints.change_json(folder / "tokenizer_config.json", "chat_template")
+
+
 def configured(**changes):
     return lambda folder: checkpoints.change_json(folder / "config.json", **changes)
 
@@ -140,6 +177,15 @@ def configured(**changes):
         ("generate a --model MODEL --top-p 2", None, "top_p"),
         ("generate a --model ./absent", None, "no folder './absent'"),
         ("generate a --model MODELx", None, "no folder '[^']*x'; did you mean"),
+        ("generate --model MODEL", None, "one prompt"),
+        ("generate a --file b --model MODEL", None, "one prompt"),
+        ("generate --file absent --model MODEL", None, "absent"),
+        ("generate --file MODEL/model.safetensors --model MODEL", None, "UTF-8"),
+        ("generate a --system b --raw --model MODEL", None, "--raw"),
+        ("generate a --system b --model MODEL", without_template, "chat template"),
+        ("chat --model MODEL", without_template, "chat template"),
+        ("chat --model MODEL --resume MODEL/config.json", None, "list of messages"),
+        ("chat --model MODEL --max-tokens 0", None, "max_tokens"),
         ("generate a --model .", None, "config.json"),
         ("quantize MODEL out", with_nan, "down_proj.weight in .* NaN"),
         ("quantize MODEL out", truncate, "truncated"),

@@ -1,16 +1,37 @@
-"""LLM inference kernels for compressed caches and weights."""
+"""LLM inference kernels for compressed caches and weights.
 
-import torch as _torch  # noqa: F401  (first, so that the extension shares torch's OpenMP runtime)
+A name is imported at its first use, so that `latens --help` need not wait for torch.
+"""
 
-from latens._attention import Plan, attention, merge, plan, varlen_attention
-from latens._cache import KVCache, MLACache
-from latens._core import version as _version
-from latens._mla import mla
-from latens._model import Model
-from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
-from latens._weights import QuantizedTensor, linear, quantize
+import importlib
+from typing import TYPE_CHECKING
 
-__version__ = _version
+if TYPE_CHECKING:
+    from latens._attention import Plan, attention, merge, plan, varlen_attention
+    from latens._cache import KVCache, MLACache
+    from latens._mla import mla
+    from latens._model import Model
+    from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
+    from latens._weights import QuantizedTensor, linear, quantize
+
+    __version__: str
+else:
+
+    def __getattr__(name):
+        if name not in {*__all__, "__version__", "_core"}:
+            raise AttributeError(f"module 'latens' has no attribute {name!r}")
+        importlib.import_module("torch")  # first, so that the extension shares torch's OpenMP runtime
+        globals()["__version__"] = importlib.import_module("latens._core").version
+        if name in __all__:
+            for module in "_attention", "_cache", "_mla", "_model", "_selection", "_weights":
+                members = vars(importlib.import_module(f"latens.{module}"))
+                globals().update({public: members[public] for public in __all__ if public in members})
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__, "__version__"})
+
+
 __all__ = [
     "KVCache",
     "MLACache",

@@ -1,4 +1,5 @@
-"""What `generate` does unless told otherwise. `latens --help` shows these without importing torch."""
+"""Defaults of `generate` and `chat`, which `--help` shows without importing torch."""
 
 MAX_TOKENS = 256
+CHAT_MAX_TOKENS = 1024
 TEMPERATURE = 0.7

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 import os
-import secrets
+import reprlib
 import time
-from collections.abc import Iterator
-from numbers import Real
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 
 import torch
 
 from latens._checkpoint import Checkpoint, hub_id, locate_text, with_weights
 from latens._checks import device_or_default, require_sizes
 from latens._config import read_config
-from latens._defaults import MAX_TOKENS, TEMPERATURE
+from latens._defaults import MAX_TOKENS
 from latens._network import Network, choose_formats, require_runnable
-from latens._text import Text
+from latens._sampling import Sampling, choose_sampling
+from latens._text import Messages, Text
 
 
 def load_network(
@@ -61,51 +62,64 @@ class Model:
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | Messages | Sequence[int] | torch.Tensor,
         max_tokens: int = MAX_TOKENS,
-        temperature: float = TEMPERATURE,
+        temperature: float | None = None,
         *,
-        top_k: int = 0,
-        top_p: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         raw: bool = False,
+        generation_config: bool = False,
     ) -> Generation:
         """Yields text as it comes, until a stop token, `max_tokens` or the end of the context.
 
-        A `temperature` of 0 is greedy, and a `top_k` of 0 keeps all tokens. `top_p` applies to those that
-        `top_k` keeps. `raw` skips the chat template.
+        `prompt` is a user's message, a list of messages with a "role" and a "content", or token ids. `raw`
+        skips the chat template. A `temperature` of 0 is greedy, and a `top_k` of 0 keeps all tokens. `top_p`
+        applies to those that `top_k` keeps. They default to 0.7, 0 and 1, or with `generation_config` to the
+        checkpoint's own.
         """
-        if not isinstance(prompt, str):
-            raise TypeError(f"generate: prompt must be a str, got {type(prompt).__name__}")
-        seed = secrets.randbits(64) if seed is None else seed
-        check_sampling(max_tokens, temperature, top_k, top_p, seed)
-        continues = raw or not self._text.has_template
-        ids = self._text.raw(prompt) if continues else self._text.chat([{"role": "user", "content": prompt}])
+        require_sizes("generate", 0, max_tokens=max_tokens)
+        own = self._text.generation_config if generation_config else None
+        sampling = choose_sampling(temperature, top_k, top_p, seed, own)
+        ids, continues = self._ids_of(prompt, raw)
         config = self._speaker.config
         if not 0 < len(ids) < config.context:
             raise ValueError(
                 f"generate: prompt must have 1 to {config.context - 1} tokens, to fit the model's context of "
                 f"{config.context}, got {len(ids)}"
             )
-        sampling = temperature, min(top_k, config.vocabulary), top_p, seed
+        if strays := [token for token in ids if not 0 <= token < config.vocabulary]:
+            raise ValueError(
+                f"generate: prompt's ids must be from 0 to {config.vocabulary - 1}, got {strays[0]}"
+            )
+        sampling = sampling._replace(top_k=min(sampling.top_k, config.vocabulary))
         return Generation(self, ids, min(max_tokens, config.context - len(ids)), sampling, continues)
+
+    def _ids_of(self, prompt: object, raw: bool) -> tuple[list[int], bool]:
+        """Also says whether the answer continues the prompt's text, as it does outside a chat."""
+        if isinstance(prompt, str):
+            if raw or not self._text.has_template:
+                return self._text.raw(prompt), True
+            prompt = [{"role": "user", "content": prompt}]
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(prompt, (list, tuple)):
+            if all(isinstance(token, Integral) and not isinstance(token, bool) for token in prompt):
+                return list(map(int, prompt)), True
+            if all(
+                isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in prompt
+            ):
+                if raw:
+                    raise ValueError("generate: raw skips the chat template, so prompt cannot be messages")
+                return self._text.chat(prompt), False
+        raise TypeError(
+            "generate: prompt must be a str, a list of token ids, or a list of messages that each have a "
+            f"role and a content, got {reprlib.repr(prompt)}"
+        )
 
     def __repr__(self) -> str:
         formats, device = self._network.formats, self._network.device
         return f"Model(weights={formats.weights!r}, cache={formats.cache!r}, device='{device}')"
-
-
-def check_sampling(max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int) -> None:
-    require_sizes("generate", 0, max_tokens=max_tokens, top_k=top_k, seed=seed)
-    for name, value in (("temperature", temperature), ("top_p", top_p)):
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"generate: {name} must be a float, got {type(value).__name__}")
-    if not 0 <= temperature <= torch.finfo(torch.float32).max:
-        raise ValueError(f"generate: temperature must be finite and at least 0, got {temperature}")
-    if not 0 < top_p <= 1:
-        raise ValueError(f"generate: top_p must be above 0 and at most 1, got {top_p}")
-    if seed >= 2**64:
-        raise ValueError(f"generate: seed must be below 2**64, got {seed}")
 
 
 class Generation(Iterator[str]):
@@ -119,7 +133,7 @@ class Generation(Iterator[str]):
         model: Model,
         ids: list[int],
         count: int,
-        sampling: tuple[float, int, float, int],
+        sampling: Sampling,
         continues: bool,
     ) -> None:
         self.prompt_ids = ids
@@ -146,7 +160,7 @@ def _tokens(
     network: Network,
     ids: list[int],
     count: int,
-    sampling: tuple[float, int, float, int],
+    sampling: Sampling,
     record: list[int],
     seconds: list[float],
 ) -> Iterator[int]:

@@ -1,4 +1,7 @@
-"""What the command line and the demo share: plain output, one-line errors, and their defaults."""
+"""What the command line and the demo share: plain output, one-line errors, and their defaults.
+
+It imports torch only where it needs it, so that `--help` answers at once.
+"""
 
 import os
 import re
@@ -8,13 +11,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from latens._checkpoint import locate
-from latens._checks import device_or_default
+if TYPE_CHECKING:
+    import torch
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LOG_SECONDS = 5
@@ -79,8 +82,20 @@ def progress(unit: str, total: int) -> Iterator[Callable[[int], object]]:
         yield advance
 
 
+def read_text(file: Path) -> str:
+    """`-` is standard input. Line endings, a byte-order mark and final newlines make no difference."""
+    piped = str(file) == "-"
+    try:
+        with open(0 if piped else file, encoding="utf-8-sig", closefd=not piped) as stream:
+            return stream.read().rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{'standard input' if piped else file} must be UTF-8 text: {error}") from None
+
+
 def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:
     """A model's name and folder: the user's, or else the default from the hub or its local cache."""
+    from latens._checkpoint import locate
+
     if folder is not None:
         if not (folder / "config.json").is_file():
             raise ValueError(f"the model must be a folder that holds config.json; got {str(folder)!r}")
@@ -91,11 +106,15 @@ def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:
         raise OSError(f"cannot download {DEFAULT_MODEL}; name a local model folder: {hint}") from None
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None) -> "torch.device":
+    from latens._checks import device_or_default
+
     return device_or_default("--device", name)
 
 
-def device_name(device: torch.device) -> str:
+def device_name(device: "torch.device") -> str:
+    import torch
+
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"CPU, {torch.get_num_threads()} threads"

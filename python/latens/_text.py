@@ -36,8 +36,10 @@ class Text:
         prefix = marked["special_tokens_mask"][:1] == [1]
         self.start: list[int] = marked["input_ids"][:1] if prefix else []  # BOS, if any
         self.stops: set[int] = {self._tokenizer.eos_token_id} - {None}
-        for file in ("config.json", "generation_config.json"):
-            ids = read_json(folder / file, optional=True).get("eos_token_id")
+        self.generation_config: dict[str, Any] = {}  # which older checkpoints keep in config.json
+        for file in filter(lambda file: (folder / file).exists(), ["config.json", "generation_config.json"]):
+            self.generation_config = read_json(folder / file)
+            ids = self.generation_config.get("eos_token_id")
             ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
             if not all(isinstance(token, int) for token in ids):
                 raise ValueError(f"{folder / file}: eos_token_id must be an integer or a list, got {ids!r}")

@@ -1,23 +1,30 @@
-"""The `latens` command."""
+"""The `latens` command. Each subcommand imports what it needs, so that `--help` need not wait for torch."""
 
 import importlib.util
 import json
 import resource
 import sys
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 from rich.table import Table
 
-from latens import _convert, _core, _quality, bench
-from latens._checkpoint import Checkpoint, locate
-from latens._defaults import MAX_TOKENS, TEMPERATURE
-from latens._model import Model, check_sampling, load_network
-from latens._network import Network
-from latens._terminal import DEFAULT_MODEL, choose_device, console, ending_cleanly, one_line_errors, progress
-from latens.bench import report, serve
+from latens._defaults import CHAT_MAX_TOKENS, MAX_TOKENS, TEMPERATURE
+from latens._terminal import (
+    DEFAULT_MODEL,
+    choose_device,
+    console,
+    ending_cleanly,
+    one_line_errors,
+    progress,
+    read_text,
+)
+
+if TYPE_CHECKING:
+    from latens._checkpoint import Checkpoint
+    from latens._network import Network
 
 __all__ = ["main"]
 
@@ -40,28 +47,70 @@ _Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if any.")
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+_System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
+_MaxTokens = Annotated[int, typer.Option(metavar="N", help="The most new tokens of an answer.")]
+_Temperature = Annotated[
+    float | None, typer.Option(metavar="T", help=f"0 is greedy. By default, {TEMPERATURE}.")
+]
+_TopK = Annotated[
+    int | None, typer.Option(metavar="K", help="Keep the K likeliest tokens. By default, 0: all.")
+]
+_TopP = Annotated[
+    float | None, typer.Option(metavar="P", help="Of those, keep this much probability. By default, 1.")
+]
+_Seed = Annotated[int | None, typer.Option(metavar="S", help="By default, a random one.")]
+_GenerationConfig = Annotated[
+    bool,
+    typer.Option("--generation-config", help="Default to the checkpoint's temperature, top-k and top-p."),
+]
 
 
 @_app.command("generate")
 def _generate(
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    prompt: Annotated[str | None, typer.Argument(metavar="[PROMPT]", help="- reads standard input.")] = None,
+    file: Annotated[Path | None, typer.Option(metavar="TEXT_FILE", help="Read the prompt from here.")] = None,
+    system: _System = None,
     model: _Model = DEFAULT_MODEL,
     weights: _Weights = None,
     cache: _Cache = None,
     device: _Device = None,
-    max_tokens: Annotated[int, typer.Option(metavar="N", help="The most new tokens.")] = MAX_TOKENS,
-    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = TEMPERATURE,
-    top_k: Annotated[int, typer.Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = 0,
-    top_p: Annotated[float, typer.Option(metavar="P", help="Of those, keep this much probability.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(metavar="S", help="By default, a random one.")] = None,
+    max_tokens: _MaxTokens = MAX_TOKENS,
+    temperature: _Temperature = None,
+    top_k: _TopK = None,
+    top_p: _TopP = None,
+    seed: _Seed = None,
+    generation_config: _GenerationConfig = False,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: _Json = False,
 ) -> None:
     """Answer or continue a prompt."""
-    check_sampling(max_tokens, temperature, top_k, top_p, seed or 0)
+    if (prompt is None) == (file is None):
+        raise ValueError("generate takes one prompt: PROMPT, - for standard input, or --file TEXT_FILE")
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw skips")
+    text = read_text(file or Path("-")) if prompt is None or prompt == "-" else prompt
+
+    import torch
+
+    from latens._checks import require_sizes
+    from latens._model import Model
+    from latens._sampling import choose_sampling
+
+    require_sizes("generate", 0, max_tokens=max_tokens)
+    choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
     place = choose_device(device)
     loaded = Model.load(model, weights, cache, place)
-    run = loaded.generate(prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, raw=raw)
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
+    run = loaded.generate(
+        text if system is None else messages,
+        max_tokens,
+        temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        raw=raw,
+        generation_config=generation_config,
+    )
     if as_json:
         result: dict[str, object] = {"text": "".join(run)}
         result |= {name: getattr(run, name) for name in ("prompt_ids", "token_ids", "tokens_per_second")}
@@ -88,6 +137,37 @@ def _generate(
     )
 
 
+@_app.command("chat")
+def _chat(
+    system: _System = None,
+    resume: Annotated[Path | None, typer.Option(metavar="FILE", help="Go on from what /save wrote.")] = None,
+    model: _Model = DEFAULT_MODEL,
+    weights: _Weights = None,
+    cache: _Cache = None,
+    device: _Device = None,
+    max_tokens: _MaxTokens = CHAT_MAX_TOKENS,
+    temperature: _Temperature = None,
+    top_k: _TopK = None,
+    top_p: _TopP = None,
+    seed: _Seed = None,
+    generation_config: _GenerationConfig = False,
+) -> None:
+    """Hold a conversation, a line for each message."""
+    from latens._chat import converse, first_messages
+    from latens._checks import require_sizes
+    from latens._conversation import Conversation
+    from latens._model import Model
+    from latens._sampling import choose_sampling
+
+    require_sizes("chat", 1, max_tokens=max_tokens)
+    choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
+    messages = first_messages(system, resume)
+    loaded = Model.load(model, weights, cache, choose_device(device))
+    own = loaded._text.generation_config if generation_config else None
+    sampling = choose_sampling(temperature, top_k, top_p, seed, own)
+    converse(Conversation(loaded._speaker, loaded._text, messages, max_tokens, sampling))
+
+
 @_app.command("quantize")
 def _quantize(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A 16-bit checkpoint's folder or hub id.")],
@@ -95,6 +175,9 @@ def _quantize(
     format: Annotated[str, typer.Option(metavar="nvfp4", help="The weights' format.")] = "nvfp4",
 ) -> None:
     """Write an NVFP4 checkpoint, which transformers also loads."""
+    from latens import _convert
+    from latens._checkpoint import Checkpoint, locate
+
     if format != "nvfp4":
         raise ValueError(f"--format must be nvfp4; got {format!r}")
     _convert.remove_leftovers(folder)
@@ -107,7 +190,7 @@ def _quantize(
 
 @_app.command("perplexity")
 def _perplexity(
-    file: Annotated[Path, typer.Argument(metavar="TEXT_FILE", help="UTF-8 text.")],
+    file: Annotated[Path, typer.Argument(metavar="TEXT_FILE", help="UTF-8 text; - reads standard input.")],
     model: _Model = DEFAULT_MODEL,
     weights: _Weights = None,
     cache: _Cache = None,
@@ -119,10 +202,12 @@ def _perplexity(
     as_json: _Json = False,
 ) -> None:
     """Measure perplexity on a text, and KL divergence from the 16-bit model."""
-    try:
-        text = file.read_text("utf-8-sig").rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} must be UTF-8 text: {error}") from None
+    text = read_text(file)
+
+    from latens import _quality
+    from latens._checkpoint import Checkpoint, locate
+    from latens._model import Model
+
     place = choose_device(device)
     loaded = Model.load(model, weights, cache, place)
     network = loaded._network
@@ -151,8 +236,10 @@ def _perplexity(
         print("For KL divergence, name the 16-bit model with --reference")
 
 
-def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network | None:
+def _original(network: "Network", checkpoint: "Checkpoint", *, own: bool) -> "Network | None":
     """The 16-bit model, if the checkpoint holds it. Weights that `network` already has are shared."""
+    from latens._model import load_network
+
     plain = checkpoint.plain_format
     if checkpoint.quantized or checkpoint.config.vocabulary != network.config.vocabulary:
         return None
@@ -164,6 +251,10 @@ def _original(network: Network, checkpoint: Checkpoint, *, own: bool) -> Network
 @_app.command("info")
 def _show_info() -> None:
     """Show this build and the devices that it can use."""
+    import torch
+
+    from latens import _core
+
     table = Table.grid(padding=(0, 2))
     table.add_row("version", f"{_core.version}, commit {_core.commit}")
     table.add_row("GPU kernels", ", ".join(f"sm_{n}" for n in _core.architectures) or "none in this build")
@@ -180,7 +271,8 @@ def _bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help=f"A suite ({', '.join([*bench.SUITES, bench.SERVE])}), a glob over its rows "
+            help="A suite (decode, prefill, append, sparse, selection, gemm, generate, serve), "
+            "a glob over its rows "
             "('mla-nvfp4-*'), or any row name, such as mla-nvfp4-h24-q2-7x5000 or serve-llama-8x4096. "
             "By default, every suite but serve, which starts vLLM engines.",
         ),
@@ -215,9 +307,7 @@ def _bench(
     ] = None,
     cache_gb: Annotated[
         float | None,
-        typer.Option(
-            metavar="GB", help=f"serve: each engine's cache memory. By default, {serve.CACHE_GB:g}."
-        ),
+        typer.Option(metavar="GB", help="serve: each engine's cache memory. By default, 20."),
     ] = None,
     vllm: Annotated[
         str | None, typer.Option(metavar="JSON", help="serve: more arguments of vllm.LLM, as an object.")
@@ -227,6 +317,9 @@ def _bench(
     ] = None,
 ) -> None:
     """Time Latens beside the other libraries that are installed, or in vLLM beside its own backends."""
+    from latens import bench
+    from latens.bench import report, serve
+
     _check_outputs(json_file, plot_file)
     engine_options = model, contenders or None, cache_gb, vllm, logs
     for_engines = any(option is not None for option in engine_options)
@@ -261,5 +354,6 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"latens: {message}\n"
     with one_line_errors():
         _app(prog_name="latens")
