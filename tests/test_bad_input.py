@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import latens
-from cases import BF16, FP16, Backend, Case, fill, gqa, int32, memory_of, mla
+from cases import BF16, FP16, Backend, Case, assert_same_bits, fill, gqa, int32, memory_of, mla
 
 ABSENT_BACKEND = "sm90" if any(backend == "sm100" for *_, backend in latens._core.gpus()) else "sm100"
 
@@ -166,6 +166,7 @@ def test_append_and_read_arguments(device, shape, monkeypatch):
         (["slots", "float32"], (a, b, slots.float())),
         (["slots"], (a, b, slots[:, None])),
         (["slots", str(end)], (a, b, slots + end - 2)),
+        (["distinct", "7", r"slots\[0\]", r"slots\[2\]"], (a, b, 7 - slots % 2)),
     ]:
         with refused(*words):
             cache.append(*arguments)
@@ -174,6 +175,29 @@ def test_append_and_read_arguments(device, shape, monkeypatch):
     with refused("slots", str(end)):
         cache.read(slots + end - 2)
     assert all((tensor.view(torch.uint8) == 0xFF).all() for tensor in memory_of(cache).values())
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, math.inf, math.nan])
+@pytest.mark.parametrize("name", ["scale", "k_scale", "v_scale", "q_scale"])
+def test_a_scale_s_tensor_is_checked_when_it_is_used(device, monkeypatch, name, value):
+    if device == "cuda":
+        monkeypatch.setenv("LATENS_CHECK", "1")
+    case = Case(Backend("auto", device), mla("nvfp4") if name == "scale" else gqa("fp8"), [20])
+    plan, before = case.plan(), [tensor.clone() for tensor in memory_of(case.cache).values()]
+    scale = torch.tensor([value] if name == "scale" else [1, value], device=device)
+    if name == "q_scale":
+        case.q = case.q.to(torch.float8_e4m3fn)
+        calls = [lambda: case.run(q_scale=scale)]
+    else:
+        setattr(case.cache, name, scale)
+        calls = [case.write, case.run, lambda: case.cache.read(case.slots)]
+        calls.append(lambda: plan(case.q, case.cache, scale=1.0))
+    if name == "k_scale":
+        calls.append(lambda: latens.block_scores(case.q, case.cache, *case.batch))
+    for call in calls:
+        with refused(name, "positive", f"{value:g}"):
+            call()
+    assert_same_bits(memory_of(case.cache).values(), before)
 
 
 def zeros(*size, dtype=torch.uint8):

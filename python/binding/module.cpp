@@ -140,6 +140,9 @@ void run_plan(const OwningPlan& self, Any q, Any cache, const nb::tuple& call) {
 }
 
 nb::list list_gpus() {
+  const std::string mismatch = driver_mismatch();
+  if (!mismatch.empty() && PyErr_WarnEx(PyExc_RuntimeWarning, mismatch.c_str(), 1) != 0)
+    throw nb::python_error();
   nb::list list;
   for (const Gpu& gpu : gpus()) {
     std::optional<std::string_view> backend;

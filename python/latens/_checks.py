@@ -1,5 +1,6 @@
 """The few checks that must precede an allocation. The extension makes all the others."""
 
+import warnings
 from numbers import Integral
 
 import torch
@@ -45,9 +46,20 @@ def usable_device(operation: str, device: str | torch.device) -> torch.device:
     return torch.device(device)
 
 
+def _runs_on_current_gpu(operation: str) -> bool:
+    """Warns where it does not, as the CPU is then far slower than the user expects."""
+    gpus, index = _core.gpus(), torch.cuda.current_device()
+    if gpus and gpus[index][2]:
+        return True
+    if gpus or not _core.architectures:  # otherwise the driver is too old, and `gpus` has said so
+        kernels = ", ".join(f"sm_{number}" for number in _core.architectures) or "no GPU"
+        message = f"{operation}: taking the CPU, not cuda:{index}: this build has kernels for {kernels}"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return False
+
+
 def device_or_default(operation: str, device: str | torch.device | None) -> torch.device:
     """By default the current GPU, if both torch and this build can use it. "cuda" gains its index."""
     if device is None:
-        backends = [backend for *_, backend in _core.gpus()] if torch.cuda.is_available() else []
-        device = "cuda" if backends and backends[torch.cuda.current_device()] else "cpu"
+        device = "cuda" if torch.cuda.is_available() and _runs_on_current_gpu(operation) else "cpu"
     return torch.empty(0, device=usable_device(operation, device)).device

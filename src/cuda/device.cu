@@ -1,15 +1,49 @@
+#include <cudaTypedefs.h>
+
 #include <algorithm>
 
 #include "cuda/device.h"
 #include "cuda/runtime.h"
 
 namespace latens::cuda {
+namespace {
+
+// Found through the runtime, so that the library loads where there is no driver.
+template <class Function>
+Function driver_function(const char* name) {
+  void* found = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault), name);
+  return reinterpret_cast<Function>(found);
+}
+
+struct Contexts {
+  PFN_cuCtxGetCurrent_v4000 get = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  PFN_cuCtxSetCurrent_v4000 set = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+};
+
+const Contexts& contexts() {
+  static const Contexts functions;
+  return functions;
+}
+
+}  // namespace
 
 int device_count() {
   int count = 0;
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
   return 0;
+}
+
+std::string driver_mismatch() {
+  int driver = 0;  // stays 0 where there is none
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) cudaGetLastError();
+  if (driver == 0 || driver / 1000 >= CUDART_VERSION / 1000) return {};
+  const auto dotted = [](int version) {
+    return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+  };
+  return "this build of Latens is for CUDA " + dotted(CUDART_VERSION) + " and the NVIDIA driver for CUDA " +
+         dotted(driver) + ", so it can use no GPU: update the driver, or build Latens with an older toolkit";
 }
 
 std::string device_name(int device) {
@@ -26,14 +60,21 @@ int compute_capability(int device) {
   return 10 * major + minor;
 }
 
-int exchange_device(int device) {
-  int previous = 0;
-  check(cudaGetDevice(&previous), "cudaGetDevice");
-  if (previous != device) check(cudaSetDevice(device), "cudaSetDevice");
-  return previous;
+PreviousContext enter_device(int device) {
+  CUcontext context = nullptr;
+  if (contexts().get(&context) == CUDA_SUCCESS && context != nullptr) {
+    int current = 0;
+    check(cudaGetDevice(&current), "cudaGetDevice");
+    if (current == device) return {};
+  }
+  check(cudaSetDevice(device), "cudaSetDevice");
+  return {context, true};
 }
 
-void restore_device(int device) noexcept { cudaSetDevice(device); }
+// NOLINTNEXTLINE(bugprone-exception-escape): enter_device has found the functions
+void leave_device(PreviousContext previous) noexcept {
+  if (previous.replaced) contexts().set(static_cast<CUcontext>(previous.handle));
+}
 
 bool is_capturing(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

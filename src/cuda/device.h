@@ -11,13 +11,22 @@ namespace latens::cuda {
 
 // 0 where there is no GPU or no usable driver.
 int device_count();
+// One line that names both versions if the driver is too old for this build, and else empty.
+std::string driver_mismatch();
 std::string device_name(int device);
 // As in sm_90: ten times the major number, plus the minor.
 int compute_capability(int device);
 
-// Makes `device` current, and returns the device that was.
-int exchange_device(int device);
-void restore_device(int device) noexcept;
+// What a thread had before `enter_device`. A thread that has not used CUDA has no context, though the runtime
+// says that its device is 0. Going back to that device, and not to no context, would make one there.
+struct PreviousContext {
+  void* handle = nullptr;
+  bool replaced = false;
+};
+
+// Gives this thread a context on `device`, unless it has one.
+PreviousContext enter_device(int device);
+void leave_device(PreviousContext previous) noexcept;
 
 bool is_capturing(Stream stream);
 // A number that no other graph capture has, or 0 where the stream is not being captured.

@@ -1,3 +1,4 @@
+#include "cuda/device.h"
 #include "cuda/loop.h"
 #include "cuda/runtime.h"
 
@@ -24,7 +25,9 @@ Loop::Loop()
     : replies_(own<void*, cudaFreeHost>(
           "cudaHostAlloc",
           [](void** to) { return cudaHostAlloc(to, 2 * sizeof(int), cudaHostAllocMapped); })),
-      marks_{make_event(), make_event()} {}
+      marks_{make_event(), make_event()} {
+  check(cudaGetDevice(&device_), "cudaGetDevice");
+}
 
 void Loop::repeat(const std::function<void(Stream)>& step, bool changed, Stream stream) {
   if (!graph_ || changed) {
@@ -64,8 +67,20 @@ void Loop::wait(int reply) const {
 }
 
 Loop::~Loop() {
+  PreviousContext previous;
+  try {
+    previous = enter_device(device_);  // in a thread with no context, the runtime would make one on GPU 0
+  } catch (const Error&) {
+    return;  // the runtime is shutting down
+  }
   // A step that was queued ahead still writes its reply.
-  for (const Handle& mark : marks_) cudaEventSynchronize(static_cast<cudaEvent_t>(mark.get()));
+  for (Handle& mark : marks_) {
+    cudaEventSynchronize(static_cast<cudaEvent_t>(mark.get()));
+    mark.reset();
+  }
+  graph_.reset();
+  replies_.reset();
+  leave_device(previous);
 }
 
 }  // namespace latens::cuda

@@ -9,7 +9,7 @@
 
 namespace latens::cuda {
 
-// The device is current in every call.
+// The device is current in every call but the destructor.
 class Loop {
  public:
   Loop();
@@ -30,6 +30,7 @@ class Loop {
  private:
   using Handle = std::unique_ptr<void, void (*)(void*)>;
 
+  int device_ = 0;
   Handle replies_;
   std::array<Handle, 2> marks_;
   Handle graph_{nullptr, nullptr};

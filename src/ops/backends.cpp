@@ -73,6 +73,11 @@ const ScoringKernel& scoring_kernel_of([[maybe_unused]] Backend backend) {
   return cpu::scoring_kernel();
 }
 
+std::string driver_mismatch() {
+  if constexpr (kHasCuda) return cuda::device_count() == 0 ? cuda::driver_mismatch() : "";
+  return {};
+}
+
 std::vector<Gpu> gpus() {
   std::vector<Gpu> found;
   if constexpr (kHasCuda) {

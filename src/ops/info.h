@@ -20,5 +20,7 @@ const char* version();
 const char* commit();
 std::span<const int> built_architectures();  // ascending
 std::vector<Gpu> gpus();
+// Why there are none, if the driver is too old for this build. Otherwise empty.
+std::string driver_mismatch();
 
 }  // namespace latens

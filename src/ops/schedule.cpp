@@ -326,6 +326,8 @@ void Schedule::attend(const Checks& checks, const Target& target, const Operands
   checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
                  "tree_mask must have a column for each of a request's ", extent_.longest,
                  " new tokens, got ", problem.tree.width);
+  target.check_scales(problem.cache);
+  target.check_scale("q_scale", problem.q_scale, problem.cache.heads);
   problem.pages = pages;
   problem.empty_lse = dialect.empty_lse;
   problem.mask = largest_.mask;

@@ -241,6 +241,7 @@ void Indexing::run(const Tensor& out, Workspace workspace, Stream stream) const 
                     .tokens = scoring.tokens,
                     .max_keys = scoring.max_keys};
     check_indices(checks_, target, batch_, step, scoring.cache, scoring.tokens);
+    target.check_scales(scoring.cache);
   }
   std::byte* scratch = nullptr;
   lay_out(workspace.data, scoring, scratch);

@@ -1,11 +1,11 @@
 #include "ops/target.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <string_view>
 
 #include "cpu/cpu.h"
-#include "cuda/device.h"
 #include "cuda/portable/portable.h"
 #include "ops/trial.h"
 #include "schedule/depths.h"
@@ -41,6 +41,8 @@ Target::Target(const Checks& checks, Stream stream)
   checks.require(kHasCuda, "device must be cpu, as this build of Latens has no CUDA, got ", device);
   if constexpr (kHasCuda) {
     static const int count = cuda::device_count();
+    if (const std::string mismatch = count == 0 ? cuda::driver_mismatch() : ""; !mismatch.empty())
+      checks.fail(Error::Kind::kValue, mismatch);
     checks.require(device.index >= 0 && device.index < count, "device must be one of the ", count,
                    " GPUs that the driver offers this build of Latens, got ", device);
     const int capability = cuda::compute_capability(device.index);
@@ -51,14 +53,12 @@ Target::Target(const Checks& checks, Stream stream)
                   ", which is sm_", capability);
     }
     best_ = *best;
-    previous_device_ = cuda::exchange_device(device.index);
+    previous_ = cuda::enter_device(device.index);
   }
 }
 
 Target::~Target() {
-  if constexpr (kHasCuda) {
-    if (!on_cpu_ && previous_device_ != checks_.device().index) cuda::restore_device(previous_device_);
-  }
+  if constexpr (kHasCuda) cuda::leave_device(previous_);
 }
 
 bool Target::checks_indices() const {
@@ -69,6 +69,23 @@ bool Target::checks_indices() const {
     }
   }
   return true;
+}
+
+void Target::check_scale(const char* name, const GlobalScale& scale, int heads) const {
+  if (scale.tensor == nullptr || !checks_indices()) return;
+  const int count = scale.head_stride == 0 ? 1 : heads;
+  const HostIndices bits =
+      on_host({const_cast<float*>(scale.tensor), DType::kInt32, checks_.device(), {count}});
+  for (int head = 0; head < count; ++head) {
+    const float value = float_of(static_cast<uint32_t>(bits.at(head)));
+    checks_.require(std::isnormal(value) && value > 0, Name(name, count > 1 ? head : -1),
+                    " must be positive and finite, got ", value);
+  }
+}
+
+void Target::check_scales(const CacheView& cache) const {
+  check_scale(cache.mla ? "scale" : "k_scale", cache.a.global, cache.heads);
+  if (!cache.mla) check_scale("v_scale", cache.b.global, cache.heads);
 }
 
 bool Target::runs(Backend backend) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/checks.h"
+#include "cuda/device.h"
 #include "cuda/portable/schedule.h"
 #include "formats/transfer.h"
 #include "ops/backends.h"
@@ -49,6 +50,9 @@ class Target {
   // Whether lengths and indices are to be checked, which on a GPU means waiting for them.
   [[nodiscard]] bool checks_indices() const;
   [[nodiscard]] HostIndices on_host(const Tensor& tensor) const { return {tensor, stream_}; }
+  // These check the values of scales that came as tensors, where `checks_indices`.
+  void check_scale(const char* name, const GlobalScale& scale, int heads) const;
+  void check_scales(const CacheView& cache) const;
 
   // The backend that is to run a call. They throw where the one requested cannot run on this device.
   [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
@@ -81,7 +85,7 @@ class Target {
   Stream stream_;
   bool on_cpu_;
   Backend best_ = Backend::kCpu;
-  int previous_device_ = 0;
+  cuda::PreviousContext previous_;
 };
 
 }  // namespace latens

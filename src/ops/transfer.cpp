@@ -1,6 +1,10 @@
 // append and read.
 #include "formats/transfer.h"
 
+#include <algorithm>
+#include <utility>
+#include <vector>
+
 #include "ops/cache.h"
 #include "ops/limits.h"
 #include "ops/target.h"
@@ -38,14 +42,24 @@ Transfer transfer_of(const Checks& checks, const Cache& cache, const Tensor& a, 
   return transfer;
 }
 
-void check_slots(const Checks& checks, const Target& target, const CacheView& cache, const Tensor& slots,
-                 Direction direction) {
+// The checks that must read the device's memory.
+void check_values(const Checks& checks, const Target& target, const CacheView& cache, const Tensor& slots,
+                  Direction direction) {
   if (!target.checks_indices()) return;
+  target.check_scales(cache);
   const HostIndices values = target.on_host(slots);
+  std::vector<std::pair<int64_t, int64_t>> written;  // slots, and their tokens
   for (int64_t token = 0; token < slots.shape[0]; ++token) {
-    if (direction == Direction::kAppend && values.at(token) < 0) continue;
-    checks.range({"slots", token}, values.at(token), 0, int64_t{cache.num_pages} * cache.page_size - 1);
+    const int64_t slot = values.at(token);
+    if (direction == Direction::kAppend && slot < 0) continue;
+    checks.range({"slots", token}, slot, 0, int64_t{cache.num_pages} * cache.page_size - 1);
+    if (direction == Direction::kAppend) written.emplace_back(slot, token);
   }
+  std::ranges::sort(written);
+  const auto twice = std::ranges::adjacent_find(written, {}, &std::pair<int64_t, int64_t>::first);
+  if (twice == written.end()) return;
+  checks.fail(Error::Kind::kValue, "slots must be distinct, got ", twice->first, " as both ",
+              Name("slots", twice[0].second), " and ", Name("slots", twice[1].second));
 }
 
 }  // namespace
@@ -56,7 +70,7 @@ void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& 
   checks.option("method", method);
   const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kAppend);
   const Target target(checks, stream);
-  check_slots(checks, target, transfer.cache, slots, Direction::kAppend);
+  check_values(checks, target, transfer.cache, slots, Direction::kAppend);
   if (transfer.tokens > 0) target.append(transfer, method);
 }
 
@@ -64,7 +78,7 @@ void read(const Cache& cache, const Tensor& slots, const Tensor& a, const Tensor
   const Checks checks = checks_for("read", cache);
   const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kRead);
   const Target target(checks, stream);
-  check_slots(checks, target, transfer.cache, slots, Direction::kRead);
+  check_values(checks, target, transfer.cache, slots, Direction::kRead);
   if (transfer.tokens > 0) target.read(transfer);
 }
 
