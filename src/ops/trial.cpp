@@ -13,6 +13,7 @@
 #include <random>
 
 #include "cuda/device.h"
+#include "cuda/out_of_memory.h"
 #include "cuda/sm100/linear.h"
 #include "formats/widening.h"
 #include "ops/cache.h"
@@ -153,6 +154,8 @@ bool verdict(const char* operation, Device device, Stream stream, Run run, Trait
   try {
     Trial trial(device);
     run(trial);
+  } catch (const cuda::OutOfMemory&) {
+    return false;  // which says nothing of the kernels
   } catch (const Error& error) {
     std::cerr << "latens: warning: an sm100 kernel for " << operation << " failed its first-use check on "
               << device << ", so auto takes portable in its place: " << error.what() << '\n';

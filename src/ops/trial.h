@@ -8,7 +8,7 @@
 namespace latens {
 
 // The device is current. The first call for a family waits for its trial, and warns if it fails; while
-// `stream` is being captured it gives false instead, and leaves the trial to a later call.
+// `stream` is being captured, or memory is short, it gives false and leaves the trial to a later call.
 bool passes_trial(const Problem& problem, Device device, Stream stream);
 bool passes_trial(const Scoring& scoring, Device device, Stream stream);
 bool passes_trial(const Product& product, Device device, Stream stream);

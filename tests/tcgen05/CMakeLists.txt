@@ -13,7 +13,7 @@ add_custom_command(OUTPUT ${model}
 
 add_library(tcgen05_shim STATIC shim.cpp)
 target_link_libraries(tcgen05_shim PUBLIC CUDA::cudart_static)
-target_link_options(tcgen05_shim INTERFACE LINKER:--wrap=cudaDeviceGetAttribute)
+target_link_options(tcgen05_shim INTERFACE LINKER:--wrap=cudaDeviceGetAttribute,--wrap=cudaMallocAsync)
 
 add_library(tcgen05_kernels OBJECT ${sm100_sources})
 add_executable(planted planted.cu)

@@ -1,4 +1,4 @@
-// The host's side of the model. CMakeLists.txt routes these two calls of the CUDA runtime here.
+// The host's side of the model. CMakeLists.txt routes these calls of the CUDA runtime here.
 #include <cuda_runtime_api.h>
 
 #include <cstdlib>
@@ -17,6 +17,14 @@ cudaError_t __wrap_cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
   if (attribute == cudaDevAttrComputeCapabilityMajor) *value = 10;
   if (attribute == cudaDevAttrComputeCapabilityMinor && minor != nullptr) *value = *minor - '0';
   return status;
+}
+
+cudaError_t __real_cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream);
+
+// With TCGEN05_FULL, the library's first-use check finds no memory.
+cudaError_t __wrap_cudaMallocAsync(void** address, size_t bytes, cudaStream_t stream) {
+  if (std::getenv("TCGEN05_FULL") != nullptr) return cudaErrorMemoryAllocation;
+  return __real_cudaMallocAsync(address, bytes, stream);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

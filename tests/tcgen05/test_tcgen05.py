@@ -178,6 +178,18 @@ assert chosen(gqa()) == "sm100"
 
 @pytest.mark.gpu
 @needs_model
+@starts_slowly
+def test_a_check_that_finds_no_memory_is_tried_again():
+    story = """
+assert chosen(gqa()) == "portable"
+del os.environ["TCGEN05_FULL"]
+assert chosen(gqa()) == "sm100"
+"""
+    assert warnings_of(story, TCGEN05_FULL="1") == []
+
+
+@pytest.mark.gpu
+@needs_model
 def test_other_blackwell_cards_do_without(monkeypatch):
     monkeypatch.setenv("TCGEN05_MINOR", "3")
     assert latens._core.gpus()[0][1:] == (103, "portable")
