@@ -183,6 +183,29 @@ bool suits(const Layer& layer, Encoding encoding) {
          std::ranges::all_of(layer.products, streams);
 }
 
+// The launch is cooperative, so it waits until all its blocks fit the GPU at once.
+cudaError_t launch(Layers job, Stream stream) {
+  cudaError_t status = cudaSuccess;
+  vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
+    cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
+    void* arguments[] = {&job};
+    status = cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, arguments,
+                                         tile::kSharedBytes, static_cast<cudaStream_t>(stream));
+  });
+  return status;
+}
+
+// Under MPS or in a green context, they may never. Only a launch tells, so `job` has no layers yet.
+bool fits(const Layers& job, Stream stream) {
+  const cudaError_t status = launch(job, stream);
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
+    cudaGetLastError();
+    return false;
+  }
+  cuda::check(status, "kernel launch");
+  return true;
+}
+
 }  // namespace
 
 void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
@@ -213,22 +236,14 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
   };
   upload(job.layers, layers);
   upload(job.maps, std::span(maps));
-  job.count = static_cast<int>(layers.size());
+  if (fits(job, stream)) job.count = static_cast<int>(layers.size());
 }
 
-// The launch is cooperative, so it waits until all its blocks fit the GPU at once.
 void run(const Layers& job, Stream stream) {
   cuda::check(
       cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)),
       "cudaMemsetAsync");
-  vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
-    cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
-    Layers argument = job;
-    void* arguments[] = {&argument};
-    cuda::check(cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads,
-                                            arguments, tile::kSharedBytes, static_cast<cudaStream_t>(stream)),
-                "kernel launch");
-  });
+  cuda::check(launch(job, stream), "kernel launch");
 }
 
 }  // namespace latens::sm90
