@@ -52,13 +52,15 @@ class Model:
         """
         place = device_or_default("Model.load", device)
         choose_formats(weights, cache, "bf16", "bf16", place)  # refuses before a download
-        folder = locate_text(folder_or_hub_id)
-        config = read_config(folder)
-        text = Text(folder, hub_id(folder_or_hub_id))
-        formats = choose_formats(weights, cache, config.quantization.format or "bf16", "bf16", place)
-        require_runnable(config, formats, place)
-        checkpoint = Checkpoint(with_weights(folder_or_hub_id, folder))
-        return cls(load_network(checkpoint, weights, cache, place), text)
+        # Loading works on the host and in the stored types, whatever the caller has told torch.
+        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            folder = locate_text(folder_or_hub_id)
+            config = read_config(folder)
+            text = Text(folder, hub_id(folder_or_hub_id))
+            formats = choose_formats(weights, cache, config.quantization.format or "bf16", "bf16", place)
+            require_runnable(config, formats, place)
+            checkpoint = Checkpoint(with_weights(folder_or_hub_id, folder))
+            return cls(load_network(checkpoint, weights, cache, place), text)
 
     def generate(
         self,

@@ -86,7 +86,8 @@ def attention(
     step = attention_mask
     if not isinstance(step, Step):
         positions = layer.get_seq_length() + (keys.shape[2] if pending.pages is None else 0)
-        step = Step(torch.ones(batch, positions, dtype=torch.bool), queries, options.get("sliding_window"))
+        mask = torch.ones(batch, positions, dtype=torch.bool, device="cpu")
+        step = Step(mask, queries, options.get("sliding_window"))
     if pending.pages is None:  # or else this layer shares an earlier one's keys
         is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
         index_keys = _autocast(indexing.keys) if indexing else None

@@ -91,11 +91,11 @@ class LatensCache(Cache):
     def batch_select_indices(self, indices: Tensor) -> None:
         if rows := max((len(layer.mask) for layer in self._layers()), default=0):
             # Recurrent layers have no other way to select rows, and take only row numbers.
-            self.reorder_cache(torch.arange(rows)[torch.as_tensor(indices).cpu()])  # type: ignore[arg-type]
+            self.reorder_cache(torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()])  # type: ignore[arg-type]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         rows = max((len(layer.mask) for layer in self._layers()), default=0)
-        self.batch_select_indices(torch.arange(rows).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(rows, device="cpu").repeat_interleave(repeats))
 
     def _lay_out(self, config: Any) -> None:
         kinds = (DYNAMIC_LAYER_TYPE_MAPPING.get(name) for name in getattr(config, "layer_types", None) or ())
@@ -153,7 +153,7 @@ class Layer(CacheLayerMixin):
     def reset(self) -> None:
         self.pages: latens.KVCache | latens.MLACache | None = None
         self.index: latens.KVCache | None = None  # an indexer's keys, paged alike
-        self.mask = torch.ones(0, 0, dtype=torch.bool)  # which positions so far were tokens
+        self.mask = torch.ones(0, 0, dtype=torch.bool, device="cpu")  # which positions so far were tokens
         self.kernels: list[str] = []
         self.is_pending = False  # between `update` and the end of `append`
 

@@ -61,7 +61,8 @@ class Step:
         self._kv_lens = mask.sum(1, dtype=torch.int32)
         batch, pages = len(mask), -(-mask.shape[1] // PAGE)
         self.num_pages = pages * batch
-        self._page_table = torch.arange(self.num_pages, dtype=torch.int32).view(pages, batch).T.contiguous()
+        numbers = torch.arange(self.num_pages, dtype=torch.int32, device="cpu")
+        self._page_table = numbers.view(pages, batch).T.contiguous()
         new = mask[:, -queries:]
         self._query_starts = torch.nn.functional.pad(new.sum(1).cumsum(0), (1, 0)).int()
         self._rows = None if new.all() else new.flatten().nonzero().flatten()
@@ -187,7 +188,7 @@ def mask(
             "of a static cache, and an attention_mask with a column for every token"
         )
     if attention_mask is None:
-        attention_mask = torch.ones(batch_size, positions, dtype=torch.bool)
+        attention_mask = torch.ones(batch_size, positions, dtype=torch.bool, device="cpu")
     if attention_mask.shape != (batch_size, positions):
         raise ValueError(
             f"latens: attention_mask must have shape {[batch_size, positions]}, "
