@@ -10,6 +10,7 @@ import torch
 import latens
 from cases import BF16, FP16, KV_FORMATS, MLA_FORMATS, assert_same_bits, fill, gqa, memory_of, mla
 from decoders import e4m3, held, nvfp4_scale_bytes
+from indexers import index
 
 E4M3, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 SHAPES = [
@@ -225,5 +226,53 @@ def test_cpu_and_gpu_write_the_same_bytes(gpu, shape, method):
         for device in ("cpu", gpu):
             cache = fill(shape.cache(80, device, *scales))
             cache.append(*(x.to(device) for x in (*parts, slots)), method=method)
+            written.append([tensor.cpu() for tensor in memory_of(cache).values()])
+        assert_same_bits(*written)
+
+
+def awkward(tokens, width):
+    """`varied` rows, with values that lie on ties, and blocks that are zero, tiny, huge or not finite."""
+    generator = torch.Generator().manual_seed(tokens)
+    x = varied(tokens, width, seed=width)
+    blocks = x.view(-1, 8)
+    kinds = torch.randint(40, (len(blocks) // 2,), generator=generator).repeat_interleave(2)
+    blocks[kinds < 6] = torch.randint(-24, 25, blocks[kinds < 6].shape, generator=generator) / 8
+    for kind, factor in enumerate([0, 1e-40, 1e-30, 1e20], 6):
+        blocks[kinds == kind] *= factor
+    for kind, value in enumerate([math.nan, math.inf, -math.inf, -0.0], 10):
+        blocks[kinds == kind, kind % 8] = value
+    return x
+
+
+@methods
+@pytest.mark.parametrize(
+    "tokens", [1, 12, 25, 50, 700]
+)  # the number of lanes that share a block follows this
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *map(mla, MLA_FORMATS),
+        *(gqa(format, 8, 8) for format in KV_FORMATS),
+        gqa("nvfp4", 3, 3, 192, v_dim=80),
+        index("fp8_block", dim=256),
+        index("fp8_block", dim=80),
+    ],
+    ids=str,
+)
+def test_cpu_and_gpu_agree_on_awkward_values(gpu, shape, tokens, method):
+    slots = torch.randperm(704, generator=torch.Generator().manual_seed(0))[:tokens]
+    slots[1::7] = -1
+    scaled = shape.format in {"fp8", "nvfp4"}
+    for dtype, scale in (BF16, 1.0), (FP16, 0.37), (torch.float32, 3e-3), (BF16, 1e-12):
+        written = []
+        for device in "cpu", gpu:
+            scales = [torch.tensor([scale], device=device), 7 * scale] if scaled else []
+            cache = fill(shape.cache(704 // shape.page, device, *scales))
+            sizes = [(tokens, *part.shape[1:]) for part in cache.read(slots[:0].to(device))]
+            a, b = (
+                awkward(tokens, math.prod(size[1:])).view(size).to(dtype).to(device) if size[-1] else None
+                for size in sizes
+            )
+            cache.append(a, b, slots.to(device, torch.int64 if dtype == BF16 else torch.int32), method=method)
             written.append([tensor.cpu() for tensor in memory_of(cache).values()])
         assert_same_bits(*written)

@@ -1,4 +1,5 @@
 // append, read and the widening of queries. A thread takes one run of 16 values.
+#include "cuda/portable/aligned_append.h"
 #include "cuda/portable/portable.h"
 #include "cuda/portable/schedule.h"
 #include "cuda/portable/sweep.cuh"
@@ -63,6 +64,7 @@ struct Read {
 }  // namespace
 
 void append(const Transfer& transfer, Method method, Stream stream) {
+  if (aligned_append(transfer, method, stream)) return;
   sweep(transfer.tokens * runs_per_token(transfer.cache), Append{transfer, method}, stream);
 }
 
