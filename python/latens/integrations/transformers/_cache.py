@@ -91,7 +91,8 @@ class LatensCache(Cache):
     def batch_select_indices(self, indices: Tensor) -> None:
         if rows := max((len(layer.mask) for layer in self._layers()), default=0):
             # Recurrent layers have no other way to select rows, and take only row numbers.
-            self.reorder_cache(torch.arange(rows, device="cpu")[torch.as_tensor(indices).cpu()])  # type: ignore[arg-type]
+            numbers = torch.arange(rows, device="cpu")[torch.as_tensor(indices, device="cpu")]
+            self.reorder_cache(numbers)  # type: ignore[arg-type]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         rows = max((len(layer.mask) for layer in self._layers()), default=0)
