@@ -197,6 +197,8 @@ __device__ __forceinline__ float tree_sum(const Pack<float, kCount>& values) {
 template <int kLanes>
 struct Nvfp4Team {
   static constexpr int kValues = nvfp4::kBlock / kLanes;
+  // Of the search's candidates. A small append runs its code once, so there it must be short.
+  static constexpr int kUnrolled = kLanes == 1 ? nvfp4::kSearchBelow + 1 + nvfp4::kSearchAbove : 1;
   using Values = Pack<float, kValues>;
 
   template <class T, class Combine>
@@ -232,7 +234,7 @@ struct Nvfp4Team {
 #pragma unroll
     for (float& value : values.at) value = divisor.divide(fabsf(value));
     uint64_t least = ~uint64_t{0};  // an error's bits, then 0 for the nearest scale and else the scale
-#pragma unroll(kLanes == 1 ? nvfp4::kSearchBelow + 1 + nvfp4::kSearchAbove : 1)
+#pragma unroll kUnrolled
     for (int first = -nvfp4::kSearchBelow; first <= nvfp4::kSearchAbove; first += teams) {
       const int offset = first + team;
       const int scale = nearest + offset;
@@ -320,7 +322,8 @@ int lanes_per_block(const Transfer& transfer, Method method) {
   if (cache.format() != Format::kNVFP4) return 1;
   const int64_t blocks =
       transfer.tokens * cache.heads * (cache.a.dim + (cache.mla ? 0 : cache.b.dim)) / nvfp4::kBlock;
-  const int64_t spare = 256 * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / blocks;
+  const int busy = 256 * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);  // threads
+  const int64_t spare = busy / std::max<int64_t>(blocks, 1);
   if (spare < 4) return 1;
   return method == Method::kSearch ? static_cast<int>(std::bit_floor(std::min<uint64_t>(spare, 32))) : 4;
 }
