@@ -35,7 +35,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # The whole implementation. The library, the extension and the tests each link their own copy.
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/model/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/model/*.cpp)
 add_library(latens_static STATIC ${sources})
 target_link_libraries(latens_static PUBLIC OpenMP::OpenMP_CXX)
 

@@ -1,4 +1,4 @@
-# Tells src/ops/info.cpp, and no other file, what is being built.
+# Tells src/ops/dispatch/info.cpp, and no other file, what is being built.
 
 set(commit unknown)
 if(EXISTS "${PROJECT_SOURCE_DIR}/.git")
@@ -10,5 +10,5 @@ if(EXISTS "${PROJECT_SOURCE_DIR}/.git/logs/HEAD")
 endif()
 
 list(JOIN architectures "," architecture_list)
-set_property(SOURCE src/ops/info.cpp PROPERTY COMPILE_DEFINITIONS
+set_property(SOURCE src/ops/dispatch/info.cpp PROPERTY COMPILE_DEFINITIONS
              LATENS_VERSION="${PROJECT_VERSION}" LATENS_COMMIT="${commit}" LATENS_ARCHITECTURES=${architecture_list})

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import typer
 
-from latens._checkpoint import Checkpoint, hub_id, locate
-from latens._network import Network, choose_formats
-from latens._quality import compare, windows_of
+from latens._decoder.checkpoint import Checkpoint, hub_id, locate
+from latens._decoder.network import Network, choose_formats
+from latens._decoder.quality import compare, windows_of
+from latens._decoder.text import Text
 from latens._terminal import DEFAULT_MODEL, choose_device, one_line_errors, progress
-from latens._text import Text
 
 WEIGHTS = ["bf16", "fp8", "nvfp4", "mxfp4"]
 CACHES = ["bf16", "fp8", "nvfp4"]

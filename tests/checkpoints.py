@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from latens._quality import logits_of
+from latens._decoder.quality import logits_of
 
 SPECIAL = ["<unk>", "</s>", "<s>", "<|end|>"]
 BOS, END = 2, 3

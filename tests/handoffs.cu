@@ -6,8 +6,8 @@
 #include <cstdio>
 #include <string_view>
 
-#include "cuda/ptx/async.cuh"
-#include "cuda/ptx/warpgroup.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace {
 

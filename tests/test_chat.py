@@ -13,8 +13,9 @@ import transformers
 import checkpoints
 import latens
 from checkpoints import SPOKEN
-from latens import _conversation, cli
-from latens._sampling import Sampling
+from latens import cli
+from latens._decoder import conversation as _conversation
+from latens._decoder.sampling import Sampling
 
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"

@@ -15,9 +15,10 @@ import checkpoints
 import latens
 from checkpoints import BOS, END, change_json, change_tensors, distance, logits, some_ids, their_logits
 from decoders import e2m1, e4m3
-from latens import _convert, _memory
-from latens._checkpoint import Checkpoint
-from latens._text import Text
+from latens._decoder import convert as _convert
+from latens._decoder import memory as _memory
+from latens._decoder.checkpoint import Checkpoint
+from latens._decoder.text import Text
 
 IDS = some_ids(40)
 UP = "model.layers.1.mlp.up_proj"

@@ -9,7 +9,7 @@ import transformers
 import checkpoints
 import latens
 from checkpoints import ARCHITECTURES, SPOKEN, VOCABULARY, distance, logits, some_ids, their_logits
-from latens._quality import logits_of
+from latens._decoder.quality import logits_of
 from latens.bench import generate
 
 
@@ -260,7 +260,7 @@ def test_ctrl_c_is_seen_between_the_steps_of_a_prompt(folder_of, monkeypatch):
 
     whole = model.generate("a" * 900, 4, 0)
     list(whole)
-    monkeypatch.setattr(latens._network, "_CPU_STEP_FLOPS", 1)  # as for a large model
+    monkeypatch.setattr(latens._decoder.network, "_CPU_STEP_FLOPS", 1)  # as for a large model
     stepped = model.generate("a" * 900, 4, 0)
     list(stepped)
     assert stepped.token_ids == whole.token_ids

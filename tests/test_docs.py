@@ -18,7 +18,7 @@ import torch.distributed as dist
 import checkpoints
 import latens
 from cases import Backend, Case, gqa, mla
-from latens import _checkpoint
+from latens._decoder import checkpoint as _checkpoint
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

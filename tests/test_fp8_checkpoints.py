@@ -10,8 +10,8 @@ import checkpoints
 import latens
 from checkpoints import change_json, change_tensors, distance, logits, some_ids, their_logits
 from decoders import e4m3
-from latens import _convert
-from latens._checkpoint import Checkpoint
+from latens._decoder import convert as _convert
+from latens._decoder.checkpoint import Checkpoint
 
 IDS = some_ids(40)
 FP8 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}

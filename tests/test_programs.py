@@ -15,10 +15,11 @@ import transformers
 
 import checkpoints
 import latens
-from latens import _convert, bench, demo
-from latens._checkpoint import Checkpoint
+from latens import bench, demo
+from latens._decoder import convert as _convert
+from latens._decoder.checkpoint import Checkpoint
+from latens._decoder.text import Text
 from latens._terminal import one_line_errors
-from latens._text import Text
 
 ACCURACY = Path(__file__).parents[1] / "examples" / "accuracy.py"
 CPU = torch.device("cpu")

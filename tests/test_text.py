@@ -22,8 +22,8 @@ from tokenizers import (
 import checkpoints
 import latens
 from checkpoints import END, change_json
-from latens import _text
-from latens._text import Text
+from latens._decoder import text as _text
+from latens._decoder.text import Text
 
 WORDS = [
     "the",

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "ops/schedule.h"
+#include "ops/attention/schedule.h"
 #include "torch.h"
 
 namespace latens::python {

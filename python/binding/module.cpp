@@ -7,9 +7,9 @@
 #include "cpu/cpu.h"
 #include "decoder.h"
 #include "define.h"
-#include "ops/cache.h"
-#include "ops/info.h"
-#include "ops/schedule.h"
+#include "ops/attention/schedule.h"
+#include "ops/cache/cache.h"
+#include "ops/dispatch/info.h"
 #include "selection.h"
 #include "weights.h"
 

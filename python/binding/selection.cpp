@@ -3,7 +3,7 @@
 
 #include <nanobind/stl/vector.h>
 
-#include "ops/selection.h"
+#include "ops/indexer/selection.h"
 
 namespace latens::python {
 namespace {

@@ -1,6 +1,6 @@
 #include "weights.h"
 
-#include "ops/matrices.h"
+#include "ops/gemm/matrices.h"
 
 namespace latens::python {
 namespace {

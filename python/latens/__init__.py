@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from latens._attention import Plan, attention, merge, plan, varlen_attention
     from latens._cache import KVCache, MLACache
+    from latens._decoder.model import Model
     from latens._mla import mla
-    from latens._model import Model
     from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
     from latens._weights import QuantizedTensor, linear, quantize
 
@@ -23,7 +23,7 @@ else:
         importlib.import_module("torch")  # first, so that the extension shares torch's OpenMP runtime
         globals()["__version__"] = importlib.import_module("latens._core").version
         if name in __all__:
-            for module in "_attention", "_cache", "_mla", "_model", "_selection", "_weights":
+            for module in "_attention", "_cache", "_mla", "_decoder.model", "_selection", "_weights":
                 members = vars(importlib.import_module(f"latens.{module}"))
                 globals().update({public: members[public] for public in __all__ if public in members})
         return globals()[name]

@@ -115,7 +115,7 @@ def _plan(arguments: _Arguments) -> Any:
 
 
 class Dialect(NamedTuple):
-    """A call's last option: where a drop-in's original differs from Latens. See src/ops/schedule.h."""
+    """A call's last option: where a drop-in's original differs from Latens (ops/attention/schedule.h)."""
 
     empty_lse: float
     peaks: Tensor | None = None

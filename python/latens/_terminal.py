@@ -94,7 +94,7 @@ def read_text(file: Path) -> str:
 
 def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:
     """A model's name and folder: the user's, or else the default from the hub or its local cache."""
-    from latens._checkpoint import locate
+    from latens._decoder.checkpoint import locate
 
     if folder is not None:
         if not (folder / "config.json").is_file():

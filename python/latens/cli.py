@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from latens._defaults import CHAT_MAX_TOKENS, MAX_TOKENS, TEMPERATURE
+from latens._decoder.defaults import CHAT_MAX_TOKENS, MAX_TOKENS, TEMPERATURE
 from latens._terminal import (
     DEFAULT_MODEL,
     choose_device,
@@ -23,8 +23,8 @@ from latens._terminal import (
 )
 
 if TYPE_CHECKING:
-    from latens._checkpoint import Checkpoint
-    from latens._network import Network
+    from latens._decoder.checkpoint import Checkpoint
+    from latens._decoder.network import Network
 
 __all__ = ["main"]
 
@@ -93,8 +93,8 @@ def _generate(
     import torch
 
     from latens._checks import require_sizes
-    from latens._model import Model
-    from latens._sampling import choose_sampling
+    from latens._decoder.model import Model
+    from latens._decoder.sampling import choose_sampling
 
     require_sizes("generate", 0, max_tokens=max_tokens)
     choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
@@ -153,11 +153,11 @@ def _chat(
     generation_config: _GenerationConfig = False,
 ) -> None:
     """Hold a conversation, a line for each message."""
-    from latens._chat import converse, first_messages
     from latens._checks import require_sizes
-    from latens._conversation import Conversation
-    from latens._model import Model
-    from latens._sampling import choose_sampling
+    from latens._decoder.chat import converse, first_messages
+    from latens._decoder.conversation import Conversation
+    from latens._decoder.model import Model
+    from latens._decoder.sampling import choose_sampling
 
     require_sizes("chat", 1, max_tokens=max_tokens)
     choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
@@ -175,16 +175,16 @@ def _quantize(
     format: Annotated[str, typer.Option(metavar="nvfp4", help="The weights' format.")] = "nvfp4",
 ) -> None:
     """Write an NVFP4 checkpoint, which transformers also loads."""
-    from latens import _convert
-    from latens._checkpoint import Checkpoint, locate
+    from latens._decoder.checkpoint import Checkpoint, locate
+    from latens._decoder.convert import remove_leftovers, require_vacant, write_nvfp4
 
     if format != "nvfp4":
         raise ValueError(f"--format must be nvfp4; got {format!r}")
-    _convert.remove_leftovers(folder)
-    _convert.require_vacant(folder)
+    remove_leftovers(folder)
+    require_vacant(folder)
     checkpoint = Checkpoint(locate(model))
     with ending_cleanly(), progress("layers", len(checkpoint.config.windows)) as advance:
-        size = _convert.write_nvfp4(checkpoint, folder, advance)
+        size = write_nvfp4(checkpoint, folder, advance)
     print(f"Wrote {size / 1e6:,.0f} MB of weights to {folder}")
 
 
@@ -204,14 +204,14 @@ def _perplexity(
     """Measure perplexity on a text, and KL divergence from the 16-bit model."""
     text = read_text(file)
 
-    from latens import _quality
-    from latens._checkpoint import Checkpoint, locate
-    from latens._model import Model
+    from latens._decoder.checkpoint import Checkpoint, locate
+    from latens._decoder.model import Model
+    from latens._decoder.quality import compare, windows_of
 
     place = choose_device(device)
     loaded = Model.load(model, weights, cache, place)
     network = loaded._network
-    windows = _quality.windows_of(loaded._text.plain(text), loaded._text.start, network.config.context)
+    windows = windows_of(loaded._text.plain(text), loaded._text.start, network.config.context)
     if not windows:
         raise ValueError(f"{file} must have a token to predict; got {len(text)} characters")
     checkpoint = Checkpoint(locate(reference or model))
@@ -222,7 +222,7 @@ def _perplexity(
     networks = [network] if original is None or original is network else [original, network]
     tokens = sum(len(window) - 1 for window in windows)
     with progress("tokens", tokens) as advance:
-        scores = _quality.compare(networks, windows, advance=advance)
+        scores = compare(networks, windows, advance=advance)
     perplexity, kl, theirs = scores[-1].perplexity, scores[-1].kl, scores[0].perplexity
     if as_json:
         compared = {"reference_perplexity": theirs, "kl": kl}
@@ -238,7 +238,7 @@ def _perplexity(
 
 def _original(network: "Network", checkpoint: "Checkpoint", *, own: bool) -> "Network | None":
     """The 16-bit model, if the checkpoint holds it. Weights that `network` already has are shared."""
-    from latens._model import load_network
+    from latens._decoder.model import load_network
 
     plain = checkpoint.plain_format
     if checkpoint.quantized or checkpoint.config.vocabulary != network.config.vocabulary:

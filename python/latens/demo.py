@@ -8,8 +8,8 @@ import typer
 from rich import box
 from rich.table import Table
 
-from latens._model import Model
-from latens._quality import compare
+from latens._decoder.model import Model
+from latens._decoder.quality import compare
 from latens._terminal import choose_device, console, device_name, find_model, one_line_errors
 from latens.bench import decode
 from latens.bench.report import microseconds

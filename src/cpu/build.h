@@ -3,8 +3,8 @@
 
 #include "cpu/isa.h"
 #include "formats/transfer.h"
-#include "schedule/merge.h"
-#include "schedule/problem.h"
+#include "problems/attention/merge.h"
+#include "problems/attention/problem.h"
 
 namespace latens::cpu {
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/arithmetic.h"
-#include "schedule/product.h"
+#include "problems/gemm/gemm.h"
 
 namespace latens::cpu::LATENS_ISA {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/isa.h"
-#include "rowwise/kernel.h"
+#include "problems/decoder/rowwise.h"
 
 namespace latens::cpu {
 

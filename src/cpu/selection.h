@@ -1,9 +1,9 @@
 // Scoring and top-k on the CPU. Arguments are already checked, and work is shared among OpenMP's threads.
 #pragma once
 
-#include "schedule/ranking.h"
-#include "schedule/scoring.h"
-#include "schedule/selected.h"
+#include "problems/attention/selected.h"
+#include "problems/indexer/ranking.h"
+#include "problems/indexer/scoring.h"
 
 namespace latens::cpu {
 

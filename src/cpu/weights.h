@@ -1,7 +1,7 @@
 // The CPU's quantize, dequantize and linear. Arguments are already checked.
 #pragma once
 
-#include "schedule/product.h"
+#include "problems/gemm/gemm.h"
 
 namespace latens::cpu {
 

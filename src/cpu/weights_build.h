@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/isa.h"
-#include "schedule/product.h"
+#include "problems/gemm/gemm.h"
 
 namespace latens::cpu {
 

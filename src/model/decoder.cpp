@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "core/arena.h"
-#include "ops/arguments.h"
-#include "ops/cache.h"
+#include "ops/attention/arguments.h"
+#include "ops/cache/cache.h"
 #include "ops/limits.h"
 
 namespace latens::model {

@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/rowwise.h"
+#include "ops/decoder/rowwise.h"
 
 namespace latens::model {
 

@@ -1,7 +1,7 @@
 // The largest problems that are taken. They keep every count and index in a kernel within an int.
 #pragma once
 
-#include "schedule/mask.h"
+#include "problems/attention/mask.h"
 
 namespace latens::limits {
 

@@ -1,5 +1,5 @@
 // The planner on one thread, against random steps. A GPU runs the same source.
-#include "schedule/planner.h"
+#include "problems/attention/planner.h"
 
 #include <gtest/gtest.h>
 
@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "schedule/problem.h"
+#include "problems/attention/problem.h"
 
 namespace latens {
 namespace {

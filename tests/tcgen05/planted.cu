@@ -8,7 +8,7 @@
 #include <random>
 #include <string_view>
 
-#include "cuda/ptx/tensor_memory.cuh"
+#include "cuda/ptx/tcgen05.cuh"
 #include "cuda/runtime.h"
 
 namespace {

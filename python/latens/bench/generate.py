@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from latens._config import parse_config
-from latens._defaults import TEMPERATURE
-from latens._network import Matrix, Network, choose_formats
+from latens._decoder.config import parse_config
+from latens._decoder.defaults import TEMPERATURE
+from latens._decoder.network import Matrix, Network, choose_formats
 from latens.bench.suite import Row, WrongResultError
 
 _KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")

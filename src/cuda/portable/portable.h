@@ -5,8 +5,8 @@
 #include <span>
 
 #include "formats/transfer.h"
-#include "schedule/kernel.h"
-#include "schedule/merge.h"
+#include "problems/attention/kernel.h"
+#include "problems/attention/merge.h"
 
 namespace latens::portable {
 

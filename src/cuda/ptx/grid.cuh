@@ -1,7 +1,7 @@
 // What blocks tell each other, and ask of L2, on Hopper.
 #pragma once
 
-#include "cuda/ptx/async.cuh"
+#include "cuda/ptx/tma.cuh"
 
 namespace latens::ptx {
 

@@ -1,9 +1,9 @@
 // How the specialized warps of a Blackwell block hand work to each other, and how the block begins and ends.
 #pragma once
 
-#include "cuda/ptx/tensor_memory.cuh"
+#include "cuda/common/layout.cuh"
+#include "cuda/ptx/tcgen05.cuh"
 #include "cuda/runtime.h"
-#include "cuda/tile/layout.cuh"
 
 namespace latens::sm100 {
 

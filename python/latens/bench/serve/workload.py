@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from latens._checkpoint import _download
+from latens._decoder.checkpoint import _download
 from latens.bench.workload import NUMBER
 
 USERS = "model"  # in a row's name, the model of --model

@@ -1,0 +1,1 @@
+"""The decoder behind `latens.Model`. Nothing is imported here, so that `latens --help` needs no torch."""

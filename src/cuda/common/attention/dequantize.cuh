@@ -1,0 +1,104 @@
+// Reads quantized rows from the cache as BF16 or FP16, either of which holds them exactly, in their own
+// order. That takes more instructions than `expand`, and asks nothing of the queries or the alignment. Global
+// scales and fp8_block's are left out.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/common/pairs.cuh"
+#include "formats/plane.h"
+
+namespace latens::tile {
+
+using Chunk = Pack<uint32_t, 4>;
+
+// Decodes by moving a code's bits to the same places in a 16-bit float, and multiplying by the power of two
+// between the two biases. Subnormals come out right too.
+template <DType kType>
+struct ExactExpander {
+  static constexpr int kMantissaBits = kType == DType::kBFloat16 ? 7 : 10;
+  static constexpr int kBias = kType == DType::kBFloat16 ? 127 : 15;
+
+  __device__ static uint32_t twice(float value) { return pack<kType>(value, value); }
+
+  __device__ static uint32_t product(uint32_t a, uint32_t b) {
+    using Pair = std::conditional_t<kType == DType::kBFloat16, __nv_bfloat162, __half2>;
+    const Pair pair = __hmul2(reinterpret_cast<const Pair&>(a), reinterpret_cast<const Pair&>(b));
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+
+  // A NaN byte spoils its whole run, and so the same rows as it would alone.
+  __device__ static void e4m3(const Chunk& codes, Chunk (&to)[2]) {
+    uint32_t carries = 0;
+    for (const uint32_t word : codes.at) carries |= (word & 0x7F7F7F7FU) + 0x01010101U;
+    const uint32_t rebias = (carries & 0x80808080U) != 0 ? ~0U : twice(power_of_two(kBias - 7));
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      const uint32_t high_bytes = __byte_perm(codes.at[i / 2], 0, i % 2 == 0 ? 0x1404 : 0x3424);
+      const uint32_t moved = (high_bytes & 0x7F007F00U) >> (11 - kMantissaBits) | (high_bytes & 0x80008000U);
+      to[i / 4].at[i % 4] = product(moved, rebias);
+    }
+  }
+
+  __device__ static void nvfp4(const Chunk& codes, uint8_t scale, Chunk (&to)[2]) {
+    const uint32_t rebias = twice(power_of_two(kBias - 1));
+    const uint32_t factor = twice(E4M3::decode(scale));
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      const uint32_t nibbles = __byte_perm(codes.at[i / 4], 0, 0x4440 + i % 4) * 0x1001U;  // at bits 0 and 16
+      const uint32_t moved = (nibbles & 0x00070007U) << (kMantissaBits - 1) | (nibbles & 0x00080008U) << 12;
+      to[i / 4].at[i % 4] = product(product(moved, rebias), factor);
+    }
+  }
+};
+
+// Of 16 values. Several are loaded before the first is expanded.
+struct CodedRun {
+  Chunk codes;
+  uint8_t scale;
+
+  __device__ void load(const Plane& plane, Place place, int run) {
+    if (plane.format == Format::kNVFP4) {
+      const auto words = Pack<uint32_t, 2>::load(codes_at(plane, place) + run * (kRun / 2));
+      codes = {{words.at[0], words.at[1]}};
+      scale = static_cast<uint8_t>(*nvfp4_scale_at(plane, place, run));
+    } else {
+      codes = Chunk::load(codes_at(plane, place) + run * kRun);
+    }
+  }
+
+  template <DType kType>
+  __device__ void expand(const Plane& plane, Chunk (&to)[2]) const {
+    if (plane.format == Format::kNVFP4) {
+      ExactExpander<kType>::nvfp4(codes, scale, to);
+    } else {
+      ExactExpander<kType>::e4m3(codes, to);
+    }
+  }
+};
+
+// One thread fills one row of a tile, with zeros where it is not `present`.
+template <DType kType, class Layout>
+__device__ __forceinline__ void expand_row(const Plane& plane, Place place, bool present, std::byte* tile,
+                                           int row) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int first = 0; first < Layout::kRowBytes / 2 / kRun; first += kBatch) {
+    CodedRun coded[kBatch]{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (present) coded[i].load(plane, place, first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      Chunk values[2];
+      coded[i].expand<kType>(plane, values);
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        *reinterpret_cast<Chunk*>(tile + Layout::moved(Layout::at(row, 32 * first), 0, 32 * i + 16 * half)) =
+            values[half];
+    }
+  }
+}
+
+}  // namespace latens::tile

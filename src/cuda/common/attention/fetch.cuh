@@ -1,0 +1,199 @@
+// Brings rows of a paged cache into shared memory: by bulk copies where whole runs of them lie together,
+// and row by row, with zeros for unused slots, where they do not. So those never reach a tensor core.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <bit>
+#include <numeric>
+
+#include "cuda/common/layout.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/runtime.h"
+#include "problems/attention/problem.h"
+
+namespace latens::tile {
+
+// Boxes are counted in 8-byte elements, as one may be only 256 elements wide.
+inline constexpr int kBoxElement = 8;
+
+struct Source {
+  CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
+  int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
+  ptx::Eviction eviction = ptx::Eviction::kNormal;
+};
+
+template <class Layout>
+CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    cuda::check(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+        "cudaGetDriverEntryPointByVersion");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
+  // An axis of one element may come with any stride.
+  const auto stride = [](int count, int64_t bytes) {
+    return static_cast<cuuint64_t>(count > 1 ? bytes : 16);
+  };
+  // A deep box is only for MLA, which has no use for the axis of heads.
+  constexpr int kDepth = Layout::kDepth;
+  cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
+                        size(cache.heads * kDepth), size(cache.num_pages)};
+  cuuint64_t strides[] = {stride(cache.page_size, rows.token_stride),
+                          kDepth > 1 ? Layout::kSpan : stride(cache.heads, rows.head_stride),
+                          stride(cache.num_pages, rows.page_stride)};
+  cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
+  if constexpr (kByLines<Layout>) {
+    std::swap(sizes[1], sizes[2]);
+    std::swap(strides[0], strides[1]);
+    std::swap(box[1], box[2]);
+  }
+  const cuuint32_t steps[] = {1, 1, 1, 1};
+  // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
+  const auto swizzle =
+      static_cast<CUtensorMapSwizzle>(Layout::kSwizzled ? std::bit_width(Layout::kSpan / 32U) : 0);
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, rows.data, sizes, strides, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
+  }
+  return map;
+}
+
+// For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
+template <class Layout, class ValueLayout = Layout>
+Source make_source(const Problem& problem, int rows, bool read_once) {
+  const CacheView& cache = problem.cache;
+  Source source{};
+  const int run = cache.unpaged ? rows : std::gcd(problem.runs.keys.value, rows);
+  if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
+    source.box_tokens = run;
+    source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
+    if (!cache.mla && cache.b.dim > 0) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
+  } else if (!Layout::kSwizzled) {
+    source.box_tokens = 1;
+  }
+  // Rows shorter than a cache line share it with other heads, and other tokens may select the same keys.
+  if (read_once && Layout::kRowBytes >= 128 && !problem.selected) source.eviction = ptx::Eviction::kFirst;
+  return source;
+}
+
+// The part of the other block of a cluster that wants the same rows.
+enum class Twin : uint8_t { kNone, kSends, kReceives };
+
+// One warp's fetch of kRows keys. Construct it early: that starts the reads of the page table.
+template <int kRows>
+class Fetch {
+ public:
+  __device__ explicit Fetch(const Source& source) : source_(&source) {}
+  __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
+      : source_(&source) {
+    const KeyRange used{problem.first_used_key(item), item.key_end};
+    bulk_ = source.box_tokens != 0 && used.holds(first_key, kRows);
+    const int key_offset = problem.key_offset(item.request);
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const int key = first_key + row(i);
+      const bool present = row(i) < kRows && used.holds(key);
+      const Place place = present ? problem.place_of(item.request, key_offset + key) : Place{kAbsent, 0, 0};
+      pages_[i] = place.page;
+      offsets_[i] = place.offset;
+    }
+  }
+
+  // `to` is the address of the first row.
+  template <class Layout>
+  __device__ void rows(uint32_t to, const Paged& from, int plane, int head, ptx::Barrier& done,
+                       Twin twin = Twin::kNone) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      if (!bulk_) {
+        gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
+      } else if (!Layout::kSwizzled && source_->box_tokens == 1) {
+        const std::byte* record = from.at(pages_[i], offsets_[i], head);
+        if (row(i) < kRows)
+          ptx::copy_bytes(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, source_->eviction);
+      } else if (row(i) < kRows && (row(i) & (source_->box_tokens - 1)) == 0 && twin != Twin::kSends) {
+#pragma unroll
+        for (int panel = 0; panel < Layout::kPanels; ++panel) {
+          const uint32_t corner = to + (panel * Layout::kRows + row(i) * Layout::kDepth) * Layout::kSpan;
+          const ptx::Box box =
+              kByLines<Layout> ? ptx::Box{0, 0, offsets_[i], pages_[i]}
+                               : ptx::Box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
+          if (twin == Twin::kNone) {
+            ptx::copy_box(corner, &source_->maps[plane], box, done, source_->eviction);
+          } else {
+            ptx::copy_box_to_pair(corner, &source_->maps[plane], box, done, source_->eviction);
+          }
+        }
+      }
+    }
+  }
+
+  // A row's block scales are too few bytes for a bulk copy.
+  template <int kBytes>
+  __device__ void scales(uint32_t to, const Paged& from, int head) const {
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      constexpr int kPiece = std::gcd(kBytes, 16);
+      const std::byte* own = from.at(std::max(pages_[i], 0), offsets_[i], head);
+#pragma unroll
+      for (int byte = 0; byte < kBytes; byte += kPiece)
+        ptx::copy_async_or_zero<kPiece>(to + row(i) * kBytes + byte, own + byte, pages_[i] != kAbsent);
+    }
+  }
+
+  // The warp's one arrival. The phase ends when all that was asked for has landed.
+  template <class Layout>
+  __device__ void commit(ptx::Barrier& done, int planes, bool has_scales = false) const {
+    const int row_bytes =
+        source_->box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
+    if (!bulk_ || has_scales) done.hold_for_copies();
+    __syncwarp();
+    if (lane() == 0) done.arrive_expecting(bulk_ ? planes * kRows * row_bytes : 0);
+  }
+
+ private:
+  static constexpr int kPasses = ceil_div(kRows, 32);
+  static constexpr int kAbsent = -1;
+
+  __device__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
+  __device__ static int row(int pass) { return 32 * pass + lane(); }
+
+  template <class Layout>
+  __device__ void gather(uint32_t to, const Paged& from, int head, int pass) const {
+    // That share a row: a cache line's worth.
+    constexpr int kLanes = std::bit_ceil(std::min<unsigned>(Layout::kRowBytes / 16, 8));
+    const int lane = ptx::fresh_lane();
+    const int first_byte = lane % kLanes * 16;
+    const auto own = reinterpret_cast<uintptr_t>(from.at(std::max(pages_[pass], 0), offsets_[pass], head));
+    const uint32_t absent = __ballot_sync(~0U, pages_[pass] == kAbsent) >> lane / kLanes;
+    constexpr int kUnroll = kRows == 16 ? 1 : 2;  // as their loaders have registers
+#pragma unroll kUnroll
+    for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
+      const int row = first_row + lane / kLanes;
+      const bool present = (absent >> first_row & 1) == 0;
+      const auto* chunk = reinterpret_cast<const std::byte*>(__shfl_sync(~0U, own, row)) + first_byte;
+      ptx::pin(chunk);  // or each copy would get an address of its own
+      const uint32_t address = to + Layout::at(row, first_byte);
+#pragma unroll
+      for (int byte = 0; byte < Layout::kRowBytes; byte += 16 * kLanes) {
+        if (byte + 16 * kLanes <= Layout::kRowBytes || byte + first_byte < Layout::kRowBytes) {
+          ptx::copy_async_or_zero<16>(Layout::moved(address, 0, byte), chunk + byte, present);
+        }
+      }
+    }
+  }
+
+  const Source* source_;
+  bool bulk_ = false;
+  int pages_[kPasses] = {};
+  int offsets_[kPasses] = {};
+};
+
+}  // namespace latens::tile

@@ -1,0 +1,94 @@
+// Two 16-bit floats in a register, the tensor cores' unit, and cache codes expanded into them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/ptx/wgmma.cuh"
+#include "formats/cache_view.h"
+#include "formats/numbers.h"
+
+namespace latens::tile {
+
+template <DType kType>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  if constexpr (kType == DType::kBFloat16) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): the conversion fills both
+    return pair.x | uint32_t{pair.y} << 16;
+  } else {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <DType kType>
+__device__ __forceinline__ float2 unpack(uint32_t pair) {
+  if constexpr (kType == DType::kBFloat16)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};
+  return __half22float2(reinterpret_cast<const __half2&>(pair));
+}
+
+__device__ __forceinline__ uint32_t times(uint32_t pair, const __half2& factor) {
+  const __half2 product = __hmul2_rn(reinterpret_cast<const __half2&>(pair), factor);
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
+__device__ __forceinline__ __half2 e4m3_pair(uint32_t word, int half) {
+  const uint32_t pair = ptx::e4m3_to_fp16(word, half);
+  return reinterpret_cast<const __half2&>(pair);
+}
+
+__device__ __forceinline__ __half2 both(const __half2& pair, int half) {
+  return half == 0 ? __low2half2(pair) : __high2half2(pair);
+}
+
+constexpr bool is_16_bit(Format format) { return format == Format::kBF16 || format == Format::kFP16; }
+
+// Every quantized value, with its block scale, is exact in FP16 and cheapest to expand there.
+constexpr DType operand_type(Format format) {
+  return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16;
+}
+
+constexpr int pairs_per_word(Format format) {
+  if (is_16_bit(format)) return 1;
+  return format == Format::kNVFP4 ? 4 : 2;
+}
+
+constexpr int code_bytes(Format format, int values) { return values * 2 / pairs_per_word(format); }
+
+// What `expand` leaves out, besides the global scale.
+constexpr float expansion_factor(Format format) { return format == Format::kNVFP4 ? 0x1p14F : 1.0F; }
+
+// Not constexpr: ptxas would turn multiplications by them into shifts, and the masks already fill that pipe.
+static __constant__ uint32_t nibble_shifts[] = {1 << 9, 1 << 5, 1 << 1};
+
+// Pair `index` of a word of codes, times its block scale. In NVFP4 it holds nibbles index and index + 4.
+template <Format kFormat>
+__device__ __forceinline__ uint32_t expand(uint32_t word, int index, const __half2& scale) {
+  if constexpr (is_16_bit(kFormat)) {
+    return word;
+  } else if constexpr (kFormat == Format::kNVFP4) {
+    // With its sign at bit 15 and the rest at bits 11 to 9, a code is its FP16 value times 2^-14. The shift
+    // leaves the sign at bit 12, and the addition, which shares its instruction, carries it up to 15.
+    const uint32_t even = word & 0x0F0F0F0F;
+    const uint32_t nibbles = index % 2 == 0 ? even : ptx::multiply_add(even, ~0U, word);
+    constexpr uint32_t kCarry = 0x70007000;
+    const uint32_t moved =
+        index == 3 ? (nibbles >> 3) + kCarry : ptx::multiply_add(nibbles, nibble_shifts[index], kCarry);
+    return times(moved & 0x8E008E00, scale);
+  } else {
+    const uint32_t pair = ptx::e4m3_to_fp16(word, index);
+    return kFormat == Format::kFP8Block ? times(pair, scale) : pair;
+  }
+}
+
+// Float32 block scales can overflow FP16. So a token's are divided by the power of two below the largest,
+// and the softmax puts it back.
+__device__ __forceinline__ int token_exponent(float4 scales) {
+  const float largest =
+      fmaxf(fmaxf(fabsf(scales.x), fabsf(scales.y)), fmaxf(fabsf(scales.z), fabsf(scales.w)));
+  return std::clamp((__float_as_int(largest) >> 23) - 127, -64, 126);
+}
+
+}  // namespace latens::tile

@@ -1,0 +1,106 @@
+// The portable attention kernel's instantiations.
+#include <utility>
+
+#include "cuda/portable/attention/attention.cuh"
+#include "cuda/portable/portable.h"
+#include "cuda/runtime.h"
+#include "formats/widening.h"
+
+namespace latens::portable {
+namespace {
+
+constexpr int kSmallDim = 128;
+constexpr int kMaxDim = 576;
+constexpr int kSharedLimit = 99 * 1024;  // of sm_86, sm_89 and sm_120, the least among supported GPUs
+
+struct Variant {
+  const char* name;
+  Shape shape;  // type, rows, keys, warps, largest dimension, blocks per SM
+};
+
+// Templates take an index into this list, because nvcc cannot launch a kernel templated on a struct.
+constexpr Variant kVariants[] = {
+    {"portable_bf16_dim128_rows16", {DType::kBFloat16, 16, 64, 4, kSmallDim, 4}},
+    {"portable_bf16_dim128_rows64", {DType::kBFloat16, 64, 64, 8, kSmallDim, 2}},
+    {"portable_bf16_dim576_rows16", {DType::kBFloat16, 16, 32, 4, kMaxDim, 3}},
+    {"portable_bf16_dim576_rows32", {DType::kBFloat16, 32, 32, 8, kMaxDim, 1}},
+    {"portable_fp16_dim128_rows16", {DType::kFloat16, 16, 64, 4, kSmallDim, 4}},
+    {"portable_fp16_dim128_rows64", {DType::kFloat16, 64, 64, 8, kSmallDim, 2}},
+    {"portable_fp16_dim576_rows16", {DType::kFloat16, 16, 32, 4, kMaxDim, 3}},
+    {"portable_fp16_dim576_rows32", {DType::kFloat16, 32, 32, 8, kMaxDim, 1}},
+};
+
+template <int kIndex>
+constexpr Shape kShapeOf = kVariants[kIndex].shape;
+
+template <int kIndex>
+__global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.blocks_per_sm)
+    attention_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work) {
+  extern __shared__ __align__(16) std::byte memory[];
+  tile::start_kernel();
+  tile::Tasks tasks(problem, work,
+                    tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+  for (tile::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
+}
+
+template <int kIndex>
+struct Launcher {
+  static constexpr Shape kShape = kShapeOf<kIndex>;
+
+  static bool supports(const Problem& problem) {
+    const CacheView& cache = problem.cache;
+    const int dim = std::max(cache.key_dim(), cache.values().dim);
+    const bool has_format = cache.format() == Format::kFP8Block ? cache.mla : cache.format() != Format::kFP32;
+    const bool pads = !cache.mla && (cache.format() == Format::kBF16 || cache.format() == Format::kFP16);
+    const int multiple = pads ? kFragment / 2 : kFragment;
+    const bool has_dims = cache.a.dim % multiple == 0 && cache.b.dim % multiple == 0 && dim <= kMaxDim;
+    return has_format && has_dims && widened(problem.q.dtype) == kShape.type &&
+           kShape.max_dim == (dim <= kSmallDim ? kSmallDim : kMaxDim) &&
+           SharedState<kShape>::bytes(cache) <= kSharedLimit;
+  }
+
+  static Configuration configure(const Problem& problem, int rows) {
+    // The limit belongs to the kernel and not to the plan, so it is set to what any plan may need.
+    cuda::prepare(attention_kernel<kIndex>, kShape.threads(), kSharedLimit);
+    const int bytes = SharedState<kShape>::bytes(problem.cache);
+    int blocks_per_sm = 0;
+    cuda::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, attention_kernel<kIndex>,
+                                                              kShape.threads(), bytes),
+                "occupancy");
+    const int workers = blocks_per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+    Geometry geometry = team_geometry({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2},
+                                      workers, problem.cache.heads, rows);
+    geometry.flush_floats = blocks(problem, geometry) * Attention<kShape>::FlushRoom::kBlockFloats;
+    return {geometry,
+            {blocks(problem, geometry), blocks_per_sm, kShape.threads(), static_cast<std::size_t>(bytes)}};
+  }
+
+  static void run(const Problem& problem, const WorkList& work, Stream stream) {
+    const cuda::Launch launch{.grid = dim3(blocks(problem, work.geometry)),
+                              .threads = kShape.threads(),
+                              .shared_bytes = SharedState<kShape>::bytes(problem.cache),
+                              .stream = stream,
+                              .overlap = true};
+    cuda::launch(attention_kernel<kIndex>, launch, problem, work);
+  }
+
+  static int blocks(const Problem& problem, const Geometry& geometry) {
+    return geometry.teams * problem.cache.heads * geometry.row_tiles;
+  }
+};
+
+template <int... kIndices>
+std::span<const AttentionKernel> list(std::integer_sequence<int, kIndices...> /*indices*/) {
+  static constexpr AttentionKernel kKernels[] = {{kVariants[kIndices].name, kShapeOf<kIndices>.rows,
+                                                  Launcher<kIndices>::supports, Launcher<kIndices>::configure,
+                                                  Launcher<kIndices>::run}...};
+  return kKernels;
+}
+
+}  // namespace
+
+std::span<const AttentionKernel> attention_kernels() {
+  return list(std::make_integer_sequence<int, std::size(kVariants)>{});
+}
+
+}  // namespace latens::portable

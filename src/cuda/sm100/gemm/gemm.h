@@ -1,0 +1,15 @@
+// `linear` on Blackwell. This header needs no CUDA.
+#pragma once
+
+#include "problems/gemm/tiled_gemm.h"
+
+namespace latens::sm100 {
+
+// Whether the tensor core can read both operands as they lie, and there are tokens enough to do so.
+bool suits_native(const Product& product);
+void multiply_native(const Product& product, Stream stream);
+
+// For any other product.
+TiledKernel tiled_kernel(const Product& product);
+
+}  // namespace latens::sm100

@@ -1,0 +1,16 @@
+#include "cuda/sm90/attention/decode/kernel.cuh"
+
+namespace latens::sm90 {
+
+std::vector<AttentionKernel> per_head_16_bit_kernels() {
+  return {
+      narrow_kernel<Narrow<Format::kBF16, 64, 16, 3>>(),  narrow_kernel<Narrow<Format::kBF16, 64, 64, 2>>(),
+      narrow_kernel<Narrow<Format::kBF16, 128, 16, 3>>(), narrow_kernel<Narrow<Format::kBF16, 128, 64, 2>>(),
+      narrow_kernel<Narrow<Format::kBF16, 256, 16, 1>>(), narrow_kernel<Narrow<Format::kBF16, 256, 32, 1>>(),
+      narrow_kernel<Narrow<Format::kFP16, 64, 16, 3>>(),  narrow_kernel<Narrow<Format::kFP16, 64, 64, 2>>(),
+      narrow_kernel<Narrow<Format::kFP16, 128, 16, 3>>(), narrow_kernel<Narrow<Format::kFP16, 128, 64, 2>>(),
+      narrow_kernel<Narrow<Format::kFP16, 256, 16, 1>>(), narrow_kernel<Narrow<Format::kFP16, 256, 32, 1>>(),
+  };
+}
+
+}  // namespace latens::sm90

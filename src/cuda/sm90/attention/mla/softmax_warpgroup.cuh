@@ -1,0 +1,353 @@
+// The wide kernel's warpgroup that holds the queries in registers, and turns keys into weights.
+#pragma once
+
+#include <functional>
+
+#include "cuda/sm90/attention/mla/stage.cuh"
+
+namespace latens::sm90 {
+
+template <Format kFormat>
+class WideScorer {
+  using Shared = WideShared<kFormat>;
+  static constexpr DType kType = tile::operand_type(kFormat);
+  using Row = tile::SoftmaxRow<kType>;
+  static constexpr Format kRopeFormat = tile::rope_format(kFormat);
+  static constexpr int kHeldSteps = Shared::kHeldSteps;
+  static constexpr int kBarrier = 1;
+
+ public:
+  __device__ WideScorer(const Problem& problem, Shared& shared, int warp, bool small_pages)
+      : problem_(problem),
+        shared_(shared),
+        thread_{warp},
+        small_pages_(small_pages),
+        finds_peaks_(!Shared::kQuantized && ptx::uniform(problem.peaks != nullptr) != 0) {}
+
+  __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
+    // In shared memory, as there is no register for it.
+    KeyRange& plain = shared_.seen_by_all[thread_.warp];
+    plain =
+        problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kWideRows, task.row_end));
+    uint32_t queries[kHeldSteps][4];
+    float score_factors[2];
+    take_queries(queries, score_factors, factors().score);
+    const Item item = tasks.at(task.index).item;  // not kept while the queries fill the registers
+    // Rows that see nothing get one tile too, of zeros and all masked.
+    const int end = ptx::uniform(std::max(item.key_begin + 1, item.key_end));
+    Row rows[2];
+    float peaks[] = {-kInfinity, -kInfinity};
+    int held = kNone;
+    tile::FlushClock clock(ptx::uniform(item.key_begin));
+    for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
+      // The last tile's weights are held back until this tile's scores are under way, so that their product
+      // with the values fills the tensor cores during this tile's softmax. With only two stages, that would
+      // starve the expansion.
+      ptx::Barrier& loaded = shared_.loaded[ring_.stage];
+      const bool on_edge = !plain.holds(key, tile::kTileKeys);
+      if (!Shared::kQuantized && !__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
+      loaded.wait(ring_.lap);
+      const bool may_be_gathered = small_pages_ || on_edge;
+      if (!Shared::kQuantized && may_be_gathered) ptx::fence_for_async();
+      float scores[32] = {};
+      multiply(scores, queries, held);
+      if (problem_.softcap > 0) cap(scores, score_factors);
+      if constexpr (kFormat == Format::kFP8Block) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) scores[i] = fmaf(scores[i], score_factors[i / 2 % 2], exponent(i));
+      }
+      if (on_edge) mask(scores, tasks.at(task.index), key);
+      constexpr bool kScaled = kFormat == Format::kFP8Block;
+      float factors[] = {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]};
+      float shrinks[] = {1, 1};
+      const float2 bounds = tile::bounds_of_rows(scores);
+      if (finds_peaks_) raise_peaks(scores, bounds, peaks);
+      const bool flushes = clock.is_due(key);
+      if (tile::must_raise(scores, bounds, factors, rows, flushes)) {
+        if (flushes) flush(work, clock, key, end - tile::kTileKeys, rows);
+        tile::raise_rows(scores, factors, rows, shrinks, [&] { clock.hasten(key, end); });
+        if (flushes) shrinks[0] = -shrinks[0];
+      }
+      weigh(scores, factors, rows, {shrinks[0], shrinks[1]});
+      const bool last = key + tile::kTileKeys >= end;
+      if (last) normalize(rows, tasks.at(task.index));
+      shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
+      held = ring_.stage;
+      if constexpr (Shared::kQuantized) release(held);
+      ring_.advance();
+    }
+    release(held);
+    write_lse(work, tasks.at(task.index), rows, {peaks[0] * score_factors[0], peaks[1] * score_factors[1]});
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kNone = -1;
+
+  __device__ void write_lse(const WorkList& work, const tile::Task& task, const Row (&rows)[2],
+                            const float (&peaks)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = task.row_begin + row_of(i);
+      if (row >= task.row_end) break;
+      if (thread_.quad == 0) problem_.destination(work, task.item, 0, row).write_lse(rows[i].lse());
+      if (finds_peaks_)
+        tile::raise_atomically(problem_.peaks[task.item.first_token * problem_.group + row], peaks[i] * kLn2);
+    }
+  }
+
+  // Leaves the sums' factors for the summers. A negative one says that nothing has been flushed yet.
+  __device__ void flush(const WorkList& work, tile::FlushClock& clock, int key, int last,
+                        Row (&rows)[2]) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const WideFlushRoom room(work, thread_.warp + 4 * i);
+      const float2 factors = tile::flush_row(room, kFlushedRow, clock.has_flushed(), key >= last, rows[i]);
+      room[kFlushFactors + 2 * ring_.stage] = factors.x;
+      room[kFlushFactors + 2 * ring_.stage + 1] = clock.has_flushed() ? factors.y : -1;
+    }
+    clock.wind(key, last);
+  }
+
+  // The bounds are exact once they are positive.
+  __device__ static void raise_peaks(const float (&scores)[32], float2 bounds, float (&peaks)[2]) {
+    float tops[] = {bounds.x, bounds.y};
+    if (__any_sync(~0U, fminf(fmaxf(peaks[0], tops[0]), fmaxf(peaks[1], tops[1])) <= 0)) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) tops[i] = tile::largest_of_row(scores, i);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) peaks[i] = fmaxf(peaks[i], tops[i]);
+  }
+
+  [[nodiscard]] __device__ tile::Factors factors() const {
+    return tile::factors_for<kFormat, true>(problem_, 0);
+  }
+  [[nodiscard]] __device__ int row_of(int i) const { return 16 * thread_.warp + thread_.row + 8 * i; }
+
+  // These two are for accumulator i.
+  [[nodiscard]] __device__ int key_of(int i) const { return i / 4 * 8 + 2 * thread_.quad + i % 2; }
+  [[nodiscard]] __device__ float exponent(int i) const {
+    if constexpr (kFormat != Format::kFP8Block) return 0;
+    return shared_.scales[ring_.stage].exponents[key_of(i)];
+  }
+
+  [[nodiscard]] __device__ static float token_factor(float exponent) {
+    return kFormat == Format::kFP8Block ? ptx::exp2(exponent) : 1;
+  }
+
+  __device__ void release(int& stage) {
+    __syncwarp();
+    if (stage != kNone && thread_.lane == 0) shared_.weighed[stage].arrive();
+    stage = kNone;
+  }
+
+  // This thread's four pairs of 32 channels of a row.
+  __device__ void read_run(uint32_t (&run)[4], int row, int channel, int lane = 0) const {
+    const KeyTile& tile = shared_.tiles[ring_.stage];
+    if constexpr (Shared::kQuantized) {
+      const uint32_t at = KeyLayout::moved(KeyLayout::at(row_of(0), 16 * thread_.quad), 8 * row, 2 * channel);
+      *reinterpret_cast<uint4*>(run) = *reinterpret_cast<const uint4*>(tile.bytes + at);
+    } else {
+      const uint32_t at = tile.address() + KeyLayout::at(16 * thread_.warp + lane % 8, lane / 8 * 16);
+      ptx::load_matrices(run, KeyLayout::moved(at, 8 * row, 2 * channel));
+    }
+  }
+
+  [[nodiscard]] __device__ int headroom_of(int row) const {
+    if (!Shared::kQuantized || problem_.q.dtype != DType::kBFloat16) return 0;
+    uint32_t largest = 0;
+#pragma unroll 6
+    for (int channel = 0; channel < kLatent + kRope; channel += 32) {
+      alignas(16) uint32_t run[1][4];
+      read_run(run[0], row, channel);
+      largest = max(largest, tile::largest_bf16(run));
+    }
+    return tile::fp16_headroom(tile::across_lanes<1, 4>(largest, tile::Larger{}));
+  }
+
+  // The factors come out positive, so that a row's largest product is its largest score, and -inf stays so.
+  __device__ void take_queries(uint32_t (&queries)[kHeldSteps][4], float (&factors)[2], float score_factor) {
+    shared_.loaded[ring_.stage].wait(ring_.lap);
+    const int headrooms[] = {headroom_of(0), headroom_of(1)};
+    const int lane = ptx::fresh_lane();
+#pragma unroll
+    for (int i = 0; i < 2 * (kLatent + kRope) / 32; ++i) {
+      const int row = i % 2;
+      const int channel =
+          kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
+      alignas(16) uint32_t run[4];
+      read_run(run, row, channel, lane);
+#pragma unroll
+      for (uint32_t& pair : run) pair ^= score_factor < 0 ? 0x80008000 : 0;
+      if (Shared::kQuantized && channel < kLatent)
+        tile::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
+      if (Shared::kQuantized && channel >= kLatent)
+        tile::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int octet = channel / 8 + j;
+        const auto stored = [&](int at) -> uint32_t& {
+          return shared_.queries.pairs[at - 2 * kHeldSteps][row_of(row)][thread_.quad];
+        };
+        if (octet < 2 * kHeldSteps) {
+          queries[octet / 2][octet % 2 * 2 + row] = run[j];
+        } else if (Shared::kRopeTerms == 2 && channel >= kLatent) {
+          stored(octet) = tile::bf16_terms(run[j]).x;
+          stored(octet + kRope / 8) = tile::bf16_terms(run[j]).y;
+        } else {
+          stored(octet) = run[j];
+        }
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      factors[row] = fmaxf(fabsf(score_factor) * power_of_two(-headrooms[row]), 0x1p-126F);
+    shared_.finished_item[ring_.stage] = kQueries;
+    ptx::fence_for_async();
+    ptx::warpgroup_sync(kBarrier);
+    if (thread_.lane == 0) shared_.weighed[ring_.stage].arrive();
+    ring_.advance();
+  }
+
+  template <class Factor>
+  __device__ __forceinline__ static void scale_so_far(float (&scores)[32], Factor factor) {
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) scores[i] *= factor(i);
+    ptx::pin(scores);
+  }
+
+  template <bool kMantissas>
+  __device__ __forceinline__ void multiply_latent(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4],
+                                                  const KeyTile& tile) {
+    const auto& mantissas = shared_.scales[ring_.stage].mantissas;
+    ptx::pin(scores);
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      if (kMantissas && block > 0) {  // Horner's rule, as there are no registers for a second sum
+        scale_so_far(scores, [&](int i) {
+          return __fdividef(mantissas[block - 1][key_of(i)], mantissas[block][key_of(i)]);
+        });
+      }
+      if (kMantissas || block == 0) ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int step = 8 * block + i;
+        if (step < kHeldSteps) {
+          ptx::wgmma<kType>(scores, queries[step], tile.keys(step));
+        } else {
+          ptx::wgmma<kType>(scores, shared_.queries.columns(step - kHeldSteps), tile.keys(step));
+        }
+      }
+    }
+    if constexpr (kFormat == Format::kFP8Block) {
+      scale_so_far(scores, [&](int i) {
+        return token_factor(exponent(i)) * (kMantissas ? mantissas[3][key_of(i)] : 1);
+      });
+    } else if constexpr (tile::kScalesLatent<kFormat, true>) {
+      scale_so_far(scores, [latent = factors().latent](int) { return latent; });
+    }
+  }
+
+  __device__ void multiply(float (&scores)[32], uint32_t (&queries)[kHeldSteps][4], int& held) {
+    const KeyTile& tile = shared_.tiles[ptx::uniform(ring_.stage)];
+    if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[ring_.stage].any_mantissas())) {
+      multiply_latent<kFormat == Format::kFP8Block>(scores, queries, tile);
+    } else {
+      multiply_latent<false>(scores, queries, tile);
+    }
+    if constexpr (tile::kScalesLatent<kFormat, true>) ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4 * Shared::kRopeTerms; ++step) {
+      ptx::wgmma<tile::operand_type(kRopeFormat)>(scores,
+                                                  shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
+                                                  tile.keys(kLatent / 16 + step % 4));
+    }
+    ptx::wgmma_commit();
+    if constexpr (!Shared::kQuantized) release(held);
+    ptx::wgmma_wait<0>();
+    ptx::pin(scores);
+  }
+
+  // The scores stay unscaled, as `weigh` scales them at no cost.
+  __device__ void cap(float (&scores)[32], const float (&row_factors)[2]) const {
+    float factors[] = {row_factors[0], row_factors[1]};
+    ptx::pin(factors);  // or their inverses would hold registers through the main loop
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float factor = factors[i / 2 % 2];
+      scores[i] = tile::capped(problem_, scores[i] * factor) * __fdividef(1, factor);
+    }
+  }
+
+  __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
+    if (problem_.has_tree()) {
+      return tile::mask_by_tree(scores, problem_, task.item, [&](int i) {
+        return int2{task.row_begin + row_of(i / 2 % 2), first_key + key_of(i)};
+      });
+    }
+    const int own_key = first_key + key_of(0);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto [begin, end] = problem_.visible(task.item, task.row_begin + row_of(row));
+      const KeyRange seen{begin - own_key, end - own_key};
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if (!seen.holds(i / 2 * 8 + i % 2)) scores[i / 2 * 4 + 2 * row + i % 2] = -kInfinity;
+      }
+    }
+  }
+
+  __device__ void weigh(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
+                        float2 shrinks) {
+    const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
+    const int four_lanes = 8 * thread.warp + thread.row;
+    shared_.shrinks[ring_.stage][four_lanes] = shrinks;
+    ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
+    const uint32_t to =
+        shared_.tiles[ring_.stage].address() +
+        KeyLayout::at(16 * thread.warp + thread.lane % 16, 2 * kLatent + thread.lane / 16 * 16);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = 8 * step + 2 * j;
+        Row& row = rows[j % 2];
+        const float first = row.weight(scores[i], factors[j % 2]);
+        const float second = row.weight(scores[i + 1], factors[j % 2]);
+        pairs[j] = tile::pack<kType>(first, second);
+        row.total += first * token_factor(-exponent(i));
+        row.total += second * token_factor(-exponent(i + 1));
+      }
+      ptx::store_matrices(KeyLayout::moved(to, 0, 32 * step), pairs);
+    }
+    ptx::fence_for_async();
+  }
+
+  __device__ void normalize(Row (&rows)[2], const tile::Task& task) {
+    float normalizers[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rows[i].reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+      const float shrink = rows[i].add_sink(problem_.sink(task.item, 0, task.row_begin + row_of(i)));
+      normalizers[i] = rows[i].normalizer() * shrink * factors().out;
+    }
+    auto next = ring_;
+    next.advance();
+    shared_.emptied[next.stage].wait(next.lap ^ 1);
+    shared_.shrinks[next.stage][8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  const tile::Thread thread_;
+  const bool small_pages_;
+  const bool finds_peaks_;
+  tile::RingCursor<Shared::kStages> ring_;
+};
+
+}  // namespace latens::sm90

@@ -1,0 +1,172 @@
+// The tall kernel's main loop on E4M3 operands. Hopper's 8-bit accumulator drops bits, so each tile is summed
+// afresh and added in float32. That also lets each tile's weights have a scale of their own, and so all of
+// E4M3's range.
+#pragma once
+
+#include <functional>
+
+#include "cuda/sm90/attention/prefill/consumer.cuh"
+
+namespace latens::sm90 {
+
+template <class Config>
+class Tall8BitSweep {
+  static constexpr int kKeys = Config::kKeys;
+  static constexpr int kChunks = Config::kValueDim / 64;  // there are no registers for a second whole output
+  static constexpr float kTop = 8;                        // log2 of a tile's largest weight
+  static constexpr float kDepth = 40;                     // below the row's peak that a tile's scale may sink
+  static constexpr bool kSerial = kChunks > 2;            // nor then for a chunk beside the scores
+  using Warp = TallWarp<Config>;
+  using Row = tile::SoftmaxRow<DType::kE4M3, true>;
+  using Scores = typename Warp::Scores;
+
+  struct State {
+    typename Warp::Out out = {};
+    Row rows[2];
+    float peaks[2] = {-0x1p126F, -0x1p126F};
+    // Of the tile that has yet to meet its values.
+    uint32_t weights[kKeys / 32][4];
+    float shrinks[2];
+    float sums[32] = {};
+    float totals[4] = {};
+  };
+
+ public:
+  __device__ Tall8BitSweep(Warp& warp, const typename Config::Values& values)
+      : warp_(warp), values_(values) {}
+
+  __device__ void run(KeyRange keys) {
+    typename Warp::Queries queries;
+    warp_.take_queries(queries);
+    State state;
+    if (keys.begin < keys.end) {
+      unsigned& tile = warp_.tile;
+      Scores own = {};
+      Scores& scores = *reinterpret_cast<Scores*>(kSerial ? state.sums : own);
+      warp_.wait_for(0, tile);
+      warp_.multiply_keys(scores, queries);
+      await<0>(scores);
+      softmax<false>(state, scores, keys.begin);
+      for (int key = keys.begin + kKeys; key < keys.end; key += kKeys) {
+        warp_.wait_for(1, tile++);
+        warp_.wait_for(0, tile);
+        warp_.take_turn();
+        start_chunk(state, 0);
+        if constexpr (kSerial) {
+          later_chunks<0>(state);
+          end_chunks(state);
+        }
+        warp_.multiply_keys(scores, queries);
+        if constexpr (!kSerial) later_chunks<1>(state);
+        warp_.pass_turn();
+        await<kChunks == 2 ? 1 : 0>(scores);
+        softmax<!kSerial>(state, scores, key);
+      }
+      warp_.release_queries();
+      warp_.wait_for(1, tile++);
+      start_chunk(state, 0);
+      later_chunks<0>(state);
+      end_chunks(state);
+    } else {
+      warp_.release_queries();
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      state.rows[i].exact_total = tile::across_lanes<1, 4>(state.rows[i].exact_total, std::plus{});
+    warp_.store(state.out, warp_.conclude(state.rows));
+  }
+
+ private:
+  // The last chunk also sums the weights, against ones, so that they are rounded as the values' are.
+  __device__ void start_chunk(State& state, int chunk) const {
+    const auto multiply = [&]<bool kFresh>(int step) {
+      const ptx::Matrix values = values_.tiles[(warp_.tile - 1) % 2].columns(step) + 64 * 16 * chunk;
+      ptx::wgmma<DType::kE4M3, false, kFresh>(state.sums, state.weights[step], values);
+      if (chunk == kChunks - 1)
+        ptx::wgmma<DType::kE4M3, false, kFresh>(state.totals, state.weights[step], values_.ones.columns(0));
+    };
+    ptx::wgmma_fence();
+    multiply.template operator()<true>(0);
+#pragma unroll
+    for (int step = 1; step < kKeys / 32; ++step) multiply.template operator()<false>(step);
+    ptx::wgmma_commit();
+  }
+
+  __device__ static void add_chunk(State& state, int chunk) {
+    ptx::pin(state.sums);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      float& out = state.out[32 * chunk + i];
+      out = fmaf(out, state.shrinks[i / 2 % 2], state.sums[i]);
+      ptx::pin(out);
+    }
+  }
+
+  template <int kPending>
+  __device__ void later_chunks(State& state) const {
+#pragma unroll
+    for (int chunk = 1; chunk < kChunks; ++chunk) {
+      ptx::wgmma_wait<kPending>();
+      add_chunk(state, chunk - 1);
+      start_chunk(state, chunk);
+    }
+  }
+
+  __device__ void end_chunks(State& state) const {
+    await<0>(state.totals);
+    warp_.release(1, warp_.tile - 1);
+    add_chunk(state, kChunks - 1);
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      state.rows[i].total = fmaf(state.rows[i].total, state.shrinks[i], state.totals[2 * i]);
+  }
+
+  // With kLater, the last chunk of the tile before is still under way.
+  template <bool kLater>
+  __device__ void softmax(State& state, Scores& scores, int key) const {
+    warp_.release(0, warp_.tile);
+    float factors[2];
+    warp_.adjust(scores, key, factors, [] {});
+    float largest[2];
+    const auto find_largest = [&](auto of_row) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        largest[i] = tile::across_lanes<1, 4>(of_row(scores, i) * factors[i], tile::Larger{});
+    };
+    find_largest(tile::bound_of_row<kKeys / 2>);
+    const auto any_huge = [&] { return fmaxf(fabsf(largest[0]), fabsf(largest[1])) > Row::kHuge; };
+    if (__any_sync(~0U, (fminf(largest[0], largest[1]) == 0) | any_huge())) {
+      find_largest(tile::largest_of_row<kKeys / 2>);
+      if (__any_sync(~0U, any_huge())) tile::round_scores(scores, factors);
+    }
+    if constexpr (kLater) end_chunks(state);
+    if (warp_.must_flush(key)) [[unlikely]]
+      warp_.flush(key, state.rows, state.out);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Row& row = state.rows[i];
+      state.peaks[i] = fmaxf(state.peaks[i], largest[i]);
+      const float reference = __fadd_ru(fmaxf(largest[i], state.peaks[i] - kDepth), -kTop);
+      state.shrinks[i] = ptx::exp2(row.reference - reference);
+      row.reference = reference;
+      row.exact_total *= state.shrinks[i];
+    }
+#pragma unroll
+    for (int word = 0; word < kKeys / 8; ++word) {
+      Row& row = state.rows[word % 2];
+      float four[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        four[j] = row.weight(scores[word / 2 * 8 + word % 2 * 2 + j / 2 * 4 + j % 2], factors[word % 2]);
+        row.exact_total += four[j];
+      }
+      state.weights[word / 4][word % 4] = ptx::fp32_to_e4m3(four);
+    }
+    ptx::pin(state.weights);
+  }
+
+  Warp& warp_;
+  const typename Config::Values& values_;
+};
+
+}  // namespace latens::sm90

@@ -1,0 +1,249 @@
+// A token's way through the layers, in one launch. Separate kernels leave memory idle while each ends and the
+// next starts. Here the weights of all products are one stream, and the rings fill while blocks wait for each
+// other.
+#include <algorithm>
+#include <functional>
+#include <vector>
+
+#include "cuda/sm90/decoder/attention.cuh"
+#include "cuda/sm90/gemm/gemv.cuh"
+
+namespace latens::sm90 {
+namespace {
+
+enum class Role : uint8_t { kQkv, kOutput, kGateAndUp, kDown };
+
+struct Shared {
+  Layer layers[2];  // this one and the next
+  rowwise::Turn turns[HeadAttention::kMaxDim / 2];
+  float squares[vector::kWarps];
+  vector::Control control;
+};
+
+// Takes the residual stream times the gains, and returns this thread's squares of it.
+template <class Team>
+__device__ __forceinline__ float take_stream(const Team& team, const MatrixView& x, const float* gain) {
+  float squares = 0;
+  team.take(x.columns, [&](int octet, float (&values)[8]) {
+    const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
+    uint4 fours[2];
+    while (true) {
+      for (int i = 0; i < 2; ++i)
+        fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
+      if (!mail::lacks_float(fours[0]) && !mail::lacks_float(fours[1])) break;
+      mail::pause();
+    }
+    const auto& in = reinterpret_cast<const Pack<float, 8>&>(fours);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      squares = fmaf(in.at[i], in.at[i], squares);
+      values[i] = in.at[i] * gains.at[i];
+    }
+  });
+  return squares;
+}
+
+// The MLP's x is long, so a thread awaits several octets at once.
+template <class Team>
+__device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8;
+       first += kAtOnce * vector::kThreads) {
+    const auto index = [&](int i) { return first + i * vector::kThreads; };
+    uint4 octets[kAtOnce] = {};
+    bool awaited[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) awaited[i] = index(i) < x.columns / 8;
+    for (bool any = true; any;) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (awaited[i]) octets[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + index(i));
+      }
+      any = false;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) any |= awaited[i] = mail::lacks_half(octets[i]);
+      if (any) mail::pause();
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (index(i) < x.columns / 8) team.octets()[index(i)] = octets[i];
+    }
+  }
+  team.take_in_place(x);
+}
+
+template <Encoding kEncoding>
+__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring,
+                                        int warp) {
+  vector::Multiplier<kEncoding> team(ring, warp);
+  const int thread = static_cast<int>(threadIdx.x);
+  const auto copy_layer = [&](int index) {
+    if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
+      ptx::copy_async_or_zero<16>(ptx::shared_address(&shared.layers[index % 2]) + 16 * thread,
+                                  reinterpret_cast<const uint4*>(job.layers + index) + thread, true);
+  };
+  copy_layer(0);
+  const rowwise::Rotate& rotate = job.layers->rotate;
+  const int position = rotate.cursor->done;
+  if (thread < rotate.cache.a.dim / 2) shared.turns[thread] = rotate.turns[thread];
+  ptx::wait_for_async_copies();
+  vector::sync();
+
+  // As one loop, the products share their code.
+#pragma unroll 1
+  for (int step = 0; step < 4 * job.count; ++step) {
+    const auto role = static_cast<Role>(step % 4);
+    const Layer& layer = shared.layers[step / 4 % 2];
+    const Product& product = layer.products[step % 4];
+    const bool normalizes = role == Role::kQkv || role == Role::kGateAndUp;
+    if (role == Role::kOutput) {
+      copy_layer(step / 4 + 1);  // all are done with the last one
+      const HeadAttention attention(layer, position);
+      attention.run(*reinterpret_cast<HeadAttention::Scratch*>(ring.scratch()), shared.turns);
+    }
+    if (role == Role::kDown) ptx::wait_for_async_copies();
+    const auto take = [&] {
+      vector::sync();  // frees the scratch, and keeps readers from polling while this block still posts
+      if (normalizes) {
+        const float squares = take_stream(team, product.x, layer.gains[step % 4 / 2]);
+        shared.squares[warp] = Warp::reduce(squares, std::plus{});
+      } else if (role == Role::kOutput) {
+        const int splits = head_splits(layer, position);
+        team.take(product.x.columns,
+                  [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
+      } else {
+        take_gated(team, product.x);
+      }
+    };
+    // RMSNorm's division is left to the sums.
+    const auto factor = [&] {
+      if (!normalizes) return 1.0F;
+      float squares = 0;
+#pragma unroll
+      for (const float of_warp : shared.squares) squares += of_warp;
+      return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
+    };
+    team.multiply(product, take, factor);
+  }
+}
+
+template <Encoding kEncoding>
+__global__ void __launch_bounds__(vector::kBlockThreads, 1)
+    layers_kernel(const __grid_constant__ Layers job) {
+  Shared& shared = tile::shared_memory<Shared>();
+  const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
+  ring.initialize();
+  const int warp = ptx::warp_index();
+  if (warp < vector::kWarps) return compute<kEncoding>(job, shared, ring, warp);
+  if (!ptx::elect_one()) return;
+  vector::Fetcher<kEncoding> fetcher(ring);
+  const auto* maps = reinterpret_cast<const vector::Maps*>(job.maps);
+  // Each product is looked up one turn ahead.
+  const auto look_up = [&](int index) {
+    for (const CUtensorMap* map : {&maps[index].codes, &maps[index].scales}) {
+      ptx::acquire_tensor_map(map);
+      if (is_4_bit(kEncoding) || map == &maps[index].codes) ptx::prefetch_tensor_map(map);
+    }
+    return job.layers[index / 4].products[index % 4];
+  };
+  Product next = look_up(0);
+#pragma unroll 1
+  for (int index = 0; index < 4 * job.count; ++index) {
+    const Product product = next;
+    next = look_up(min(index + 1, 4 * job.count - 1));
+    fetcher.fetch(product, maps[index]);
+  }
+}
+
+int blocks() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
+
+bool is_aligned(const void* address, int64_t strides = 0) {
+  return (reinterpret_cast<uintptr_t>(address) | strides) % 16 == 0;
+}
+
+// Position p is slot p, so one stride must lead from each to the next.
+bool is_one_page(const CacheView& cache, const Paged& rows) {
+  return cache.num_pages == 1 || rows.page_stride == cache.page_size * rows.token_stride;
+}
+
+bool suits(const Layer& layer, Encoding encoding) {
+  const CacheView& cache = layer.rotate.cache;
+  const auto readable = [&](const Plane& plane) {
+    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain &&
+           plane.dim <= HeadAttention::kMaxDim && is_one_page(cache, plane.codes) &&
+           is_one_page(cache, plane.scales) &&
+           is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
+  };
+  const auto streams = [&](const Product& product) {
+    return product.w.encoding == encoding && vector::suits(product);
+  };
+  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= blocks() &&
+         is_aligned(layer.gains[0]) && is_aligned(layer.gains[1]) &&
+         std::ranges::all_of(layer.products, streams);
+}
+
+// The launch is cooperative, so it waits until all its blocks fit the GPU at once.
+cudaError_t launch(Layers job, Stream stream) {
+  cudaError_t status = cudaSuccess;
+  vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
+    cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
+    void* arguments[] = {&job};
+    status = cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, arguments,
+                                         tile::kSharedBytes, static_cast<cudaStream_t>(stream));
+  });
+  return status;
+}
+
+// Under MPS or in a green context, they may never. Only a launch tells, so `job` has no layers yet.
+bool fits(const Layers& job, Stream stream) {
+  const cudaError_t status = launch(job, stream);
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
+    cudaGetLastError();
+    return false;
+  }
+  cuda::check(status, "kernel launch");
+  return true;
+}
+
+}  // namespace
+
+void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
+  static_assert(kMapBytes == 4 * sizeof(vector::Maps));
+  std::vector<vector::Maps> maps;
+  job.encoding = layers[0].products[0].w.encoding;
+  job.scratch_bytes = sizeof(HeadAttention::Scratch);
+  int64_t partials = 0;
+  for (const Layer& layer : layers) {
+    if (!suits(layer, job.encoding)) return;
+    for (const Product& product : layer.products) {
+      job.scratch_bytes = std::max(job.scratch_bytes, 2 * product.x.columns);
+      partials = std::max(partials, vector::partial_bytes(product, blocks()));
+      maps.emplace_back(product.w);
+    }
+  }
+  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
+                       int64_t{sizeof(vector::Stage)};
+  job.stages =
+      static_cast<int>(std::min<int64_t>(room, vector::kMaxStages)) / vector::kTeams * vector::kTeams;
+  if (job.stages < vector::kLeastStages || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0)
+    return;
+  // From pageable memory, a copy has read its source when it returns.
+  const auto upload = [&](void* to, auto from) {
+    cuda::check(cudaMemcpyAsync(to, from.data(), from.size_bytes(), cudaMemcpyHostToDevice,
+                                static_cast<cudaStream_t>(stream)),
+                "cudaMemcpyAsync");
+  };
+  upload(job.layers, layers);
+  upload(job.maps, std::span(maps));
+  if (fits(job, stream)) job.count = static_cast<int>(layers.size());
+}
+
+void run(const Layers& job, Stream stream) {
+  cuda::check(
+      cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)),
+      "cudaMemsetAsync");
+  cuda::check(launch(job, stream), "kernel launch");
+}
+
+}  // namespace latens::sm90

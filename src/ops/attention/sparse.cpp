@@ -1,0 +1,205 @@
+#include "ops/attention/sparse.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/selection.h"
+#include "cuda/sm90/attention/attention.h"
+#include "ops/attention/scratch.h"
+
+namespace latens {
+namespace {
+
+// Partial results are most of inverted attention's scratch, and more of them means fewer reads of each block.
+constexpr std::size_t kInvertedBytes = std::size_t{5} << 28;
+constexpr std::size_t kByTokenBytes = std::size_t{1} << 28;
+// With more choices, a slice's partial results would hold too few tokens for any block to be shared.
+constexpr int kMaxInvertedK = 2048;
+// One block plans a slice.
+constexpr int kMaxSliceTokens = 1 << 16;
+
+// As the kernels get it.
+Problem with_wide_queries(Problem problem) {
+  if (problem.q.dtype == DType::kE4M3) problem.q = {.dtype = DType::kFloat16};
+  return problem;
+}
+
+Problem slice_of(Problem problem, const Selection& selection) {
+  for (Rows* rows : {&problem.q, &problem.q_rope, &problem.out, &problem.lse}) {
+    if (rows->data != nullptr) rows->data = rows->at(selection.first_token, 0);
+  }
+  if (problem.peaks != nullptr)
+    problem.peaks += int64_t{selection.first_token} * problem.group * problem.cache.heads;
+  problem.tokens = selection.tokens;
+  return problem;
+}
+
+}  // namespace
+
+Sparse::Sparse(const Target& target, Backend backend, const Problem& problem, const Step& largest)
+    : largest_(largest),
+      on_cpu_(target.on_cpu()),
+      kernel_(&target.choose(backend, with_wide_queries(problem), problem.group)),
+      configuration_(kernel_->configure(problem, problem.group)) {
+  if constexpr (kHasSm90) {
+    if (backend == Backend::kSm90) inverted_ = &sm90::inverted_kernel();
+  }
+}
+
+void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection& selection,
+                           Layout& layout) const {
+  const CacheView& cache = problem.cache;
+  const int run = is_plain(problem, largest_.mask) ? std::gcd(selection.block, cache.page_size) : 1;
+  const int64_t lists = int64_t{layout.tokens} * selection.lists;
+  TokenBatch& batch = layout.batch;
+  batch.runs = Runs(cache, run);
+  batch.block_runs = Divisor(selection.block / run);
+  batch.columns = std::min(selection.k * selection.block, largest_.max_keys) / run + 1;
+  batch.table = arena.take<int>(lists * batch.columns);
+  batch.lengths = arena.take<int>(lists);
+  batch.starts = arena.take<int>(layout.tokens + 1);
+  int* splits = arena.take<int>(layout.tokens);
+  if (selection.step.request_splits != nullptr) batch.splits = splits;
+  layout.step = {.kv_lens = batch.lengths,
+                 .query_starts = batch.starts,
+                 .requests = layout.tokens,
+                 .tokens = layout.tokens,
+                 .max_keys = std::min(selection.k * selection.block, largest_.max_keys),
+                 .group = problem.group,
+                 .mask = kUnmasked,
+                 .mode = largest_.mode,
+                 .splits = largest_.splits,
+                 .request_splits = batch.splits,
+                 .lens_per_request = selection.lists};
+  layout.work.geometry = configuration_.geometry;
+  Deal& deal = batch.deal = Deal(layout.step, layout.work.geometry);
+  const Capacity capacity =
+      deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
+  lay_out_partials(arena, cache, capacity, layout.work);
+  layout.work.flushed = lay_out_flushed(arena, layout.step, layout.work.geometry.flush_floats);
+  lay_out_list(arena, capacity, layout.work);
+  deal.work = layout.work;
+  if (deal.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);
+}
+
+void Sparse::lay_out_inversion(Arena& arena, const Problem& problem, const Selection& selection,
+                               Layout& layout) const {
+  const int64_t head_choices = int64_t{layout.tokens} * selection.k;
+  const int64_t rows = head_choices * selection.lists * problem.group;
+  Inversion& inversion = layout.inversion;
+  inversion.blocks = ceil_div(largest_.max_keys, selection.block);
+  const int64_t head_blocks = int64_t{largest_.requests} * inversion.blocks;
+  inversion.stop_visits = std::max(1, inverted_->stop_rows / problem.group);
+  inversion.max_stops =
+      static_cast<int>(head_choices / inversion.stop_visits + std::min(head_choices, head_blocks));
+  inversion.counts = arena.take<int>(1 + selection.lists * (1 + head_blocks));
+  inversion.ranks = arena.take<int>(head_choices * selection.lists);
+  inversion.visits = arena.take<Visit>(head_choices * selection.lists);
+  inversion.stops = arena.take<Stop>(int64_t{inversion.max_stops} * selection.lists);
+  inversion.partial_out = arena.take<std::byte>(rows * 2 * problem.cache.b.dim);
+  inversion.partial_lse = arena.take<float>(rows);
+}
+
+// The slice is halved until it fits, or is one token.
+Sparse::Layout Sparse::fit(const Problem& problem, const Selection& selection, bool inverts,
+                           Workspace scratch) const {
+  for (int tokens = std::clamp(problem.tokens, 1, kMaxSliceTokens);; tokens = ceil_div(tokens, 2)) {
+    Layout layout{inverts, tokens};
+    Arena arena(scratch.data);
+    if (problem.q.dtype == DType::kE4M3) layout.widened = lay_out_widened(arena, problem, tokens);
+    inverts ? lay_out_inversion(arena, problem, selection, layout)
+            : lay_out_batch(arena, problem, selection, layout);
+    layout.bytes = arena.used();
+    if (layout.bytes <= scratch.bytes || tokens == 1) return layout;
+  }
+}
+
+// Costs are estimates, in keys that a token could read for itself.
+bool Sparse::gains_by_inverting(const Layout& layout, const Selection& selection) const {
+  constexpr int kPerRow = 3;
+  constexpr int kPerBlock = 2 * kMaxInvertedBlock;
+  constexpr int kPerSlice = 1 << 19;
+  const int64_t rows = int64_t{layout.tokens} * selection.k * selection.lists * largest_.group;
+  if (rows > kMaxVisitRows) return false;
+  // A batch with query starts is taken for one prompt among decodes.
+  const int each = selection.step.tokens_per_request;
+  const int64_t prompts = each > 0 ? ceil_div(layout.tokens, each) : 1;
+  const int64_t decodes = each > 0 ? 0 : largest_.requests - 1;
+  const int64_t choices = int64_t{layout.tokens} * selection.k;
+  const int64_t blocks = std::min(choices, prompts * layout.inversion.blocks + decodes * selection.k);
+  return rows * kPerRow + selection.lists * blocks * kPerBlock + kPerSlice <
+         selection.lists * choices * selection.block;
+}
+
+Sparse::Layout Sparse::choose(const Problem& problem, const Selection& selection, Workspace scratch) const {
+  const bool may_invert = inverted_ != nullptr && largest_.mode == SplitMode::kBalanced &&
+                          is_plain(problem, largest_.mask) && selection.block <= kMaxInvertedBlock &&
+                          selection.k <= kMaxInvertedK && selection.lists == problem.cache.heads &&
+                          inverted_->supports(with_wide_queries(problem));
+  if (may_invert) {
+    const Layout layout = fit(problem, selection, true, scratch);
+    if (layout.bytes <= scratch.bytes && gains_by_inverting(layout, selection)) return layout;
+  }
+  return fit(problem, selection, false, {scratch.data, std::min(scratch.bytes, kByTokenBytes)});
+}
+
+std::size_t Sparse::bytes_for(const Problem& problem, const Selection& selection) const {
+  return choose(problem, selection, {nullptr, kInvertedBytes}).bytes;
+}
+
+std::size_t Sparse::bytes_for_any(const Problem& problem, std::size_t budget) const {
+  const Selection widest{.entries = {}, .lists = problem.cache.heads, .k = kMaxSelectedKeys};
+  return fit(problem, widest, false, {nullptr, budget}).bytes;
+}
+
+std::vector<std::string> Sparse::kernels(const Problem& problem, const Selection& selection) const {
+  const Layout layout = choose(problem, selection, {nullptr, kInvertedBytes});
+  std::vector<std::string> names;
+  if (problem.q.dtype == DType::kE4M3) names.emplace_back("widen_queries");
+  if (layout.inverts) {
+    names.insert(names.end(), {"invert_selection", inverted_->name, "merge_visits"});
+    return names;
+  }
+  names.insert(names.end(), {"list_selected", kernel_->name});
+  if (!on_cpu_ && layout.work.max_slices > 0) names.emplace_back("merge_splits");
+  return names;
+}
+
+void Sparse::run_by_token(const Target& target, const Problem& whole, Problem slice,
+                          const Selection& selection, const Layout& layout) const {
+  const TokenBatch& batch = layout.batch;
+  if (on_cpu_) {
+    cpu::list_selected(whole, selection, batch);
+  } else if constexpr (kHasCuda) {
+    portable::list_selected(whole, selection, batch, target.stream());
+  }
+  Step step = layout.step;
+  step.requests = step.tokens = selection.tokens;
+  if (batch.deal.splits == 0) target.plan(step, layout.scratch, layout.work, {}, {});
+  slice.pages = {batch.table, batch.columns, nullptr, selection.lists > 1 ? batch.lengths : nullptr};
+  slice.runs = batch.runs;
+  slice.selected = true;
+  slice.mask = kUnmasked;
+  slice.tree = {};
+  target.attend({*kernel_, slice, layout.work}, nullptr);
+}
+
+void Sparse::run(const Target& target, const Problem& problem, const Selection& selection,
+                 Workspace scratch) const {
+  Layout layout = choose(problem, selection, scratch);
+  Selection& part = layout.inversion.selection = selection;
+  for (; part.first_token < problem.tokens; part.first_token += layout.tokens) {
+    part.tokens = std::min(layout.tokens, problem.tokens - part.first_token);
+    Problem slice = slice_of(problem, part);
+    if (slice.q.dtype == DType::kE4M3) slice = widen(target, slice, layout.widened);
+    if (!layout.inverts) {
+      run_by_token(target, problem, slice, part, layout);
+    } else if constexpr (kHasCuda) {
+      portable::invert(layout.inversion, target.stream());
+      inverted_->run(slice, layout.inversion, target.stream());
+      portable::merge_visits(slice, layout.inversion, target.stream());
+    }
+  }
+}
+
+}  // namespace latens

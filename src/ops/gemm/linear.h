@@ -1,0 +1,11 @@
+// What other operations need of `linear`.
+#pragma once
+
+#include "problems/gemm/gemm.h"
+
+namespace latens {
+
+// Checks the operands.
+Product product_of(const Linear& operands);
+
+}  // namespace latens

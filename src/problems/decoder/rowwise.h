@@ -1,0 +1,14 @@
+// Any of the decoder's small kernels, as a backend receives it.
+#pragma once
+
+#include <variant>
+
+#include "problems/decoder/layer.h"
+#include "problems/decoder/sample.h"
+
+namespace latens::rowwise {
+
+// Each says how many jobs it has, and its width: how many members of a team it can keep busy.
+using Kernel = std::variant<Embed, Normalize, Rotate, Sample>;
+
+}  // namespace latens::rowwise
