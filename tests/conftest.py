@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import latens
-from cases import Backend
 from latens import cli
 from latens._terminal import find_model
+
+pytest.register_assert_rewrite("support")
+from support.cases import Backend  # noqa: E402
 
 # The library is asked, because the build that tests/tcgen05 makes takes Hopper for Blackwell.
 BEST = next((backend for *_, backend in latens._core.gpus()), None) if torch.cuda.is_available() else None
@@ -86,6 +88,12 @@ def device(request):
 @pytest.fixture(params=[CUDA])
 def gpu(request):
     return request.param
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -19,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from cases import Backend, poisoned_allocations
-from fuzz_calls import KINDS, instruction_set
-from fuzz_draw import Draw
-from fuzz_faults import HOLDERS, invalid, wild
+from support.cases import Backend, poisoned_allocations
+from support.fuzz_calls import KINDS, instruction_set
+from support.fuzz_draw import Draw
+from support.fuzz_faults import HOLDERS, invalid, wild
 
 # Seeds take turns among these. On the CPU they are instruction sets.
 BACKENDS = {"cpu": ["baseline", "avx2", "avx512", "avx512_bf16"], "cuda": ["auto", "auto", "portable"]}

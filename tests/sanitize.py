@@ -13,15 +13,13 @@ from pathlib import Path
 
 import torch
 
-import checkpoints
 import latens
-import test_prefixes
-import test_sparse
-from cases import Backend, Case
 from fuzz import moved
-from fuzz_calls import KINDS, projected_mla
-from fuzz_draw import Draw
-from test_endurance import WORK
+from support import checkpoints, prefix_cases, sparse_cases
+from support.cases import Backend, Case
+from support.fuzz_calls import KINDS, projected_mla
+from support.fuzz_draw import Draw
+from support.workloads import WORK
 
 SEEDS = 100
 
@@ -47,13 +45,13 @@ def generation(weights):
 
 
 def inverted():
-    shape, block_size, k = test_sparse.INVERTED[0]
+    shape, block_size, k = sparse_cases.INVERTED[0]
     case = Case(Backend("auto", "cuda"), shape, [2700, 900], [2100, 1])
-    case.run(**test_sparse.draw(case, k, block_size))
+    case.run(**sparse_cases.draw(case, k, block_size))
 
 
 def groups():
-    test_prefixes.sharing(Backend("auto", "cuda"), test_prefixes.SHAPES[1]).run()
+    prefix_cases.sharing(Backend("auto", "cuda"), prefix_cases.SHAPES[1]).run()
 
 
 PARTS = {"auto-inverted": inverted, "auto-groups": groups}

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import latens
-from cases import BF16, FP16, Backend, Case, assert_same_bits, mla
 from rewrite import NotModelledError, rewrite
+from support.cases import BF16, FP16, Backend, Case, assert_same_bits, mla
 
 PLANTED = Path(latens.__file__).with_name("planted")
 needs_sm100 = pytest.mark.skipif(
@@ -78,21 +78,20 @@ def test_queries_of_any_spread_survive_their_split_into_4_bit_terms(dtype):
 )
 @starts_slowly
 def test_a_small_llama_s_greedy_tokens_on_a_forced_backend(tmp_path, monkeypatch, gpu, name):
-    import checkpoints  # these import transformers, which is slow
-    import test_decoder
+    from support import checkpoints  # it imports transformers, which is slow
 
     monkeypatch.setenv("LATENS_BACKEND", name)
     folder = checkpoints.write(tmp_path, "llama3", intermediate_size=192)
     assert latens.Model.load(folder, device=gpu)._network.decoder(64).kernels[0].startswith(name)
-    test_decoder.test_greedy_tokens_are_the_best_by_transformers(lambda _: folder, "llama3", gpu)
+    checkpoints.assert_greedy_tokens_are_the_best(folder, gpu)
 
 
 # A verdict lasts as long as its process, so each story has one of its own.
 PROLOGUE = """
 import os, pytest, torch, latens
-from cases import MLA_FORMATS, Backend, Case, gqa, mla, query_dtypes
-from indexers import IndexCase, index
-from test_linear import PAIRS, check, operands
+from support.cases import MLA_FORMATS, Backend, Case, gqa, mla, query_dtypes
+from support.indexers import IndexCase, index
+from support.gemm_cases import PAIRS, check, operands
 auto = Backend("auto", "cuda")
 def chosen(shape):
     case = Case(auto, shape, [70, 5])

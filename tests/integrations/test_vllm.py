@@ -1,0 +1,294 @@
+"""The plugin in real vLLM engines, on vLLM's CPU platform. Run this file on its own.
+
+The wheel on PyPI has no CPU kernels, so vLLM's Triton kernels run in Triton's interpreter, its other
+layers in torch, and the backend to compare with is its TRITON_ATTN.
+"""
+
+import contextlib
+import os
+
+import pytest
+import torch
+
+from latens.integrations import _serving
+from latens.integrations.vllm import _layers
+from support import engines
+
+pytestmark = pytest.mark.timeout(900)
+PAGE = 16
+
+
+@pytest.fixture(scope="module")
+def vllm(request):
+    engines.require_alone(request, "vllm")
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    import vllm
+    from vllm.platforms.cpu import CpuPlatform
+
+    adjust = CpuPlatform.check_and_update_config
+
+    def as_on_a_gpu(config):
+        """The CPU platform turns chunks and prefix caching off for MLA, as its own kernels lack them."""
+        budget = config.scheduler_config.max_num_batched_tokens
+        adjust(config)
+        config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
+        config.scheduler_config.max_num_batched_tokens = budget
+
+    CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
+    return vllm
+
+
+@contextlib.contextmanager
+def started(vllm, folder, **options):
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "block_size": PAGE}
+    defaults |= {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96}
+    defaults |= {"kv_cache_memory_bytes": 2**26, "kernel_config": {"enable_jit_warmup": False}}
+    defaults |= {"worker_cls": "support.vllm_cpu_worker.Worker"}
+    with contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = vllm.LLM(str(folder), compilation_config={"custom_ops": ["none"]}, **defaults | options)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
+
+
+def answer(vllm, llm, rounds, count=3):
+    """(prompt, tokens, logprobs) for each request, and how many tokens came from the prefix cache."""
+    sampling = vllm.SamplingParams(temperature=0, max_tokens=count, logprobs=0, ignore_eos=True)
+    answers, cached = [], 0
+    for prompts in rounds:
+        for result in llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False):
+            tokens, steps = list(result.outputs[0].token_ids), result.outputs[0].logprobs
+            logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+            answers.append((result.prompt_token_ids, tokens, logprobs))
+            cached += result.num_cached_tokens
+    return answers, cached
+
+
+def assert_index_types(step, slots):
+    tensors = dict(zip(["page_table", "kv_lens", "starts", "slots"], [*step.batch, slots], strict=True))
+    assert {name: tensor.dtype for name, tensor in tensors.items()} == engines.INDEX_TYPES["vllm"]
+
+
+def test_a_real_model_matches_vllms_own_backend(vllm, real_model, monkeypatch):
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends import triton_attn
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    calls, rounds = engines.spy(monkeypatch, _layers.PerHead, "forward"), [[list(range(500, 520))]]
+    with started(vllm, real_model, attention_backend="LATENS") as llm:
+        [ours], _ = answer(vllm, llm, rounds)
+    assert calls
+    calls.clear()
+
+    path = AttentionBackendEnum.TRITON_ATTN.get_path()
+    monkeypatch.setattr(CpuPlatform, "get_attn_backend_cls", staticmethod(lambda *_, **__: path))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))  # it chooses a tile size
+    monkeypatch.setattr(triton_attn, "MIN_LAUNCH_GRID_SIZE_2D", 0)  # fewer programs to interpret
+    with started(vllm, real_model, attention_backend="TRITON_ATTN") as llm:
+        [theirs], _ = answer(vllm, llm, rounds)
+    assert not calls
+    assert ours[1] == theirs[1]
+    assert ours[2] == pytest.approx(theirs[2], abs=1e-3)
+
+
+def test_a_real_model_with_cached_prefixes_and_mixed_batches(vllm, real_model, monkeypatch):
+    counts, forward = [], _layers.PerHead.forward
+
+    def counting(*call, **options):
+        if metadata := call[6]:  # read now, as vLLM reuses its buffers
+            counts.append(metadata.step.batch[2].diff().tolist())
+        return forward(*call, **options)
+
+    monkeypatch.setattr(_layers.PerHead, "forward", counting)
+    with started(vllm, real_model, attention_backend="LATENS", max_num_batched_tokens=32) as llm:
+        answers, cached = answer(vllm, llm, engines.rounds_of_prompts(40, 30))
+    assert cached == 2 * 32
+    assert engines.error_of(real_model, answers) < 1e-3
+    assert any(min(batch) == 1 and max(batch) > 1 for batch in counts), "no batch mixed decode and prefill"
+
+
+@pytest.mark.parametrize(
+    ("cache", "order", "width", "bound"),
+    [("auto", "LBNHC", 128, 1e-4), ("fp8", "LBHNC", 128, 0.15), ("nvfp4", "BLHNC", 80, 0.5)],
+)
+def test_windows_softcap_formats_and_layouts(vllm, tmp_path, monkeypatch, cache, order, width, bound):
+    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", order)
+    calls = engines.spy(monkeypatch, _layers.PerHead, "forward")
+    folder = engines.small_model(tmp_path, "windows")
+    options = {"kv_cache_dtype": cache, "disable_hybrid_kv_cache_manager": cache != "auto"}
+    with started(vllm, folder, attention_backend="LATENS", **options) as llm:
+        answers, cached = answer(vllm, llm, engines.rounds_of_prompts(100, 120))
+    assert cached == 2 * 96
+    assert engines.error_of(folder, answers) < bound
+
+    *_, buffer, metadata = calls[-1][:7]
+    dtype = torch.float32 if cache == "auto" else torch.uint8
+    assert engines.layout(buffer) == engines.layout(
+        engines.vllm_buffer(order, 2, len(buffer), 2, PAGE, width, dtype)
+    )
+    assert_index_types(metadata.step, metadata.slot_mapping)
+
+
+@pytest.mark.parametrize(
+    ("cache", "bound"), [("auto", 1e-3), ("fp8", 0.5), ("fp8_ds_mla", 0.5), ("nvfp4_ds_mla", 1.5)]
+)
+def test_mla(vllm, tmp_path, monkeypatch, cache, bound):
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder as Builder
+
+    monkeypatch.setattr(Builder, "determine_chunked_prefill_workspace_size", staticmethod(lambda _: 64))
+    prefills, decodes = (
+        engines.spy(monkeypatch, _layers.Latent, name) for name in ("forward_mha", "forward_mqa")
+    )
+    folder = engines.small_model(tmp_path, "mla")
+    with started(vllm, folder, attention_backend="LATENS_MLA", kv_cache_dtype=cache) as llm:
+        answers, cached = answer(vllm, llm, engines.rounds_of_prompts(100, 200))
+    assert cached == 2 * 96
+    assert engines.error_of(folder, answers) < bound
+
+    _, (q_latent, q_rope), buffer, metadata, _ = decodes[-1]
+    dtype = {"auto": torch.float32, "fp8": torch.float8_e4m3fn}.get(cache, torch.uint8)
+    ours = engines.vllm_buffer(
+        "LBNHC", 2, len(buffer), 1, PAGE, engines.VLLM_RECORD_BYTES.get(cache, 576), dtype
+    )
+    assert engines.layout(buffer) == engines.layout(ours[:, 0])
+    assert (q_latent.stride()[1:], q_rope.stride()[1:]) == ((512, 1), (192, 1))
+    assert_index_types(metadata.decode.step, metadata.slot_mapping)
+
+    prefill = prefills[-1][5].prefill
+    assert len(prefill.chunked_context.chunks) > 1
+    for chunk in prefill.chunked_context.chunks:
+        cut = chunk.request_slice, chunk.starts.tolist(), chunk.seq_lens.tolist()
+        for name, value in vars(
+            engines.vllm_chunk(prefill.block_table, prefill.query_start_loc.tolist(), *cut)
+        ).items():
+            assert repr(getattr(chunk, name)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"attention_backend": "LATENS_MLA"}, "non-MLA not supported"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
+        ({"block_size": 8}, "block_size not supported"),
+    ],
+)
+def test_a_configuration_is_refused_at_start_up(vllm, tmp_path, options, reason):
+    folder = engines.small_model(tmp_path, "windows")
+    with (
+        pytest.raises(ValueError, match=reason),
+        started(vllm, folder, **{"attention_backend": "LATENS"} | options),
+    ):
+        pass
+
+
+def test_what_a_gpu_platform_asks_at_start_up(vllm, monkeypatch):
+    from vllm.platforms.interface import DeviceCapability
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from latens.integrations.vllm import _backends
+
+    monkeypatch.setattr(_backends._core, "gpus", lambda: [("H100", 90, "sm90"), ("T4", 75, None)])
+    for backend, head_size in (_backends.LatensBackend, 128), (_backends.LatensMLABackend, 576):
+        good = AttentionSelectorConfig(head_size, torch.bfloat16, "fp8", PAGE, backend.is_mla())._asdict()
+        good["device_capability"] = DeviceCapability(9, 0)
+        assert backend.validate_configuration(**good) == []
+        for change, reason in [
+            ({"device_capability": DeviceCapability(7, 5)}, "no kernels for compute capability 7.5"),
+            ({"dtype": torch.float32}, "got float32"),
+            ({"head_size": 72}, "head_size"),
+            ({"attn_type": "encoder"}, "attention type"),
+            ({"use_non_causal": True}, "non-causal"),
+            ({"use_sparse": True}, "sparse"),
+            ({"use_batch_invariant": True}, "batch invariance"),
+            ({"use_dcp": True}, "DCP"),
+            ({"use_pcp": True}, "PCP"),
+        ]:
+            [given] = backend.validate_configuration(**good | change)
+            assert reason in given
+
+
+def test_a_newer_release_serves_and_says_so_once(vllm, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_serving, "version", lambda _: "0.99.0")
+    _serving.check_release.cache_clear()
+    folder = engines.small_model(tmp_path, "windows")
+    with started(vllm, folder, attention_backend="LATENS") as llm:
+        answers, _ = answer(vllm, llm, [[[5, 6, 7]]])
+    assert engines.error_of(folder, answers) < 1e-4
+    assert caplog.text.count("was tested with vllm 0.35 and 0.36, and 0.99.0 is newer") == 1
+
+
+def test_a_release_without_the_interface_is_refused(vllm, tmp_path, monkeypatch):
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    monkeypatch.delattr(MLACommonMetadataBuilder, "_build_decode")
+    folder = engines.small_model(tmp_path, "windows")
+    with (
+        pytest.raises(ImportError, match=r"vllm 0\.\S+ lacks \S+MLACommonMetadataBuilder\._build_decode\."),
+        started(vllm, folder, attention_backend="LATENS", block_size=32),  # vLLM remembers its other choices
+    ):
+        pass
+
+
+def with_own_backend(layer):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    return type("Sparse", (layer,), {"get_attn_backend": lambda _: TritonAttentionBackend})
+
+
+def with_own_forward(layer):
+    return type("Fused", (layer,), {"forward": lambda *call: layer.forward(*call)})
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_own_backend, "model's Sparse takes vLLM's TRITON_ATTN backend"),
+        (with_own_forward, "model's Fused writes the cache itself"),
+    ],
+)
+def test_a_layer_that_passes_the_plugin_by_is_refused(vllm, tmp_path, monkeypatch, change, reason):
+    from vllm.model_executor.models import gemma2
+
+    monkeypatch.setattr(gemma2, "Attention", change(gemma2.Attention))
+    folder = engines.small_model(tmp_path, "windows")
+    with pytest.raises(ValueError, match=reason), started(vllm, folder, attention_backend="LATENS"):
+        pass
+
+
+def test_a_configuration_that_passes_the_plugin_by_is_refused(vllm, tmp_path, monkeypatch):
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, VerifyAndUpdateConfig
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    class Insists(VerifyAndUpdateConfig):
+        @staticmethod
+        def verify_and_update_config(config):
+            config.attention_config.backend = AttentionBackendEnum.TRITON_ATTN
+
+    options = {"model": engines.small_model(tmp_path, "windows"), "skip_tokenizer_init": True}
+    specialized = {"additional_config": {"decode_backend": "latency_specialized"}}
+    with pytest.raises(ValueError, match="specialized decode"):
+        vllm.EngineArgs(attention_backend="LATENS", **options, **specialized).create_engine_config()
+    monkeypatch.setitem(MODELS_CONFIG_MAP, "Gemma2ForCausalLM", Insists)
+    with pytest.raises(ValueError, match="insists on vLLM's TRITON_ATTN"):
+        vllm.EngineArgs(attention_backend="LATENS", **options).create_engine_config()
+    assert vllm.EngineArgs(**options).create_engine_config().attention_config.backend.name == "TRITON_ATTN"
+
+
+def test_mla_turns_off_the_fused_cache_write(vllm, tmp_path, monkeypatch):
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.layers.attention import MLAAttention
+
+    build, passes = MLAAttention.__init__, []
+
+    def as_on_a_gpu(*call, **options):
+        passes.append(get_current_vllm_config().compilation_config.pass_config)
+        passes[-1].fuse_rope_kvcache_cat_mla = True
+        build(*call, **options)
+
+    monkeypatch.setattr(MLAAttention, "__init__", as_on_a_gpu)
+    with started(vllm, engines.small_model(tmp_path, "mla"), attention_backend="LATENS_MLA"):
+        assert passes[-1].fuse_rope_kvcache_cat_mla is False

@@ -1,0 +1,148 @@
+"""`vllm serve` as a user starts it, with its own processes. On a GPU it also compiles and captures graphs."""
+
+import importlib.util
+import itertools
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import engines
+from support.vllm_server import Server
+
+pytestmark = [
+    pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vllm"),
+    pytest.mark.timeout(900),
+]
+BACKENDS = {"real": ("LATENS", "FLASH_ATTN"), "mla": ("LATENS_MLA", "FLASHMLA")}
+# Of the mean error in a token's log-probability. Attention to the wrong keys gives several nats.
+BOUNDS = {"auto": 0.06, "fp8": 0.15, "fp8_ds_mla": 0.15, "nvfp4": 0.3, "nvfp4_ds_mla": 0.3}
+
+
+@pytest.fixture
+def model(kind, real_model, tmp_path):
+    if kind == "real":
+        return real_model
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    tokenizer.save_pretrained(tmp_path / kind)
+    return engines.small_model(tmp_path / kind, kind, len(tokenizer))
+
+
+@pytest.fixture
+def serve(gpu, model, tmp_path):
+    """Only sizes are given, so that several servers fit on one card."""
+
+    def start(backend, cache, *flags):
+        sizes = "--max-model-len", 1024, "--max-num-seqs", 32, "--gpu-memory-utilization", 0.02
+        chosen = "--attention-backend", backend, "--kv-cache-dtype", cache, "--dtype", "bfloat16"
+        log = tmp_path / f"{backend}.log"
+        return Server(model, [*sizes, "--kv-cache-memory-bytes", 2**29, *chosen, *flags], log)
+
+    return start
+
+
+def mean_error(model, answers):
+    return engines.errors_of(model, answers, "cuda").mean().item()
+
+
+def assert_healthy(server):
+    assert server.metric("prefix_cache_hits_total") > 0
+    assert "ERROR" not in server.log
+    assert "Traceback" not in server.log
+
+
+def test_the_cpu_platform_with_its_child_processes(tmp_path):
+    folder = engines.small_model(tmp_path / "model", "windows")
+    flags = ["--attention-backend", "LATENS", "--dtype", "float32", "--skip-tokenizer-init"]
+    flags += ["--enforce-eager", "--max-model-len", 256, "--max-num-seqs", 4]
+    flags += ["--kv-cache-memory-bytes", 2**26, "--block-size", 16]
+    # What the wheel's lack of CPU kernels needs.
+    flags += [
+        "--worker-cls",
+        "support.vllm_cpu_worker.Worker",
+        "--compilation-config",
+        '{"custom_ops": ["none"]}',
+    ]
+    flags += ["--kernel-config", '{"enable_jit_warmup": false}']
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    cpu = {
+        "VLLM_TARGET_DEVICE": "cpu",
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": path,
+    }
+    with Server(folder, flags, tmp_path / "log", cpu) as server:
+        server.wait()
+        answers = [server.complete(ids, 3) for ids in itertools.chain(*engines.rounds_of_prompts(40, 30))]
+        assert_healthy(server)
+        assert "(Worker" in server.log, "the model did not run in a child process"
+    assert engines.error_of(folder, answers) < 1e-4
+
+
+@pytest.mark.parametrize("kind", BACKENDS)
+def test_a_bf16_cache_matches_vllms_own_backend(serve, model, kind, record_property):
+    with serve(BACKENDS[kind][0], "auto") as server, serve(BACKENDS[kind][1], "auto") as peer:
+        ours, theirs = server.wait().load(0), peer.wait().load(0)
+        assert_healthy(server)
+    # Rounding is what parts vLLM's own backend from float32. Answers can be compared until it parts them.
+    rounding, differences = mean_error(model, theirs), []
+    for (_, *one), (_, *other) in zip(ours, theirs, strict=True):
+        steps = itertools.takewhile(lambda step: step[0] == step[2], zip(*one, *other, strict=True))
+        differences += [abs(first - second) for _, first, _, second in steps]
+    error, difference = mean_error(model, ours), torch.tensor(differences).mean().item()
+    record_property("errors", {"ours": error, "theirs": rounding, "between": difference})
+    assert len(differences) > 4 * len(ours)
+    assert error < 1.25 * rounding
+    assert difference < 2 * rounding
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("real", "fp8"), ("mla", "fp8"), ("mla", "fp8_ds_mla")])
+def test_the_8_bit_caches(serve, model, kind, cache, record_property):
+    with serve(BACKENDS[kind][0], cache) as server:
+        answers = server.wait().load(0)
+        assert_healthy(server)
+    record_property("error", error := mean_error(model, answers))
+    assert error < BOUNDS[cache]
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("real", "nvfp4"), ("mla", "nvfp4_ds_mla")])
+def test_two_minutes_of_load_with_preemption(serve, model, kind, cache, record_property):
+    with serve(BACKENDS[kind][0], cache, "--num-gpu-blocks-override", 256) as server:
+        seeds, memory = itertools.count(), []
+        server.wait()
+        for seconds in 40, 80:  # allocators settle in the first part
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                answers = server.load(next(seeds))
+            memory.append(server.memory())
+        preemptions = server.metric("num_preemptions_total")
+        assert_healthy(server)
+    error = mean_error(model, answers)
+    record_property(
+        "load", {"rounds": next(seeds), "preemptions": preemptions, "MiB": memory, "error": error}
+    )
+    assert preemptions > 0
+    assert error < BOUNDS[cache]
+    assert memory[1] == pytest.approx(memory[0], abs=32)
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("real", "nvfp4"), ("mla", "auto")])
+def test_speculation_with_the_fused_draft_graph(serve, model, kind, cache, record_property):
+    """The model drafts for itself, so few drafts are refused unless their attention is wrong."""
+    drafts = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
+    with serve(BACKENDS[kind][0], cache, "--speculative-config", json.dumps(drafts)) as server:
+        answers = server.wait().load(0)
+        accepted, drafted = (
+            server.metric(f"spec_decode_num_{x}_tokens_total") for x in ("accepted", "draft")
+        )
+        assert_healthy(server)
+        assert "cannot update draft decode metadata" not in server.log
+    error = mean_error(model, answers)
+    record_property("drafts", {"accepted": accepted / drafted, "error": error})
+    assert accepted > 0.75 * drafted
+    assert error < BOUNDS[cache]

@@ -1,0 +1,44 @@
+"""One small call of each kernel family, to repeat or to run under a sanitizer."""
+
+import latens
+from support import sparse_cases
+from support.cases import Case, gqa, mla
+from support.gemm_cases import operands
+from support.indexers import IndexCase, index
+
+
+def attending(shape, kv_lens, query_lens=1, sparse=False):
+    def prepare(backend):
+        case = Case(backend, shape, kv_lens, query_lens)
+        case.share(1, 0, 32)
+        options = {"scale": case.scale, "backend": backend.name}
+        options |= sparse_cases.draw(case, 4, 64) if sparse else {}
+        return lambda: latens.attention(case.q, case.cache, *case.batch, **options)
+
+    return prepare
+
+
+def multiplying(pair, tokens):
+    def prepare(backend):
+        x, w = operands(pair, tokens, 512, 2048, backend.device)
+        return lambda: [latens.linear(x, w, backend=backend.name)]
+
+    return prepare
+
+
+def selecting(backend):
+    case = IndexCase(backend, index("fp8_block", 16), [20_000, 70], [1, 8])
+    return lambda: [latens.select_tokens(case.q, case.weights, case.cache, *case.batch, k=64)]
+
+
+WORK = {
+    "mla": attending(mla("nvfp4"), [3000, 700, 1]),
+    "wide_mla": attending(mla("bf16", 128), [900, 130]),
+    "gqa": attending(gqa("fp8"), [3000, 700, 1]),
+    "mixed": attending(gqa("nvfp4"), [700, 900], [300, 1]),
+    "sparse": attending(gqa(), [700, 600], [500, 1], sparse=True),
+    "selection": selecting,
+    "one_token": multiplying(("bf16", "nvfp4"), 1),
+    "some_tokens": multiplying(("bf16", "nvfp4"), 16),
+    "fp8": multiplying(("fp8", "fp8"), 200),
+}
