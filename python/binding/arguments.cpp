@@ -154,8 +154,8 @@ Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& 
 Dialect Arguments::dialect(const nb::tuple& call) const {
   if (!foreign_) return {};
   const auto parts = nb::cast<nb::tuple>(call[10]);
-  return {number("empty_lse", parts[0]), optional_tensor("peaks", parts[1]), flag("skips_unheld", parts[2]),
-          flag("checks_only", parts[3])};
+  return {number("empty_lse", parts[0]), optional_tensor("max_logits", parts[1]),
+          flag("skips_unheld", parts[2]), flag("checks_only", parts[3])};
 }
 
 void Arguments::select(Operands& operands, nb::handle blocks, nb::handle block_size,

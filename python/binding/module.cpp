@@ -52,8 +52,9 @@ nb::object workspace_for(Any q, std::size_t bytes) {
   return allocate_beside(is_pair(q) ? nb::object(q[0]) : nb::borrow(q), bytes);
 }
 
-// Returns whether the dialect's peaks were heeded. `kept` is None, or the list in which a drop-in's metadata
-// holds the last call's signature and workspace. It is empty during a call, so no two threads share them.
+// Returns whether the dialect's max_logits were heeded. `kept` is None, or the list in which a drop-in's
+// metadata holds the last call's signature and workspace. It is empty during a call, so no two threads share
+// them.
 bool run_once(Any q, const Operands& operands, const Batch& batch, const PlanOptions& options,
               Dialect dialect, Any kept = nb::none()) {
   Stream stream = follow_torch(operands.q.device);  // before the CPU's kernel counts its threads
@@ -74,7 +75,7 @@ bool run_once(Any q, const Operands& operands, const Batch& batch, const PlanOpt
     schedule.run_once(operands, batch, workspace, stream, dialect);
   }
   if (signature) nb::cast<nb::list>(kept).append(nb::make_tuple(signature, bytes));
-  return schedule.finds_peaks();
+  return schedule.finds_max_logits();
 }
 
 bool attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::tuple& plan,

@@ -118,7 +118,7 @@ class Dialect(NamedTuple):
     """A call's last option: where a drop-in's original differs from Latens (ops/attention/schedule.h)."""
 
     empty_lse: float
-    peaks: Tensor | None = None
+    max_logits: Tensor | None = None
     skips_unheld: bool = False
     checks_only: bool = False
     kept: list[object] | None = None  # in which a call leaves its work list to the next
@@ -132,7 +132,7 @@ _CALL = (
 
 
 def _flat_call(call: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Without `peaks`, as a graph could not tell whether a kernel had found them, and without `kept`."""
+    """Without `max_logits`, as a graph could not tell whether a kernel had found them, and without `kept`."""
     empty_lse, _, skips_unheld, checks_only, _ = (
         (None, None, False, False, None) if call[10] is None else call[10]
     )

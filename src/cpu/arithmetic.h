@@ -26,7 +26,7 @@ inline constexpr auto kE2M1Values = tabulate<float, 16>([](uint8_t code) { retur
 // Serves every format and query type. Each decoder gives one vector.
 struct FloatArithmetic {
   using Number = FP32;
-  using Element = float;  // of queries and weights
+  using Element = float;  // of queries and probabilities
   using Stored = float;   // of a tile's rows, which are in kFormat
   static constexpr Format kFormat = Format::kFP32;
   static constexpr int kDepth = 1;  // elements in a lane

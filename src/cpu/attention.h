@@ -52,34 +52,34 @@ class Attention {
   static constexpr int kMaxRows = 256;    // of all a pass's heads together
   static_assert(kRoom >= 4 * (kMaxDim + 2 * kRowPadding));
 
-  struct Decays {
+  struct Rescales {
     float own;
     float other;
   };
 
   struct Softmax {
-    float peak;
+    float running_max;
     float sum;
-    float rounded_sum;  // of the weights as they were multiplied, so that they come to exactly 1
+    float rounded_sum;  // of the probabilities as they were multiplied, so that they come to exactly 1
 
-    // Adds the weights of other keys.
-    Decays absorb(const Softmax& other) {
-      const float raised = kLarger(peak, other.peak);
-      const auto decay = [&](float from) { return from == raised ? 1.0F : expf(from - raised); };
-      const float own = decay(peak);
-      const float others = decay(other.peak);
+    // Adds the probabilities of other keys.
+    Rescales absorb(const Softmax& other) {
+      const float raised = kLarger(running_max, other.running_max);
+      const auto rescale = [&](float from) { return from == raised ? 1.0F : expf(from - raised); };
+      const float own = rescale(running_max);
+      const float others = rescale(other.running_max);
       *this = {raised, sum * own + other.sum * others, rounded_sum * own + other.rounded_sum * others};
       return {own, others};
     }
 
-    // Returns by how much the output decays.
+    // Returns the factor that rescales the output.
     float add_sink(float logit) {
       if (logit == -kInfinity) return 1.0F;
-      const float raised = kLarger(peak, logit);
-      const float decay = expf(peak - raised);
-      const float weight = expf(logit - raised);
-      *this = {raised, sum * decay + weight, rounded_sum * decay + weight};
-      return decay;
+      const float raised = kLarger(running_max, logit);
+      const float rescale = expf(running_max - raised);
+      const float prob = expf(logit - raised);
+      *this = {raised, sum * rescale + prob, rounded_sum * rescale + prob};
+      return rescale;
     }
   };
 
@@ -129,10 +129,10 @@ class Attention {
     }
     if (woven_) weave_queries();
     clear_sums();
-    // Rows that only fill a block are never weighed.
+    // Rows that only fill a block skip the softmax.
     for (int row = rows_; row < block_rows_; ++row) {
-      __builtin_memset(weights_[row], 0, sizeof(weights_[row]));
-      decays_[row] = 0.0F;
+      __builtin_memset(probs_[row], 0, sizeof(probs_[row]));
+      rescales_[row] = 0.0F;
     }
   }
 
@@ -196,35 +196,35 @@ class Attention {
     if (cache_.mla)
       b.load(cache_.b, tile, kv_head, staging_ + tile.count * staged_stride(rope_start_), may_point);
     score(tile, head, a, b, next);
-    for (int row = 0; row < rows_; ++row) weigh(tile, row, softmax_[index_of(head, row)]);
+    for (int row = 0; row < rows_; ++row) online_softmax(tile, row, softmax_[index_of(head, row)]);
     if (!cache_.mla) b.load(cache_.b, tile, kv_head, staging_, may_point);
     add_values(tile, head, cache_.mla ? a : b, next);
   }
 
   template <class Stored>
   LATENS_HD void score_columns(const Element* queries, int64_t first, const Stored* const* keys, int dim,
-                               float weight, float* scores) const {
+                               float factor, float* scores) const {
     if constexpr (!kWidens<Arithmetic>) {
       if (woven_)
-        return woven_score_block<Arithmetic>(queries + first * kWovenRows, key_dim_, keys, dim, weight,
+        return woven_score_block<Arithmetic>(queries + first * kWovenRows, key_dim_, keys, dim, factor,
                                              first > 0, scores);
     }
-    score_block<Arithmetic>(queries + first, key_dim_, keys, dim, weight, first > 0, scores);
+    score_block<Arithmetic>(queries + first, key_dim_, keys, dim, factor, first > 0, scores);
   }
 
   void score(const Tile& tile, int head, const TileRows<Arithmetic>& a, const TileRows<Arithmetic>& b,
              Prefetcher& next) {
     const int rope_dim = key_dim_ - rope_start_;
     const float scale = problem_.score_scale(first_head_ + head);
-    const float weight = scale * cache_.a.global.of(first_head_ + head);
-    const float rope_weight = rope_dim > 0 ? scale * cache_.b.global.of(first_head_ + head) : 0.0F;
+    const float factor = scale * cache_.a.global.of(first_head_ + head);
+    const float rope_factor = rope_dim > 0 ? scale * cache_.b.global.of(first_head_ + head) : 0.0F;
     for (int key = 0; key < tile.count; key += kBlockKeys) {
       for (int row = 0; row < block_rows_; row += scored_rows()) {
         const Element* queries = queries_ + index_of(head, row) * key_dim_;
         float* scores = &scores_[row][key];
         next.step();
-        score_columns(queries, 0, a.at + key, rope_start_, weight, scores);
-        if (rope_dim > 0) score_columns(queries, rope_start_, b.at + key, rope_dim, rope_weight, scores);
+        score_columns(queries, 0, a.at + key, rope_start_, factor, scores);
+        if (rope_dim > 0) score_columns(queries, rope_start_, b.at + key, rope_dim, rope_factor, scores);
       }
     }
   }
@@ -245,27 +245,28 @@ class Attention {
     }
   }
 
-  // Turns a row's scores into weights, and finds by how much its earlier output decays.
-  void weigh(const Tile& tile, int row, Softmax& softmax) {
+  // Turns a row's scores into probabilities, and finds the factor that rescales its earlier output.
+  void online_softmax(const Tile& tile, int row, Softmax& softmax) {
     float* scores = scores_[row];
     const int end = round_up(tile.count, +kLanes);
     cap_and_mask(tile, first_row_ + row, scores, end);
 
-    Floats peaks = splat(softmax.peak);
-    for (int key = 0; key < end; key += kLanes) peaks = kLarger(load(scores + key), peaks);
-    const float peak = fold(peaks, kLarger);
-    const float origin = peak == -kInfinity ? 0.0F : peak;
+    Floats lane_maxes = splat(softmax.running_max);
+    for (int key = 0; key < end; key += kLanes) lane_maxes = kLarger(load(scores + key), lane_maxes);
+    const float running_max = fold(lane_maxes, kLarger);
+    const float origin = running_max == -kInfinity ? 0.0F : running_max;
     Floats sums{};
     Floats rounded_sums{};
     for (int key = 0; key < end; key += kLanes) {
-      const Floats weights = exp(load(scores + key) - origin);
-      sums += weights;
-      rounded_sums += Arithmetic::round(weights, &weights_[row][key]);
+      const Floats probs = exp(load(scores + key) - origin);
+      sums += probs;
+      rounded_sums += Arithmetic::round(probs, &probs_[row][key]);
     }
-    const float decay = peak == softmax.peak ? 1.0F : exp(splat(softmax.peak - origin))[0];
-    softmax = {peak, softmax.sum * decay + fold(sums, kAdd),
-               softmax.rounded_sum * decay + fold(rounded_sums, kAdd)};
-    decays_[row] = decay;
+    const float rescale =
+        running_max == softmax.running_max ? 1.0F : exp(splat(softmax.running_max - origin))[0];
+    softmax = {running_max, softmax.sum * rescale + fold(sums, kAdd),
+               softmax.rounded_sum * rescale + fold(rounded_sums, kAdd)};
+    rescales_[row] = rescale;
   }
 
   void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values, Prefetcher& next) {
@@ -273,10 +274,10 @@ class Attention {
       for (int row = 0; row < block_rows_; row += kBlockRows) {
         float* out = out_ + index_of(head, row) * value_dim_;
         if (column + 4 * kLanes <= value_dim_) {
-          value_block<Arithmetic, 4>(weights_[row], values.at, tile.count, column, decays_ + row, out,
+          value_block<Arithmetic, 4>(probs_[row], values.at, tile.count, column, rescales_ + row, out,
                                      value_dim_, next);
         } else {
-          value_block<Arithmetic, 2>(weights_[row], values.at, tile.count, column, decays_ + row, out,
+          value_block<Arithmetic, 2>(probs_[row], values.at, tile.count, column, rescales_ + row, out,
                                      value_dim_, next);
         }
       }
@@ -288,9 +289,9 @@ class Attention {
     for (int head = 0; head < heads_; ++head) {
       for (int row = 0; row < rows_; ++row) {
         Softmax& softmax = softmax_[index_of(head, row)];
-        const float decay = softmax.add_sink(problem_.sink(item_, first_head_ + head, first_row_ + row));
+        const float rescale = softmax.add_sink(problem_.sink(item_, first_head_ + head, first_row_ + row));
         const bool empty = softmax.sum == 0.0F;
-        const float factor = cache_.values().global.of(first_head_ + head) * decay / softmax.rounded_sum;
+        const float factor = cache_.values().global.of(first_head_ + head) * rescale / softmax.rounded_sum;
         const float* out = out_ + index_of(head, row) * value_dim_;
         const Destination to = problem_.destination(work_, item_, first_head_ + head, first_row_ + row);
         for (int first = 0; first < dim; first += kRun) {
@@ -299,7 +300,7 @@ class Attention {
             values.at[i] = out[Arithmetic::position(first) + Arithmetic::position(i)];
           store_run(empty ? Run{} : values * factor, to.out, to.dtype, first, dim);
         }
-        to.write_lse(empty ? -kInfinity : softmax.peak + logf(softmax.sum));
+        to.write_lse(empty ? -kInfinity : softmax.running_max + logf(softmax.sum));
       }
     }
   }
@@ -329,8 +330,8 @@ class Attention {
   // The present tile and head.
   alignas(64) typename Arithmetic::Stored staging_[kRoom * Arithmetic::kDepth + 2 * kTileKeys * kRowPadding];
   alignas(64) float scores_[kTileRows][kTileKeys];
-  alignas(64) Element weights_[kTileRows][kTileKeys];
-  float decays_[kTileRows];
+  alignas(64) Element probs_[kTileRows][kTileKeys];
+  float rescales_[kTileRows];
 };
 
 // Not inlined, so that only one Attention is on the stack at a time.

@@ -1,6 +1,6 @@
 // A few tokens times 4-bit weights, in integers: twice an E2M1 value is one, and each run of a token is
-// rounded to 16 bits under a power of two of its own. That takes half the instructions of expanding codes to
-// floats.
+// rounded to 16 bits under a power of two of its own. That takes half the instructions of dequantizing codes
+// to floats.
 #pragma once
 
 #include "cpu/arithmetic.h"

@@ -12,10 +12,10 @@ inline constexpr int kWovenRows = kLanes / 4;  // that share a vector, with sixt
 inline constexpr int kWovenBlockRows = kBlockRows * kWovenRows;
 inline constexpr int kKeysPerPrefetch = 8;  // in value_block
 
-// scores[row][key] = weight * queries[row] . keys[key], or += where `add`.
+// scores[row][key] = factor * queries[row] . keys[key], or += where `add`.
 template <class Arithmetic, class Element, class Stored>
 LATENS_HD void score_block(const Element* queries, int64_t query_stride, const Stored* const* keys, int dim,
-                           float weight, bool add, float* scores) {
+                           float factor, bool add, float* scores) {
   Floats sums[kBlockRows][kBlockKeys]{};
   // NOLINTNEXTLINE(bugprone-sizeof-expression): the two types differ in other instantiations
   constexpr int kParts = sizeof(Element) / sizeof(Stored);  // vectors of a query that meet one of a key
@@ -35,7 +35,7 @@ LATENS_HD void score_block(const Element* queries, int64_t query_stride, const S
     }
   }
   for (int row = 0; row < kBlockRows; ++row, scores += kTileKeys) {
-    store(scores, sum_each(sums[row]) * weight + (add ? load<Quad>(scores) : Quad{}));
+    store(scores, sum_each(sums[row]) * factor + (add ? load<Quad>(scores) : Quad{}));
   }
 }
 
@@ -43,7 +43,7 @@ LATENS_HD void score_block(const Element* queries, int64_t query_stride, const S
 // folded.
 template <class Arithmetic, class Element>
 LATENS_HD void woven_score_block(const Element* queries, int64_t query_stride, const Element* const* keys,
-                                 int dim, float weight, bool add, float* scores) {
+                                 int dim, float factor, bool add, float* scores) {
   Floats sums[kBlockRows][kBlockKeys]{};
   for (int64_t i = 0; i < dim; i += sizeof(Quad) / sizeof(Element)) {
     Floats rows[kBlockRows];
@@ -57,16 +57,16 @@ LATENS_HD void woven_score_block(const Element* queries, int64_t query_stride, c
   }
   for (const auto& row : sums) {
     Quad quads[kWovenRows];
-    store(quads, sum_quads(row) * weight);
+    store(quads, sum_quads(row) * factor);
     for (int i = 0; i < kWovenRows; ++i, scores += kTileKeys)
       store(scores, add ? quads[i] + load<Quad>(scores) : quads[i]);
   }
 }
 
-// out[row] = decays[row] * out[row] + weights[row] . values, for kVectors vectors from `column`.
+// out[row] = rescales[row] * out[row] + probs[row] . values, for kVectors vectors from `column`.
 template <class Arithmetic, int kVectors, class Element, class Stored>
-LATENS_HD void value_block(const Element* weights, const Stored* const* values, int count, int column,
-                           const float* decays, float* out, int64_t out_stride, Prefetcher& next) {
+LATENS_HD void value_block(const Element* probs, const Stored* const* values, int count, int column,
+                           const float* rescales, float* out, int64_t out_stride, Prefetcher& next) {
   Floats sums[kBlockRows][kVectors]{};
   for (int key = 0; key < count; key += Arithmetic::kDepth) {
     if (key % kKeysPerPrefetch == 0) next.step();
@@ -74,14 +74,14 @@ LATENS_HD void value_block(const Element* weights, const Stored* const* values, 
     for (int i = 0; i < kVectors; i += 2)
       Arithmetic::load_columns(values + key, column + i * kLanes, columns + i);
     for (int row = 0; row < kBlockRows; ++row) {
-      const Floats weight = as_floats(Words{} + load<uint32_t>(weights + row * kTileKeys + key));
-      for (int i = 0; i < kVectors; ++i) sums[row][i] = Arithmetic::dot(weight, columns[i], sums[row][i]);
+      const Floats prob = as_floats(Words{} + load<uint32_t>(probs + row * kTileKeys + key));
+      for (int i = 0; i < kVectors; ++i) sums[row][i] = Arithmetic::dot(prob, columns[i], sums[row][i]);
     }
   }
   for (int row = 0; row < kBlockRows; ++row) {
     for (int i = 0; i < kVectors; ++i) {
       float* to = out + row * out_stride + column + i * kLanes;
-      store(to, multiply_add(load(to), splat(decays[row]), sums[row][i]));
+      store(to, multiply_add(load(to), splat(rescales[row]), sums[row][i]));
     }
   }
 }

@@ -31,21 +31,21 @@ void dequantize(const MatrixView& from, const MatrixView& to) {
   for (int row = 0; row < from.rows; ++row) build.dequantize(from, to, row);
 }
 
-std::size_t linear_workspace_size(const Product& product) {
-  return product.x.rows * staged_length(product) * sizeof(float);
+std::size_t linear_workspace_size(const Gemm& gemm) {
+  return gemm.x.rows * staged_length(gemm) * sizeof(float);
 }
 
-void linear(const Product& product, void* workspace) {
+void linear(const Gemm& gemm, void* workspace) {
   const auto& build = chosen_table<WeightsBuild>();
   auto* staged = static_cast<float*>(workspace);
-  const int tokens = product.x.rows;
-  const int tiles = product.tiles(kTileFeatures / 2);
-#pragma omp parallel for schedule(static) if (tokens > 1 && is_large(product.x))
-  for (int token = 0; token < tokens; ++token) build.stage(product, token, staged);
-#pragma omp parallel if (is_large(product.w) || is_large(product.x))
+  const int tokens = gemm.x.rows;
+  const int tiles = gemm.tiles(kTileFeatures / 2);
+#pragma omp parallel for schedule(static) if (tokens > 1 && is_large(gemm.x))
+  for (int token = 0; token < tokens; ++token) build.stage(gemm, token, staged);
+#pragma omp parallel if (is_large(gemm.w) || is_large(gemm.x))
   for (int token = 0; token < tokens; token += kTileTokens) {
 #pragma omp for schedule(static) nowait
-    for (int tile = 0; tile < tiles; ++tile) build.multiply(product, staged, token, tile);
+    for (int tile = 0; tile < tiles; ++tile) build.multiply(gemm, staged, token, tile);
   }
 }
 

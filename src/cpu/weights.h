@@ -11,7 +11,7 @@ float largest_magnitude(const MatrixView& x);
 void quantize(const MatrixView& from, const MatrixView& to, Method method);
 void dequantize(const MatrixView& from, const MatrixView& to);
 
-std::size_t linear_workspace_size(const Product& product);
-void linear(const Product& product, void* workspace);
+std::size_t linear_workspace_size(const Gemm& gemm);
+void linear(const Gemm& gemm, void* workspace);
 
 }  // namespace latens::cpu

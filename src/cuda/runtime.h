@@ -32,9 +32,9 @@ struct Launch {
   int threads = 0;
   int shared_bytes = 0;
   Stream stream = nullptr;
-  // Lets the kernel start while the one before it drains, on sm_90 and later. It must then call
-  // ptx::wait_for_prior_kernel before it touches memory.
-  bool overlap = false;
+  // Programmatic dependent launch, on sm_90 and later: the kernel may start before the prior one ends. It
+  // must then call ptx::wait_for_prior_kernel before it touches memory.
+  bool pdl = false;
   int cluster = 1;
 };
 
@@ -42,7 +42,7 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;
-  if (how.overlap && current_device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9) {
+  if (how.pdl && current_device_attribute(cudaDevAttrComputeCapabilityMajor) >= 9) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

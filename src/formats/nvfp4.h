@@ -1,4 +1,5 @@
-// One NVFP4 block: 16 E2M1 codes and an E4M3 scale. A value is code * scale * global scale.
+// Quantizes (`encode`) and dequantizes (`decode`) one NVFP4 block: 16 E2M1 codes and an E4M3 scale. A value
+// is code * scale * global scale.
 #pragma once
 
 #include <latens/cache.h>

@@ -22,14 +22,13 @@ Decoder::Decoder(Network network, int chunk)
       dtype_(network_.embedding.dtype),
       chunk_(chunk) {
   check_shapes();
-  // Plans and products are sized before there is a workspace. They read no tensor, but check its address.
+  // Plans and GEMMs are sized before there is a workspace. They read no tensor, but check its address.
   constexpr std::uintptr_t kNowhere = std::uintptr_t{1} << 62;
   void* logits = reinterpret_cast<void*>(kNowhere + lay_out(reinterpret_cast<void*>(kNowhere)));
-  for_products_.bytes =
-      linear_workspace_size(head_of(packed(logits, DType::kFloat32, {chunk_, vocabulary_})));
+  for_gemms_.bytes = linear_workspace_size(head_of(packed(logits, DType::kFloat32, {chunk_, vocabulary_})));
   for (const Layer& layer : network_.layers) {
-    for (const Linear& product : products_of(layer, chunk_)) {
-      for_products_.bytes = std::max(for_products_.bytes, linear_workspace_size(product));
+    for (const Linear& gemm : gemms_of(layer, chunk_)) {
+      for_gemms_.bytes = std::max(for_gemms_.bytes, linear_workspace_size(gemm));
     }
     if (for_one_.contains(layer.window)) continue;
     const PlanOptions options{.window = layer.window};
@@ -81,15 +80,15 @@ std::size_t Decoder::lay_out(void* base) {
   turns_ = arena.take<rowwise::Turn>(int64_t{chunk_} * head_dim_ / 2);
   ids_ = arena.take<int>(capacity_ + 1);
   page_table_ = arena.take<int>(pages_);
-  stream_ = arena.take<float>(int64_t{chunk_} * width_);
+  residual_ = arena.take<float>(int64_t{chunk_} * width_);
   logits_ = arena.take<float>(vocabulary_);
   normalized_ = rows(width_);
   qkv_ = rows(int64_t{all_heads_} * head_dim_);
   attended_ = rows(int64_t{network_.query_heads} * head_dim_);
   gated_ = rows(network_.mlp_width);
-  fused_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width, network_.query_heads,
-                         all_heads_, head_dim_});
-  for_products_.data = arena.take<std::byte>(static_cast<int64_t>(for_products_.bytes));
+  megakernel_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width,
+                              network_.query_heads, all_heads_, head_dim_});
+  for_gemms_.data = arena.take<std::byte>(static_cast<int64_t>(for_gemms_.bytes));
   for (Plans* plans : {&for_one_, &for_many_}) {
     for (auto& [window, planned] : *plans) {
       const std::size_t bytes = planned.plan.workspace_size();
@@ -100,7 +99,7 @@ std::size_t Decoder::lay_out(void* base) {
 }
 
 std::vector<std::string> Decoder::kernels() const {
-  if (fused_.takes(0)) return {"sm90_layers"};
+  if (megakernel_.takes(0)) return {"sm90_megakernel"};
   return for_one_.begin()->second.plan.kernels();
 }
 
@@ -118,10 +117,10 @@ void Decoder::initialize(Workspace workspace, Stream stream) {
   }
   for (std::size_t index = 0; index < caches_.size(); ++index) {
     const Layer& layer = network_.layers[index];
-    fused_.add(products_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1),
-               layer.window);
+    megakernel_.add(gemms_of(layer, 1), layer.attention_gain, layer.mlp_gain, rotation_of(index, 1),
+                    layer.window);
   }
-  fused_.initialize(target);
+  megakernel_.initialize(target);
   loop_.emplace(target);
 }
 
@@ -143,16 +142,16 @@ Operands Decoder::attention_of(const Layer& layer, int tokens) const {
 }
 
 // In the order in which they run.
-std::array<Linear, 4> Decoder::products_of(const Layer& layer, int tokens) const {
-  const Tensor stream = packed(stream_, DType::kFloat32, {tokens, width_});
+std::array<Linear, 4> Decoder::gemms_of(const Layer& layer, int tokens) const {
+  const Tensor residual = packed(residual_, DType::kFloat32, {tokens, width_});
   const Tensor normalized = packed(normalized_, dtype_, {tokens, width_});
   const Tensor qkv = packed(qkv_, dtype_, {tokens, all_heads_ * head_dim_});
   const Tensor attended = packed(attended_, dtype_, {tokens, network_.query_heads * head_dim_});
   const Tensor gated = packed(gated_, dtype_, {tokens, network_.mlp_width});
   return {Linear{normalized, layer.qkv.weight, qkv, layer.qkv.bias},
-          Linear{attended, layer.output.weight, stream, layer.output.bias, Activation::kNone, stream},
+          Linear{attended, layer.output.weight, residual, layer.output.bias, Activation::kNone, residual},
           Linear{normalized, layer.gate_up.weight, gated, layer.gate_up.bias, Activation::kSwiGLU},
-          Linear{gated, layer.down.weight, stream, layer.down.bias, Activation::kNone, stream}};
+          Linear{gated, layer.down.weight, residual, layer.down.bias, Activation::kNone, residual}};
 }
 
 rowwise::Rotate Decoder::rotation_of(std::size_t layer, int tokens) const {
@@ -172,9 +171,9 @@ Linear Decoder::head_of(const Tensor& logits) const {
   return {packed(normalized_, dtype_, {logits.shape[0], width_}), network_.head, logits};
 }
 
-// From the stream's rows that begin at `first`, to the first rows of `normalized_`.
+// From the residual's rows that begin at `first`, to the first rows of `normalized_`.
 void Decoder::normalize(const Target& target, const Tensor& gain, int first, int tokens) const {
-  const Rows in = rows_of(packed(stream_ + int64_t{first} * width_, DType::kFloat32, {tokens, width_}));
+  const Rows in = rows_of(packed(residual_ + int64_t{first} * width_, DType::kFloat32, {tokens, width_}));
   const Rows out = rows_of(packed(normalized_, dtype_, {tokens, width_}));
   run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon});
 }
@@ -182,28 +181,28 @@ void Decoder::normalize(const Target& target, const Tensor& gain, int first, int
 void Decoder::run_layers(const Target& target, int position, int tokens) {
   Stream stream = target.stream();
   run(target, rowwise::Embed{cursor_, ids_, tokens, rows_of(network_.embedding), vocabulary_,
-                             rows_of(packed(stream_, DType::kFloat32, {tokens, width_})), width_,
+                             rows_of(packed(residual_, DType::kFloat32, {tokens, width_})), width_,
                              floats_of(network_.frequencies), head_dim_ / 2, network_.amplitude, turns_});
-  if (tokens == 1 && fused_.takes(position)) return fused_.run(stream);
+  if (tokens == 1 && megakernel_.takes(position)) return megakernel_.run(stream);
   Plans& plans = tokens == 1 ? for_one_ : for_many_;
   for (auto& [window, planned] : plans) planned.plan.update(batch(), stream);
   for (std::size_t index = 0; index < caches_.size(); ++index) {
     const Layer& layer = network_.layers[index];
-    const auto [qkv, output, gate_up, down] = products_of(layer, tokens);
+    const auto [qkv, output, gate_up, down] = gemms_of(layer, tokens);
     normalize(target, layer.attention_gain, 0, tokens);
-    linear(qkv, for_products_, stream);
+    linear(qkv, for_gemms_, stream);
     run(target, rotation_of(index, tokens));
     plans.at(layer.window).plan.run(attention_of(layer, tokens), stream);
-    linear(output, for_products_, stream);
+    linear(output, for_gemms_, stream);
     normalize(target, layer.mlp_gain, 0, tokens);
-    linear(gate_up, for_products_, stream);
-    linear(down, for_products_, stream);
+    linear(gate_up, for_gemms_, stream);
+    linear(down, for_gemms_, stream);
   }
 }
 
 void Decoder::sample_after(const Target& target, int row) {
   normalize(target, network_.final_gain, row, 1);
-  linear(head_of(packed(logits_, DType::kFloat32, {1, vocabulary_})), for_products_, target.stream());
+  linear(head_of(packed(logits_, DType::kFloat32, {1, vocabulary_})), for_gemms_, target.stream());
   run(target, rowwise::Sample{cursor_, ids_, logits_, vocabulary_, sampling_, loop().replies()});
 }
 
@@ -232,7 +231,7 @@ void Decoder::feed(std::span<const int> ids, const Tensor& logits, Stream stream
     part.data = rows_of(logits).at(first, 0);
     part.shape[0] = tokens;
     normalize(target, network_.final_gain, 0, tokens);
-    linear(head_of(part), for_products_, stream);
+    linear(head_of(part), for_gemms_, stream);
   }
 }
 
@@ -259,7 +258,7 @@ int Decoder::next(Stream stream) {
   };
   // A GPU works on the token after this one while the host deals with this one.
   for (; queued_ < end_ && queued_ <= given_ + loop().lead(); ++queued_) {
-    loop().repeat(step, fused_.takes(queued_ - 1) != fused_.takes(queued_ - 2), stream);
+    loop().repeat(step, megakernel_.takes(queued_ - 1) != megakernel_.takes(queued_ - 2), stream);
     loop().expect(queued_, stream);
   }
   const int token = loop().reply(given_++);

@@ -78,7 +78,7 @@ class Decoder {
   [[nodiscard]] Tensor packed(void* data, DType dtype, std::initializer_list<int64_t> shape) const;
   [[nodiscard]] Batch batch() const;
   [[nodiscard]] Operands attention_of(const Layer& layer, int tokens) const;
-  [[nodiscard]] std::array<Linear, 4> products_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] std::array<Linear, 4> gemms_of(const Layer& layer, int tokens) const;
   [[nodiscard]] rowwise::Rotate rotation_of(std::size_t layer, int tokens) const;
   [[nodiscard]] Linear head_of(const Tensor& logits) const;
 
@@ -101,28 +101,28 @@ class Decoder {
   std::vector<CacheView> caches_;
   Plans for_one_;
   Plans for_many_;
-  FusedLayers fused_;
+  Megakernel megakernel_;
 
-  // In the workspace. `stream_` is the residual stream, in float32.
+  // In the workspace. `residual_` is the residual stream, in float32.
   rowwise::Cursor* cursor_ = nullptr;
   rowwise::Sampling* sampling_ = nullptr;
   rowwise::Turn* turns_ = nullptr;
   int* ids_ = nullptr;
   int* page_table_ = nullptr;
-  float* stream_ = nullptr;
+  float* residual_ = nullptr;
   float* logits_ = nullptr;
   std::byte* normalized_ = nullptr;
   std::byte* qkv_ = nullptr;
   std::byte* attended_ = nullptr;
   std::byte* gated_ = nullptr;
-  Workspace for_products_;
+  Workspace for_gemms_;
 
   // Positions in the sequence.
   int fed_ = 0;
   int queued_ = 0;  // the first whose token the device has not been asked for
   int given_ = 0;
   int end_ = 0;
-  int last_row_ = 0;  // of `stream_`, after feeding
+  int last_row_ = 0;  // of `residual_`, after feeding
   std::optional<Loop> loop_;
 };
 

@@ -54,7 +54,7 @@ def test_the_decoder_on_some_of_the_sms(tmp_path, gpu):
     context.set_context()
     try:
         decoder = network.decoder(3)
-        assert "sm90_layers" not in decoder.kernels
+        assert "sm90_megakernel" not in decoder.kernels
         for token, row in zip(ids, out.split(1), strict=True):
             decoder.feed([token], row)
         got = out.cpu().double()

@@ -45,7 +45,7 @@ def test_huge_scores_that_are_all_alike(backend, shape, queries):
 def test_huge_scores_in_block_sparse_prefill(format):
     case = Case(SM90, gqa(format, 16, 2), [2100], 2100)
     selection = draw(case, 16, 128)
-    assert "sm90_inverted" in case.plan(**selection).kernels
+    assert "sm90_sparse_prefill" in case.plan(**selection).kernels
     case.scale *= 2.0**34
     expected, (out, lse) = case.expected(**selection), case.run(**selection)
     seen = expected.lse.isfinite()

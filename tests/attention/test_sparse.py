@@ -178,7 +178,7 @@ def test_a_plan_slices_what_its_scratch_cannot_hold(backend):
 def test_inverted_prefill(shape, block_size, k):
     case = Case(SM90, shape, [2700, 0, 900, 5, 333], [2100, 1, 1, 9, 333], scales=scales_for(shape.format))
     selection = draw(case, k, block_size)
-    assert "sm90_inverted" in case.plan(**selection).kernels
+    assert "sm90_sparse_prefill" in case.plan(**selection).kernels
     assert_same_bits(case.check(**selection), case.run(**selection))
     case.check(causal=False, out_dtype=torch.float32, **case.options("softcap", "sinks"), **selection)
     case.q *= 8

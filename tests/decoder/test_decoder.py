@@ -115,7 +115,7 @@ def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weight
         shape = -(-(known + 4) // 64), 64, config.kv_heads, config.head_dim
         caches = tuple(latens.KVCache(*shape, format=cache, device=gpu) for _ in network.layers)
         decoder = latens._core.Decoder(network, caches, "search", 512)
-        assert (decoder.kernels == ["sm90_layers"]) == (latens._core.gpus()[0][2] == "sm90")
+        assert (decoder.kernels == ["sm90_megakernel"]) == (latens._core.gpus()[0][2] == "sm90")
         decoder.feed(ids[:known], None)
         out = torch.full((4, VOCABULARY), torch.nan, device=gpu)
         for part, rows in zip(

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(128) multiply(Data* data, Fault fault) {
   if (row == 0) shared.done.init(1);
   __syncwarp();
   if (warp == 0) ptx::allocate_columns(shared.columns, 256);
-  ptx::fence_for_async();
+  ptx::fence_proxy_async();
   __syncthreads();
 
   const uint32_t sums = shared.columns;

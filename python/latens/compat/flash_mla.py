@@ -109,10 +109,10 @@ def _sparse(
     scale: float,
     sink: Tensor | None,
     out: Tensor | None,
-    peaks: Tensor | None = None,
+    max_logits: Tensor | None = None,
     skips_unheld: bool = False,
 ) -> tuple[Tensor, Tensor, bool]:
-    """The whole cache is one request, whose positions are therefore slots. Also says if it found `peaks`."""
+    """The whole cache is one request, whose positions are therefore slots. Says if it set `max_logits`."""
     pages, page_size, _, _ = (cache.data if isinstance(cache, Records) else cache.k).shape
     device = q.device
     whole = progression(0, 1, pages, device, 0), progression(pages * page_size, 0, 1, device)
@@ -121,7 +121,7 @@ def _sparse(
     if wide is not None and out is not None and out.shape != wide.shape:  # torch would resize it
         raise ValueError(f"attention: out must have shape {list(wide.shape)}, got {list(out.shape)}")
     out, lse = results(q, v_dim, out)
-    dialect = _ops.Dialect(math.inf if sink is None else -math.inf, peaks, skips_unheld)
+    dialect = _ops.Dialect(math.inf if sink is None else -math.inf, max_logits, skips_unheld)
     call = scale, None, None, None, None, out if wide is None else wide, lse, None, 1, slots, dialect
     found = _ops.attention(q if q.ndim == 3 else joinable(q), cache, *whole, None, _UNMASKED, call)
     if sink is not None and wide is not None:
@@ -244,12 +244,12 @@ def flash_mla_sparse_fwd(
         raise ValueError(f"{name}: kv and indices must have 1 head, got {kv.shape[1]} and {indices.shape[1]}")
     cache = _cache(name, kv[None], format_of(name, "kv", kv), q.shape[2], d_v)
     operands = q, cache, d_v, _within(indices, topk_length)
-    peaks = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32) if return_max_logits else None
-    out, lse, found = _sparse(*operands, sm_scale, attn_sink, out, peaks, skips_unheld=True)
-    if peaks is not None and not found:
+    max_logits = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32) if return_max_logits else None
+    out, lse, found = _sparse(*operands, sm_scale, attn_sink, out, max_logits, skips_unheld=True)
+    if max_logits is not None and not found:
         sharpened = _sparse(*operands, sm_scale * _SHARPENING, None, None, skips_unheld=True)[1]
-        peaks = (sharpened / _SHARPENING).nan_to_num_(math.nan, -math.inf)
-    return out, peaks, lse
+        max_logits = (sharpened / _SHARPENING).nan_to_num_(math.nan, -math.inf)
+    return out, max_logits, lse
 
 
 def flash_attn_varlen_func(

@@ -9,8 +9,8 @@ namespace {
 constexpr int kGroup = 4;  // features in a register block
 // With this many tokens, a block's sums take three quarters of the registers.
 constexpr int kBlockTokens = kLanes == 16 ? 6 : 3;
-constexpr int kPanelColumns = 640;  // a tile's expanded features stay in the first cache
-constexpr int kFewTokens = 4;       // for more, expanding once beats expanding for each
+constexpr int kPanelColumns = 640;  // a tile's dequantized features stay in the first cache
+constexpr int kFewTokens = 4;       // for more, dequantizing once beats dequantizing for each
 constexpr int kHalf = kTileFeatures / 2;
 static_assert(kTileTokens % kBlockTokens == 0);
 
@@ -41,9 +41,9 @@ void dequantize_row(const MatrixView& from, const MatrixView& to, int row) {
   for (int first = 0; first < from.columns; first += kRun) decode_run(from, to, row, first);
 }
 
-bool uses_integers(const Product& product) {
-  return kHasIntegerProducts && is_4_bit(product.w.encoding) && product.x.rows <= kFewTokens &&
-         product.w.columns % IntegerStep::kValues == 0;
+bool uses_integers(const Gemm& gemm) {
+  return kHasIntegerProducts && is_4_bit(gemm.w.encoding) && gemm.x.rows <= kFewTokens &&
+         gemm.w.columns % IntegerStep::kValues == 0;
 }
 
 // Whether this build multiplies two columns at once, in BF16, which holds codes times block scales exactly.
@@ -51,21 +51,20 @@ constexpr bool has_pairs(Encoding w) {
   return kIsa == Isa::kAvx512Bf16 && (w == Encoding::kBF16 || w == Encoding::kFP8 || w == Encoding::kNVFP4);
 }
 
-bool uses_pairs(const Product& product) {
-  return has_pairs(product.w.encoding) && product.x.encoding == Encoding::kBF16 &&
-         product.x.rows > kFewTokens && product.w.columns % (2 * kLanes) == 0;
+bool uses_pairs(const Gemm& gemm) {
+  return has_pairs(gemm.w.encoding) && gemm.x.encoding == Encoding::kBF16 && gemm.x.rows > kFewTokens &&
+         gemm.w.columns % (2 * kLanes) == 0;
 }
 
-void stage(const Product& product, int token, float* workspace) {
-  float* to = workspace + token * staged_length(product);
+void stage(const Gemm& gemm, int token, float* workspace) {
+  float* to = workspace + token * staged_length(gemm);
   static_assert(sizeof(IntegerStep) <= IntegerStep::kValues * sizeof(float));
-  if (uses_integers(product)) return stage_integers(product.x, token, reinterpret_cast<IntegerStep*>(to));
-  if (uses_pairs(product)) {
-    __builtin_memcpy(to, product.x.codes_of(token), product.x.row_bytes());
+  if (uses_integers(gemm)) return stage_integers(gemm.x, token, reinterpret_cast<IntegerStep*>(to));
+  if (uses_pairs(gemm)) {
+    __builtin_memcpy(to, gemm.x.codes_of(token), gemm.x.row_bytes());
     return;
   }
-  for (int first = 0; first < product.x.columns; first += kRun)
-    store(to + first, product.x.run(token, first));
+  for (int first = 0; first < gemm.x.columns; first += kRun) store(to + first, gemm.x.run(token, first));
 }
 
 // One feature, a vector at a time.
@@ -113,12 +112,12 @@ LATENS_HD void add_block(const Feature<kEncoding>* features, const float* tokens
     store(sums, load<Quad>(sums) + sum_each(totals[token]));
 }
 
-// Expands a panel of the features at a time, for all the tokens to share. Pairs count as one column.
+// Dequantizes a panel of the features at a time, for all the tokens to share. Pairs count as one column.
 template <Encoding kEncoding, class Arithmetic = FloatArithmetic>
 void add_by_panels(const MatrixView& w, const int* features, const float* tokens, int count, int64_t stride,
                    Sums& sums) {
   alignas(64) float panel[kTileFeatures][kPanelColumns];
-  Feature<Encoding::kFP32> expanded[kTileFeatures];
+  Feature<Encoding::kFP32> dequantized[kTileFeatures];
   const int length = w.columns / Arithmetic::kDepth;
   for (int first = 0; first < length; first += kPanelColumns) {
     const int columns = smaller(kPanelColumns, length - first);
@@ -128,16 +127,16 @@ void add_by_panels(const MatrixView& w, const int* features, const float* tokens
       for (int column = 0; column < whole; column += kLanes)
         store(panel[i] + column, feature.template at<Arithmetic>((first + column) * Arithmetic::kDepth));
       if (whole < columns) store(panel[i] + whole, w.run(features[i], first + whole));
-      expanded[i] = {reinterpret_cast<const std::byte*>(panel[i]), nullptr};
+      dequantized[i] = {reinterpret_cast<const std::byte*>(panel[i]), nullptr};
     }
     for (int token = 0; token < count;) {
       const bool full = token + kBlockTokens <= count;
       for (int i = 0; i < kTileFeatures; i += kGroup) {
         const float* from = tokens + token * stride + first;
         if (full) {
-          add_block<kBlockTokens, Arithmetic>(expanded + i, from, stride, columns, 0, sums[token] + i);
+          add_block<kBlockTokens, Arithmetic>(dequantized + i, from, stride, columns, 0, sums[token] + i);
         } else {
-          add_block<1, Arithmetic>(expanded + i, from, stride, columns, 0, sums[token] + i);
+          add_block<1, Arithmetic>(dequantized + i, from, stride, columns, 0, sums[token] + i);
         }
       }
       token += full ? kBlockTokens : 1;
@@ -146,11 +145,11 @@ void add_by_panels(const MatrixView& w, const int* features, const float* tokens
 }
 
 template <Encoding kEncoding>
-void add_tile(const Product& product, const int* features, const float* tokens, int count, Sums& sums) {
-  const MatrixView& w = product.w;
-  const int64_t stride = staged_length(product);
+void add_tile(const Gemm& gemm, const int* features, const float* tokens, int count, Sums& sums) {
+  const MatrixView& w = gemm.w;
+  const int64_t stride = staged_length(gemm);
   if constexpr (kHasIntegerProducts && is_4_bit(kEncoding)) {
-    if (uses_integers(product)) {
+    if (uses_integers(gemm)) {
       for (int token = 0; token < count; ++token) {
         const auto* steps = reinterpret_cast<const IntegerStep*>(tokens + token * stride);
         for (int i = 0; i < kTileFeatures; i += kGroup)
@@ -161,11 +160,11 @@ void add_tile(const Product& product, const int* features, const float* tokens, 
   }
 #ifdef __AVX512BF16__
   if constexpr (has_pairs(kEncoding)) {
-    if (uses_pairs(product))
+    if (uses_pairs(gemm))
       return add_by_panels<kEncoding, PairArithmetic>(w, features, tokens, count, stride, sums);
   }
 #endif
-  if (product.x.rows > 1 || w.columns % kRun != 0)
+  if (gemm.x.rows > 1 || w.columns % kRun != 0)
     return add_by_panels<kEncoding>(w, features, tokens, count, stride, sums);
   for (int first = 0; first < kTileFeatures; first += kGroup) {
     Feature<kEncoding> group[kGroup];
@@ -175,37 +174,37 @@ void add_tile(const Product& product, const int* features, const float* tokens, 
   }
 }
 
-// Writes a tile's columns from `first`. `product` is a copy, which the stores cannot be thought to change.
-LATENS_HD void finish(const Product product, const int* features, int first_token, int count, int first,
+// Writes a tile's columns from `first`. `gemm` is a copy, which the stores cannot be thought to change.
+LATENS_HD void finish(const Gemm gemm, const int* features, int first_token, int count, int first,
                       const Sums& sums) {
-  const int columns = smaller(product.gated() ? kHalf : kTileFeatures, product.out.columns - first);
+  const int columns = smaller(gemm.gated() ? kHalf : kTileFeatures, gemm.out.columns - first);
   float scales[kTileFeatures];
   float biases[kTileFeatures];
-  for (int i = 0; i < kTileFeatures; ++i) scales[i] = product.w.row_scale(features[i]);
-  for (int i = 0; i < kTileFeatures; ++i) biases[i] = product.bias_of(features[i]);
+  for (int i = 0; i < kTileFeatures; ++i) scales[i] = gemm.w.row_scale(features[i]);
+  for (int i = 0; i < kTileFeatures; ++i) biases[i] = gemm.bias_of(features[i]);
   for (int token = 0; token < count; ++token) {
-    const float scale = product.x.row_scale(first_token + token);
+    const float scale = gemm.x.row_scale(first_token + token);
     float values[kTileFeatures];
     for (int i = 0; i < kTileFeatures; ++i) values[i] = sums[token][i] * scales[i] * scale + biases[i];
-    if (product.activation != Activation::kNone) {
-      for (int i = 0; i < columns; ++i) values[i] = product.activated(values[i], values[i | kHalf]);
+    if (gemm.activation != Activation::kNone) {
+      for (int i = 0; i < columns; ++i) values[i] = gemm.activated(values[i], values[i | kHalf]);
     }
-    for (int i = 0; i < columns; ++i) product.write(first_token + token, first + i, values[i]);
+    for (int i = 0; i < columns; ++i) gemm.write(first_token + token, first + i, values[i]);
   }
 }
 
-void multiply(const Product& product, const float* workspace, int first_token, int tile) {
+void multiply(const Gemm& gemm, const float* workspace, int first_token, int tile) {
   using enum Encoding;
   static constexpr decltype(&add_tile<kFP32>) kAdders[] = {
       add_tile<kNVFP4>, add_tile<kMXFP4>, add_tile<kFP8>, add_tile<kBF16>, add_tile<kFP16>, add_tile<kFP32>};
   int features[kTileFeatures];
-  for (int i = 0; i < kTileFeatures; ++i) features[i] = product.feature(tile, kHalf, i);
-  const int count = smaller(kTileTokens, product.x.rows - first_token);
+  for (int i = 0; i < kTileFeatures; ++i) features[i] = gemm.feature(tile, kHalf, i);
+  const int count = smaller(kTileTokens, gemm.x.rows - first_token);
   Sums sums;
   __builtin_memset(sums, 0, count * sizeof(sums[0]));
-  kAdders[static_cast<int>(product.w.encoding)](
-      product, features, workspace + first_token * staged_length(product), count, sums);
-  finish(product, features, first_token, count, product.column(tile, kHalf, 0), sums);
+  kAdders[static_cast<int>(gemm.w.encoding)](gemm, features, workspace + first_token * staged_length(gemm),
+                                             count, sums);
+  finish(gemm, features, first_token, count, gemm.column(tile, kHalf, 0), sums);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #include "cuda/ptx/wgmma.cuh"
 
-namespace latens::tile {
+namespace latens::common {
 
 inline constexpr int kTileKeys = 64;
 
@@ -26,7 +26,7 @@ struct Padded {
   static constexpr int kRows = kTileKeys;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = false;
-  static constexpr int kSpan = kRowBytes | 16;  // the width of one bulk copy
+  static constexpr int kSpan = kRowBytes | 16;  // the width of one TMA copy
   static constexpr int kPanels = 1;             // copies side by side
   static constexpr int kDepth = 1;              // spans side by side in one copy
   static constexpr int kBytes = kRows * kSpan;
@@ -37,7 +37,7 @@ struct Padded {
   }
 };
 
-// Panels of up to 128 bytes, in the swizzle that the copy engine writes and wgmma reads.
+// Panels of up to 128 bytes, in the swizzle that TMA writes and wgmma reads.
 template <int kRowBytes_, int kRows_ = kTileKeys>
 struct Swizzled {
   static constexpr int kRows = kRows_;
@@ -59,7 +59,7 @@ struct Swizzled {
   }
 };
 
-// The same swizzle with the panels of each eight rows together, so that one bulk copy brings eight whole
+// The same swizzle with the panels of each eight rows together, so that one TMA copy brings eight whole
 // rows.
 template <int kRowBytes_>
 struct SwizzledByEights {
@@ -109,16 +109,16 @@ struct alignas(128) Operand {
   }
 };
 
-// A place in a ring of stages, and the parity of its lap.
+// A place in a ring of stages, and the parity of its mbarrier's phase.
 template <int kStages>
 struct RingCursor {
   int stage = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
   __device__ void advance() {
     if (++stage == kStages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 };
@@ -133,4 +133,4 @@ __device__ __forceinline__ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(bytes);
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -1,4 +1,4 @@
-// Two 16-bit floats in a register, the tensor cores' unit, and cache codes expanded into them.
+// Two 16-bit floats in a register, the tensor cores' unit, and cache codes dequantized into them.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,7 +8,7 @@
 #include "formats/cache_view.h"
 #include "formats/numbers.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 template <DType kType>
 __device__ __forceinline__ uint32_t pack(float low, float high) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ __half2 both(const __half2& pair, int half) {
 
 constexpr bool is_16_bit(Format format) { return format == Format::kBF16 || format == Format::kFP16; }
 
-// Every quantized value, with its block scale, is exact in FP16 and cheapest to expand there.
+// Every quantized value, with its block scale, is exact in FP16 and cheapest to dequantize there.
 constexpr DType operand_type(Format format) {
   return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16;
 }
@@ -57,15 +57,16 @@ constexpr int pairs_per_word(Format format) {
 
 constexpr int code_bytes(Format format, int values) { return values * 2 / pairs_per_word(format); }
 
-// What `expand` leaves out, besides the global scale.
-constexpr float expansion_factor(Format format) { return format == Format::kNVFP4 ? 0x1p14F : 1.0F; }
+// What `dequantize` leaves out, besides the global scale.
+constexpr float dequantize_factor(Format format) { return format == Format::kNVFP4 ? 0x1p14F : 1.0F; }
 
 // Not constexpr: ptxas would turn multiplications by them into shifts, and the masks already fill that pipe.
 static __constant__ uint32_t nibble_shifts[] = {1 << 9, 1 << 5, 1 << 1};
 
-// Pair `index` of a word of codes, times its block scale. In NVFP4 it holds nibbles index and index + 4.
+// Dequantizes pair `index` of a word of NVFP4 or FP8 codes, with its block scale. In NVFP4 it holds nibbles
+// index and index + 4.
 template <Format kFormat>
-__device__ __forceinline__ uint32_t expand(uint32_t word, int index, const __half2& scale) {
+__device__ __forceinline__ uint32_t dequantize(uint32_t word, int index, const __half2& scale) {
   if constexpr (is_16_bit(kFormat)) {
     return word;
   } else if constexpr (kFormat == Format::kNVFP4) {
@@ -91,4 +92,4 @@ __device__ __forceinline__ int token_exponent(float4 scales) {
   return std::clamp((__float_as_int(largest) >> 23) - 127, -64, 126);
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

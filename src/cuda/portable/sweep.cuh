@@ -23,7 +23,7 @@ void sweep(int64_t jobs, const Visit& visit, Stream stream) {
   constexpr int64_t kMaxBlocks = 1 << 20;
   if (jobs == 0) return;
   const dim3 grid(static_cast<unsigned>(std::min(kMaxBlocks, ceil_div<int64_t>(jobs, kSweepThreads))));
-  cuda::launch(sweep_kernel<Visit>, {grid, kSweepThreads, 0, stream, /*overlap=*/true}, jobs, visit);
+  cuda::launch(sweep_kernel<Visit>, {grid, kSweepThreads, 0, stream, /*pdl=*/true}, jobs, visit);
 }
 
 }  // namespace latens::portable

@@ -57,7 +57,7 @@ __device__ __forceinline__ void acquire_tensor_map(const void* map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_box(const void* map, Box box) {
+__device__ __forceinline__ void tma_prefetch(const void* map, Box box) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
                "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.page)
                : "memory");

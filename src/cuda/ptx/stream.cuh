@@ -1,4 +1,4 @@
-// Instructions for streaming weights from memory and expanding them. Every supported GPU takes them.
+// Instructions for streaming weights from memory and dequantizing them. Every supported GPU takes them.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"
@@ -38,8 +38,8 @@ __device__ __forceinline__ void wait_for_copies() {
 
 // Brings about these bytes to L2, on sm_90 and later. Every write passes through L2, so it is safe even while
 // the prior kernel writes them.
-__device__ __forceinline__ void prefetch_bytes([[maybe_unused]] const void* from,
-                                               [[maybe_unused]] int bytes) {
+__device__ __forceinline__ void tma_prefetch_1d([[maybe_unused]] const void* from,
+                                                [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   if (bytes < 16) return;
   asm volatile(

@@ -19,7 +19,7 @@ struct Barrier {
     cccl::mbarrier_arrive_expect_tx(cccl::sem_release, cccl::scope_cta, cccl::space_shared, &state, bytes);
   }
 
-  // Arrives on this barrier's twin in another block of the cluster.
+  // Arrives on this barrier's peer in another block of the cluster.
   __device__ void arrive_in_block(uint32_t rank) {
     asm volatile(
         "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
@@ -45,8 +45,8 @@ struct Barrier {
   }
 };
 
-// Orders ordinary shared-memory accesses before those of the tensor cores and the copy engine.
-__device__ __forceinline__ void fence_for_async() { cccl::fence_proxy_async(cccl::space_shared); }
+// Orders ordinary shared-memory accesses before those of the tensor cores and TMA.
+__device__ __forceinline__ void fence_proxy_async() { cccl::fence_proxy_async(cccl::space_shared); }
 
 __device__ __forceinline__ void cluster_sync() {
   cccl::barrier_cluster_arrive();
@@ -56,8 +56,8 @@ __device__ __forceinline__ void cluster_sync() {
 // L2 eviction policies, as `createpolicy` encodes them.
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
-__device__ __forceinline__ void copy_bytes(uint32_t to, const void* from, int bytes, Barrier& done,
-                                           Eviction policy) {
+__device__ __forceinline__ void tma_load_1d(uint32_t to, const void* from, int bytes, Barrier& done,
+                                            Eviction policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(to),
@@ -72,7 +72,7 @@ struct Box {
   int page;
 };
 
-__device__ __forceinline__ void copy_box(uint32_t to, const void* map, Box box, Barrier& done,
+__device__ __forceinline__ void tma_load(uint32_t to, const void* map, Box box, Barrier& done,
                                          Eviction policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -83,8 +83,8 @@ __device__ __forceinline__ void copy_box(uint32_t to, const void* map, Box box, 
 }
 
 // One read of L2 that lands in both blocks of a cluster, and on both of their barriers.
-__device__ __forceinline__ void copy_box_to_pair(uint32_t to, const void* map, Box box, Barrier& done,
-                                                 Eviction policy) {
+__device__ __forceinline__ void tma_load_multicast(uint32_t to, const void* map, Box box, Barrier& done,
+                                                   Eviction policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),

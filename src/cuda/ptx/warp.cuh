@@ -67,7 +67,7 @@ __device__ __forceinline__ void copy_async_or_zero(uint32_t to, const void* from
   }
 }
 
-// The two halves of Launch::overlap. Before sm_90, kernels do not overlap.
+// The two halves of Launch::pdl. Before sm_90, kernels do not overlap.
 __device__ __forceinline__ void wait_for_prior_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -75,7 +75,7 @@ __device__ __forceinline__ void run_block(Shared& shared, bool paired, Work work
   if (warp == 0) ptx::allocate_columns(shared.first_column, ptx::kTensorColumns);
   if (threadIdx.x == 32) {
     shared.init(paired);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
   synchronize();
   work(warp, shared.first_column);

@@ -337,12 +337,12 @@ void Schedule::attend(const Checks& checks, const Target& target, const Operands
   if (!selection) return attend_densely(target, problem);
   selection->step = step_;
   if (target.checks_indices()) check_entries(checks, target, operands, *selection, dialect.skips_unheld);
-  if (dialect.peaks) {
+  if (dialect.max_logits) {
     const int64_t heads = operands.q.shape[1];
-    checks.output("peaks", dialect.peaks, kFloat32Only, {problem.tokens, heads});
-    checks.require(byte_stride(dialect.peaks, 0) == heads * int64_t{sizeof(float)},
-                   "peaks must be contiguous");
-    problem.peaks = static_cast<float*>(dialect.peaks.data);
+    checks.output("max_logits", dialect.max_logits, kFloat32Only, {problem.tokens, heads});
+    checks.require(byte_stride(dialect.max_logits, 0) == heads * int64_t{sizeof(float)},
+                   "max_logits must be contiguous");
+    problem.max_logits = static_cast<float*>(dialect.max_logits.data);
   }
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
   sparse_->run(target, problem, *selection, call_scratch_);

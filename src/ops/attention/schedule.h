@@ -13,8 +13,8 @@ namespace latens {
 // Where another library's entry point, for which a drop-in stands, differs from ours.
 struct Dialect {
   float empty_lse = -kInfinity;
-  // Float32 [T, H], to be raised to each row's largest score. See Schedule::finds_peaks.
-  Tensor peaks{};
+  // Float32 [T, H], to be raised to each row's largest score. See Schedule::finds_max_logits.
+  Tensor max_logits{};
   bool skips_unheld = false;  // a selection's entries that are no key's, which are otherwise an error
   bool checks_only = false;   // for an original that appends first: nothing may be written before the checks
   // The originals plan once for all of a step's layers. See Schedule::signature.
@@ -34,8 +34,8 @@ class Schedule {
   [[nodiscard]] Occupancy occupancy() const { return occupancy_; }
   [[nodiscard]] std::vector<std::string> kernels() const;
 
-  // Whether a single call with a selection heeds Dialect::peaks.
-  [[nodiscard]] bool finds_peaks() const { return sparse_ && sparse_->finds_peaks(); }
+  // Whether a single call with a selection heeds Dialect::max_logits.
+  [[nodiscard]] bool finds_max_logits() const { return sparse_ && sparse_->finds_max_logits(); }
 
   // A single call may take over the workspace of an earlier one whose signature is the same. It then plans
   // only if the device finds other lengths. Each stream and each capture has signatures of its own, so a

@@ -10,11 +10,11 @@
 namespace latens {
 namespace {
 
-// Partial results are most of inverted attention's scratch, and more of them means fewer reads of each block.
-constexpr std::size_t kInvertedBytes = std::size_t{5} << 28;
+// Partial results are most of KV-major attention's scratch, and more of them means fewer reads of each block.
+constexpr std::size_t kKvMajorBytes = std::size_t{5} << 28;
 constexpr std::size_t kByTokenBytes = std::size_t{1} << 28;
 // With more choices, a slice's partial results would hold too few tokens for any block to be shared.
-constexpr int kMaxInvertedK = 2048;
+constexpr int kMaxKvMajorK = 2048;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
 
@@ -28,8 +28,8 @@ Problem slice_of(Problem problem, const Selection& selection) {
   for (Rows* rows : {&problem.q, &problem.q_rope, &problem.out, &problem.lse}) {
     if (rows->data != nullptr) rows->data = rows->at(selection.first_token, 0);
   }
-  if (problem.peaks != nullptr)
-    problem.peaks += int64_t{selection.first_token} * problem.group * problem.cache.heads;
+  if (problem.max_logits != nullptr)
+    problem.max_logits += int64_t{selection.first_token} * problem.group * problem.cache.heads;
   problem.tokens = selection.tokens;
   return problem;
 }
@@ -42,7 +42,7 @@ Sparse::Sparse(const Target& target, Backend backend, const Problem& problem, co
       kernel_(&target.choose(backend, with_wide_queries(problem), problem.group)),
       configuration_(kernel_->configure(problem, problem.group)) {
   if constexpr (kHasSm90) {
-    if (backend == Backend::kSm90) inverted_ = &sm90::inverted_kernel();
+    if (backend == Backend::kSm90) kv_major_kernel_ = &sm90::sparse_prefill_kernel();
   }
 }
 
@@ -72,79 +72,79 @@ void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection
                  .request_splits = batch.splits,
                  .lens_per_request = selection.lists};
   layout.work.geometry = configuration_.geometry;
-  Deal& deal = batch.deal = Deal(layout.step, layout.work.geometry);
-  const Capacity capacity =
-      deal.splits > 0 ? deal.capacity(layout.tokens) : capacity_for(layout.step, layout.work.geometry);
+  StaticSchedule& static_schedule = batch.static_schedule = StaticSchedule(layout.step, layout.work.geometry);
+  const Capacity capacity = static_schedule.splits > 0 ? static_schedule.capacity(layout.tokens)
+                                                       : capacity_for(layout.step, layout.work.geometry);
   lay_out_partials(arena, cache, capacity, layout.work);
   layout.work.flushed = lay_out_flushed(arena, layout.step, layout.work.geometry.flush_floats);
   lay_out_list(arena, capacity, layout.work);
-  deal.work = layout.work;
-  if (deal.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);
+  static_schedule.work = layout.work;
+  if (static_schedule.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);
 }
 
-void Sparse::lay_out_inversion(Arena& arena, const Problem& problem, const Selection& selection,
-                               Layout& layout) const {
+void Sparse::lay_out_kv_major(Arena& arena, const Problem& problem, const Selection& selection,
+                              Layout& layout) const {
   const int64_t head_choices = int64_t{layout.tokens} * selection.k;
   const int64_t rows = head_choices * selection.lists * problem.group;
-  Inversion& inversion = layout.inversion;
-  inversion.blocks = ceil_div(largest_.max_keys, selection.block);
-  const int64_t head_blocks = int64_t{largest_.requests} * inversion.blocks;
-  inversion.stop_visits = std::max(1, inverted_->stop_rows / problem.group);
-  inversion.max_stops =
-      static_cast<int>(head_choices / inversion.stop_visits + std::min(head_choices, head_blocks));
-  inversion.counts = arena.take<int>(1 + selection.lists * (1 + head_blocks));
-  inversion.ranks = arena.take<int>(head_choices * selection.lists);
-  inversion.visits = arena.take<Visit>(head_choices * selection.lists);
-  inversion.stops = arena.take<Stop>(int64_t{inversion.max_stops} * selection.lists);
-  inversion.partial_out = arena.take<std::byte>(rows * 2 * problem.cache.b.dim);
-  inversion.partial_lse = arena.take<float>(rows);
+  KvMajor& kv_major = layout.kv_major;
+  kv_major.blocks = ceil_div(largest_.max_keys, selection.block);
+  const int64_t head_blocks = int64_t{largest_.requests} * kv_major.blocks;
+  kv_major.task_queries = std::max(1, kv_major_kernel_->task_rows / problem.group);
+  kv_major.max_tasks =
+      static_cast<int>(head_choices / kv_major.task_queries + std::min(head_choices, head_blocks));
+  kv_major.counts = arena.take<int>(1 + selection.lists * (1 + head_blocks));
+  kv_major.ranks = arena.take<int>(head_choices * selection.lists);
+  kv_major.block_queries = arena.take<BlockQuery>(head_choices * selection.lists);
+  kv_major.tasks = arena.take<BlockTask>(int64_t{kv_major.max_tasks} * selection.lists);
+  kv_major.partial_out = arena.take<std::byte>(rows * 2 * problem.cache.b.dim);
+  kv_major.partial_lse = arena.take<float>(rows);
 }
 
 // The slice is halved until it fits, or is one token.
-Sparse::Layout Sparse::fit(const Problem& problem, const Selection& selection, bool inverts,
+Sparse::Layout Sparse::fit(const Problem& problem, const Selection& selection, bool is_kv_major,
                            Workspace scratch) const {
   for (int tokens = std::clamp(problem.tokens, 1, kMaxSliceTokens);; tokens = ceil_div(tokens, 2)) {
-    Layout layout{inverts, tokens};
+    Layout layout{is_kv_major, tokens};
     Arena arena(scratch.data);
     if (problem.q.dtype == DType::kE4M3) layout.widened = lay_out_widened(arena, problem, tokens);
-    inverts ? lay_out_inversion(arena, problem, selection, layout)
-            : lay_out_batch(arena, problem, selection, layout);
+    is_kv_major ? lay_out_kv_major(arena, problem, selection, layout)
+                : lay_out_batch(arena, problem, selection, layout);
     layout.bytes = arena.used();
     if (layout.bytes <= scratch.bytes || tokens == 1) return layout;
   }
 }
 
 // Costs are estimates, in keys that a token could read for itself.
-bool Sparse::gains_by_inverting(const Layout& layout, const Selection& selection) const {
+bool Sparse::gains_by_kv_major(const Layout& layout, const Selection& selection) const {
   constexpr int kPerRow = 3;
-  constexpr int kPerBlock = 2 * kMaxInvertedBlock;
+  constexpr int kPerBlock = 2 * kMaxKvMajorBlock;
   constexpr int kPerSlice = 1 << 19;
   const int64_t rows = int64_t{layout.tokens} * selection.k * selection.lists * largest_.group;
-  if (rows > kMaxVisitRows) return false;
+  if (rows > kMaxKvMajorRows) return false;
   // A batch with query starts is taken for one prompt among decodes.
   const int each = selection.step.tokens_per_request;
   const int64_t prompts = each > 0 ? ceil_div(layout.tokens, each) : 1;
   const int64_t decodes = each > 0 ? 0 : largest_.requests - 1;
   const int64_t choices = int64_t{layout.tokens} * selection.k;
-  const int64_t blocks = std::min(choices, prompts * layout.inversion.blocks + decodes * selection.k);
+  const int64_t blocks = std::min(choices, prompts * layout.kv_major.blocks + decodes * selection.k);
   return rows * kPerRow + selection.lists * blocks * kPerBlock + kPerSlice <
          selection.lists * choices * selection.block;
 }
 
 Sparse::Layout Sparse::choose(const Problem& problem, const Selection& selection, Workspace scratch) const {
-  const bool may_invert = inverted_ != nullptr && largest_.mode == SplitMode::kBalanced &&
-                          is_plain(problem, largest_.mask) && selection.block <= kMaxInvertedBlock &&
-                          selection.k <= kMaxInvertedK && selection.lists == problem.cache.heads &&
-                          inverted_->supports(with_wide_queries(problem));
-  if (may_invert) {
+  const bool allows_kv_major = kv_major_kernel_ != nullptr && largest_.mode == SplitMode::kBalanced &&
+                               is_plain(problem, largest_.mask) && selection.block <= kMaxKvMajorBlock &&
+                               selection.k <= kMaxKvMajorK && selection.lists == problem.cache.heads &&
+                               kv_major_kernel_->supports(with_wide_queries(problem));
+  if (allows_kv_major) {
     const Layout layout = fit(problem, selection, true, scratch);
-    if (layout.bytes <= scratch.bytes && gains_by_inverting(layout, selection)) return layout;
+    if (layout.bytes <= scratch.bytes && gains_by_kv_major(layout, selection)) return layout;
   }
   return fit(problem, selection, false, {scratch.data, std::min(scratch.bytes, kByTokenBytes)});
 }
 
 std::size_t Sparse::bytes_for(const Problem& problem, const Selection& selection) const {
-  return choose(problem, selection, {nullptr, kInvertedBytes}).bytes;
+  return choose(problem, selection, {nullptr, kKvMajorBytes}).bytes;
 }
 
 std::size_t Sparse::bytes_for_any(const Problem& problem, std::size_t budget) const {
@@ -153,11 +153,11 @@ std::size_t Sparse::bytes_for_any(const Problem& problem, std::size_t budget) co
 }
 
 std::vector<std::string> Sparse::kernels(const Problem& problem, const Selection& selection) const {
-  const Layout layout = choose(problem, selection, {nullptr, kInvertedBytes});
+  const Layout layout = choose(problem, selection, {nullptr, kKvMajorBytes});
   std::vector<std::string> names;
   if (problem.q.dtype == DType::kE4M3) names.emplace_back("widen_queries");
-  if (layout.inverts) {
-    names.insert(names.end(), {"invert_selection", inverted_->name, "merge_visits"});
+  if (layout.is_kv_major) {
+    names.insert(names.end(), {"list_kv_major", kv_major_kernel_->name, "merge_blocks"});
     return names;
   }
   names.insert(names.end(), {"list_selected", kernel_->name});
@@ -175,7 +175,7 @@ void Sparse::run_by_token(const Target& target, const Problem& whole, Problem sl
   }
   Step step = layout.step;
   step.requests = step.tokens = selection.tokens;
-  if (batch.deal.splits == 0) target.plan(step, layout.scratch, layout.work, {}, {});
+  if (batch.static_schedule.splits == 0) target.plan(step, layout.scratch, layout.work, {}, {});
   slice.pages = {batch.table, batch.columns, nullptr, selection.lists > 1 ? batch.lengths : nullptr};
   slice.runs = batch.runs;
   slice.selected = true;
@@ -187,17 +187,17 @@ void Sparse::run_by_token(const Target& target, const Problem& whole, Problem sl
 void Sparse::run(const Target& target, const Problem& problem, const Selection& selection,
                  Workspace scratch) const {
   Layout layout = choose(problem, selection, scratch);
-  Selection& part = layout.inversion.selection = selection;
+  Selection& part = layout.kv_major.selection = selection;
   for (; part.first_token < problem.tokens; part.first_token += layout.tokens) {
     part.tokens = std::min(layout.tokens, problem.tokens - part.first_token);
     Problem slice = slice_of(problem, part);
     if (slice.q.dtype == DType::kE4M3) slice = widen(target, slice, layout.widened);
-    if (!layout.inverts) {
+    if (!layout.is_kv_major) {
       run_by_token(target, problem, slice, part, layout);
     } else if constexpr (kHasCuda) {
-      portable::invert(layout.inversion, target.stream());
-      inverted_->run(slice, layout.inversion, target.stream());
-      portable::merge_visits(slice, layout.inversion, target.stream());
+      portable::list_kv_major(layout.kv_major, target.stream());
+      kv_major_kernel_->run(slice, layout.kv_major, target.stream());
+      portable::merge_blocks(slice, layout.kv_major, target.stream());
     }
   }
 }

@@ -16,7 +16,7 @@ class Sparse {
   // `largest` has the capacities, the mask and the way of splitting.
   Sparse(const Target& target, Backend backend, const Problem& problem, const Step& largest);
 
-  [[nodiscard]] bool finds_peaks() const { return kernel_->finds_peaks; }
+  [[nodiscard]] bool finds_max_logits() const { return kernel_->finds_max_logits; }
   [[nodiscard]] Occupancy occupancy() const { return configuration_.occupancy; }
   [[nodiscard]] std::vector<std::string> kernels(const Problem& problem, const Selection& selection) const;
 
@@ -28,13 +28,13 @@ class Sparse {
   void run(const Target& target, const Problem& problem, const Selection& selection, Workspace scratch) const;
 
  private:
-  // A slice's arrays. It is run either token by token, or inverted.
+  // A slice's arrays. It is run either token by token, or KV-major.
   struct Layout {
-    bool inverts = false;
+    bool is_kv_major = false;
     int tokens = 0;
     std::size_t bytes = 0;
     uint16_t* widened = nullptr;
-    Inversion inversion{};
+    KvMajor kv_major{};
     TokenBatch batch{};
     Step step{};
     PlannerScratch scratch{};
@@ -42,11 +42,11 @@ class Sparse {
   };
 
   [[nodiscard]] Layout choose(const Problem& problem, const Selection& selection, Workspace scratch) const;
-  [[nodiscard]] Layout fit(const Problem& problem, const Selection& selection, bool inverts,
+  [[nodiscard]] Layout fit(const Problem& problem, const Selection& selection, bool is_kv_major,
                            Workspace scratch) const;
-  [[nodiscard]] bool gains_by_inverting(const Layout& layout, const Selection& selection) const;
-  void lay_out_inversion(Arena& arena, const Problem& problem, const Selection& selection,
-                         Layout& layout) const;
+  [[nodiscard]] bool gains_by_kv_major(const Layout& layout, const Selection& selection) const;
+  void lay_out_kv_major(Arena& arena, const Problem& problem, const Selection& selection,
+                        Layout& layout) const;
   void lay_out_batch(Arena& arena, const Problem& problem, const Selection& selection, Layout& layout) const;
   void run_by_token(const Target& target, const Problem& whole, Problem slice, const Selection& selection,
                     const Layout& layout) const;
@@ -54,7 +54,7 @@ class Sparse {
   Step largest_;
   bool on_cpu_;
   const AttentionKernel* kernel_;
-  const InvertedKernel* inverted_ = nullptr;
+  const KvMajorKernel* kv_major_kernel_ = nullptr;
   Configuration configuration_;
 };
 

@@ -15,7 +15,7 @@ void run(const Target& target, const rowwise::Kernel& kernel) {
   }
 }
 
-void FusedLayers::lay_out(Arena& arena, const Sizes& sizes) {
+void Megakernel::lay_out(Arena& arena, const Sizes& sizes) {
   job_.layers = arena.take<sm90::Layer>(sizes.layers);
   job_.maps = arena.take<std::byte>(int64_t{sizes.layers} * sm90::kMapBytes);
   const std::size_t before = arena.used();
@@ -23,48 +23,48 @@ void FusedLayers::lay_out(Arena& arena, const Sizes& sizes) {
     return arena.take<std::byte>(count * element_bytes);
   };
   const int64_t parts = int64_t{sm90::kMostHeadSplits} * sizes.query_heads;
-  mail_.resize(sizes.layers);
-  for (Mail& mail : mail_) {
-    mail = {row(int64_t{sizes.all_heads} * sizes.head_dim, 2),
-            row(parts * sizes.head_dim, 2),
-            arena.take<float>(parts),
-            row(sizes.width, 4),
-            row(sizes.mlp_width, 2),
-            row(sizes.width, 4)};
+  handoffs_.resize(sizes.layers);
+  for (Handoffs& own : handoffs_) {
+    own = {row(int64_t{sizes.all_heads} * sizes.head_dim, 2),
+           row(parts * sizes.head_dim, 2),
+           arena.take<float>(parts),
+           row(sizes.width, 4),
+           row(sizes.mlp_width, 2),
+           row(sizes.width, 4)};
   }
-  job_.mail = mail_.front().qkv;
-  job_.mail_bytes = arena.used() - before;
+  job_.handoffs = handoffs_.front().qkv;
+  job_.handoff_bytes = arena.used() - before;
 }
 
-void FusedLayers::add(const std::array<Linear, 4>& products, const Tensor& attention_gain,
-                      const Tensor& mlp_gain, const rowwise::Rotate& rotate, std::optional<int> window) {
+void Megakernel::add(const std::array<Linear, 4>& gemms, const Tensor& attention_gain, const Tensor& mlp_gain,
+                     const rowwise::Rotate& rotate, std::optional<int> window) {
   const std::size_t index = layers_.size();
-  const Mail& mail = mail_.at(index);
+  const Handoffs& own = handoffs_.at(index);
   sm90::Layer layer{
-      {product_of(products[0]), product_of(products[1]), product_of(products[2]), product_of(products[3])},
-      mail.weights,
+      {gemm_of(gemms[0]), gemm_of(gemms[1]), gemm_of(gemms[2]), gemm_of(gemms[3])},
+      own.lses,
       {static_cast<const float*>(attention_gain.data), static_cast<const float*>(mlp_gain.data)},
       rotate,
       window.value_or(kMostKeys)};
-  auto& [qkv, output, gate_up, down] = layer.products;
-  if (index > 0) output.residual.codes = mail_[index - 1].result;
-  if (index + 1 < mail_.size()) down.out.codes = mail.result;
+  auto& [qkv, output, gate_up, down] = layer.gemms;
+  if (index > 0) output.residual.codes = handoffs_[index - 1].result;
+  if (index + 1 < handoffs_.size()) down.out.codes = own.result;
   qkv.x = output.residual;
-  qkv.out.codes = layer.rotate.heads.data = mail.qkv;
-  output.x.codes = mail.attended;
-  output.out.codes = mail.middle;
+  qkv.out.codes = layer.rotate.heads.data = own.qkv;
+  output.x.codes = own.attended;
+  output.out.codes = own.middle;
   gate_up.x = down.residual = output.out;
-  gate_up.out.codes = down.x.codes = mail.gated;
+  gate_up.out.codes = down.x.codes = own.gated;
   layers_.push_back(layer);
 }
 
-void FusedLayers::initialize([[maybe_unused]] const Target& target) {
+void Megakernel::initialize([[maybe_unused]] const Target& target) {
   if constexpr (kHasSm90) {
     if (target.best_backend() == Backend::kSm90) sm90::prepare(job_, layers_, target.stream());
   }
 }
 
-void FusedLayers::run([[maybe_unused]] Stream stream) const {
+void Megakernel::run([[maybe_unused]] Stream stream) const {
   if constexpr (kHasSm90) sm90::run(job_, stream);
 }
 

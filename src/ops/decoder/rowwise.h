@@ -21,7 +21,7 @@ class Loop;
 void run(const Target& target, const rowwise::Kernel& kernel);
 
 // All the layers for one token as one kernel, where the device has one that takes them.
-class FusedLayers {
+class Megakernel {
  public:
   // Past this, the public attention's speed makes up for the launches around it.
   static constexpr int kMostKeys = 8192;
@@ -36,8 +36,8 @@ class FusedLayers {
   };
 
   void lay_out(Arena& arena, const Sizes& sizes);
-  // The products are in the order in which they run. The second and the last add to the residual stream.
-  void add(const std::array<Linear, 4>& products, const Tensor& attention_gain, const Tensor& mlp_gain,
+  // The GEMMs are in the order in which they run. The second and the last add to the residual stream.
+  void add(const std::array<Linear, 4>& gemms, const Tensor& attention_gain, const Tensor& mlp_gain,
            const rowwise::Rotate& rotate, std::optional<int> window);
   // Follows the last `add`.
   void initialize(const Target& target);
@@ -48,18 +48,18 @@ class FusedLayers {
 
  private:
   // Where a layer's activations go, in place of the buffers that all layers share.
-  struct Mail {
+  struct Handoffs {
     std::byte* qkv;
     std::byte* attended;
-    float* weights;
+    float* lses;
     std::byte* middle;  // the residual stream, after attention
     std::byte* gated;
     std::byte* result;
   };
 
-  std::vector<Mail> mail_;
+  std::vector<Handoffs> handoffs_;
   std::vector<sm90::Layer> layers_;
-  sm90::Layers job_;
+  sm90::MegakernelJob job_;
 };
 
 // A step that runs again and again, and hands the host an int each time. On a GPU it is one graph launch.

@@ -52,13 +52,14 @@ const char* refusal_of([[maybe_unused]] Backend backend, [[maybe_unused]] const 
 
 const char* refusal_of(Backend backend, const Scoring& scoring) {
   if (backend != Backend::kSm90 && backend != Backend::kSm100) return nullptr;
-  // Up to this many rows a request, `portable` keeps up with memory, or with the others' expansion of keys.
+  // Up to this many rows a request, `portable` keeps up with memory, or with the others' dequantization of
+  // keys.
   const int64_t few = is_quantized(scoring.cache.format()) ? 192 : 64;
   if (int64_t{scoring.tokens} * scoring.group <= few * scoring.requests) return "it has few rows";
   return scoring_kernel_of(backend).why_not(scoring);
 }
 
-const char* refusal_of(Backend /*backend*/, const Product& /*product*/) { return nullptr; }
+const char* refusal_of(Backend /*backend*/, const Gemm& /*gemm*/) { return nullptr; }
 
 const ScoringKernel& scoring_kernel_of([[maybe_unused]] Backend backend) {
   if constexpr (kHasSm90) {

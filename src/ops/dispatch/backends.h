@@ -37,6 +37,6 @@ const ScoringKernel& scoring_kernel_of(Backend backend);
 // Why a backend that is tuned for one architecture leaves the work to portable, or null.
 const char* refusal_of(Backend backend, const Problem& problem);
 const char* refusal_of(Backend backend, const Scoring& scoring);
-const char* refusal_of(Backend backend, const Product& product);
+const char* refusal_of(Backend backend, const Gemm& gemm);
 
 }  // namespace latens

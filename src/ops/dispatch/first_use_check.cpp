@@ -27,9 +27,9 @@ constexpr int kPageSize = 64;
 using Sizes = std::initializer_list<int64_t>;
 
 // One problem's tensors, on a stream of their own.
-class Trial {
+class FirstUseCheck {
  public:
-  explicit Trial(Device device) : device_(device) {}
+  explicit FirstUseCheck(Device device) : device_(device) {}
 
   [[nodiscard]] Stream stream() const { return sandbox_.stream(); }
 
@@ -152,8 +152,8 @@ bool verdict(const char* operation, Device device, Stream stream, Run run, Trait
   if (const auto found = verdicts.find(key); found != verdicts.end()) return found->second;
   if (cuda::is_capturing(stream)) return false;
   try {
-    Trial trial(device);
-    run(trial);
+    FirstUseCheck check(device);
+    run(check);
   } catch (const cuda::OutOfMemory&) {
     return false;  // which says nothing of the kernels
   } catch (const Error& error) {
@@ -166,57 +166,57 @@ bool verdict(const char* operation, Device device, Stream stream, Run run, Trait
 
 }  // namespace
 
-bool passes_trial(const Problem& problem, Device device, Stream stream) {
+bool passes_first_use_check(const Problem& problem, Device device, Stream stream) {
   const CacheView& like = problem.cache;
   const DType dtype = widened(problem.q.dtype);
-  const auto run = [&](Trial& trial) {
+  const auto run = [&](FirstUseCheck& check) {
     constexpr int kHeads = 16;
-    const Cache cache = trial.cache(like);
-    const Batch batch = trial.batch();
+    const Cache cache = check.cache(like);
+    const Batch batch = check.batch();
     for (const int tokens : {2, 16}) {  // for the lowest tile of rows, and for the tallest in a cluster
-      const Tensor q = trial.random(dtype, {tokens, kHeads, like.key_dim()});
-      // Each backend rounds the weights to 16 bits, from references of its own.
-      trial.compare({tokens, kHeads, like.values().dim}, 0.01, [&](Backend backend, const Tensor& out) {
+      const Tensor q = check.random(dtype, {tokens, kHeads, like.key_dim()});
+      // Each backend rounds the probabilities to 16 bits, from running maxes of its own.
+      check.compare({tokens, kHeads, like.values().dim}, 0.01, [&](Backend backend, const Tensor& out) {
         const Operands operands{.q = q, .cache = cache, .scale = 8 / std::sqrt(like.key_dim()), .out = out};
         const PlanOptions options{.splits = {1}, .backend = backend};
-        attention(operands, batch, options, trial.workspace(workspace_size(operands, batch, options)),
-                  trial.stream());
+        attention(operands, batch, options, check.workspace(workspace_size(operands, batch, options)),
+                  check.stream());
       });
     }
   };
   return verdict("attention", device, stream, run, like.mla, like.format(), like.a.dim, dtype);
 }
 
-bool passes_trial(const Scoring& scoring, Device device, Stream stream) {
-  const auto run = [&](Trial& trial) {
+bool passes_first_use_check(const Scoring& scoring, Device device, Stream stream) {
+  const auto run = [&](FirstUseCheck& check) {
     constexpr int kTokens = 80;
     constexpr int kHeads = 4;
-    BlockIndexer indexer{trial.random(scoring.q.dtype, {kTokens, kHeads, scoring.cache.a.dim}),
-                         std::get<KVCache>(trial.cache(scoring.cache)), kPageSize};
-    const Batch batch = trial.batch();
-    trial.compare({kTokens, kHeads, kPages}, 1e-3, [&](Backend backend, const Tensor& out) {
+    BlockIndexer indexer{check.random(scoring.q.dtype, {kTokens, kHeads, scoring.cache.a.dim}),
+                         std::get<KVCache>(check.cache(scoring.cache)), kPageSize};
+    const Batch batch = check.batch();
+    check.compare({kTokens, kHeads, kPages}, 1e-3, [&](Backend backend, const Tensor& out) {
       indexer.backend = backend;
-      block_scores(indexer, batch, out, trial.workspace(workspace_size(indexer, batch)), trial.stream());
+      block_scores(indexer, batch, out, check.workspace(workspace_size(indexer, batch)), check.stream());
     });
   };
   return verdict("block scores", device, stream, run, scoring.cache.format(), scoring.q.dtype);
 }
 
-bool passes_trial(const Product& product, Device device, Stream stream) {
-  const bool native = sm100::suits_native(product);
-  const auto run = [&](Trial& trial) {
+bool passes_first_use_check(const Gemm& gemm, Device device, Stream stream) {
+  const bool native = sm100::suits_native(gemm);
+  const auto run = [&](FirstUseCheck& check) {
     constexpr int kFeatures = 136;
     constexpr int kColumns = 2048;
     const int tokens = native ? 300 : 40;
-    Linear operands{trial.matrix(product.x.encoding, tokens, kColumns),
-                    trial.matrix(product.w.encoding, kFeatures, kColumns)};
-    trial.compare({tokens, kFeatures}, 2e-3, [&](Backend backend, const Tensor& out) {
+    Linear operands{check.matrix(gemm.x.encoding, tokens, kColumns),
+                    check.matrix(gemm.w.encoding, kFeatures, kColumns)};
+    check.compare({tokens, kFeatures}, 2e-3, [&](Backend backend, const Tensor& out) {
       operands.out = out;
       operands.backend = backend;
-      linear(operands, trial.workspace(linear_workspace_size(operands)), trial.stream());
+      linear(operands, check.workspace(linear_workspace_size(operands)), check.stream());
     });
   };
-  return verdict("linear", device, stream, run, native, product.x.encoding, product.w.encoding);
+  return verdict("linear", device, stream, run, native, gemm.x.encoding, gemm.w.encoding);
 }
 
 }  // namespace latens

@@ -117,7 +117,7 @@ Backend Target::resolve_any(Backend requested, const Work& work) const {
   const Backend backend = best_backend();
   if (refusal_of(backend, work) != nullptr) return Backend::kPortable;
   if constexpr (kHasSm100) {
-    if (backend == Backend::kSm100 && !forced() && !passes_trial(work, checks_.device(), stream_))
+    if (backend == Backend::kSm100 && !forced() && !passes_first_use_check(work, checks_.device(), stream_))
       return Backend::kPortable;
   }
   return backend;
@@ -126,9 +126,7 @@ Backend Target::resolve_any(Backend requested, const Work& work) const {
 Backend Target::resolve(Backend requested, const Problem& problem) const {
   return resolve_any(requested, problem);
 }
-Backend Target::resolve(Backend requested, const Product& product) const {
-  return resolve_any(requested, product);
-}
+Backend Target::resolve(Backend requested, const Gemm& gemm) const { return resolve_any(requested, gemm); }
 Backend Target::resolve(Backend requested, const Scoring& scoring) const {
   return resolve_any(requested, scoring);
 }

@@ -56,7 +56,7 @@ class Target {
 
   // The backend that is to run a call. They throw where the one requested cannot run on this device.
   [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
-  [[nodiscard]] Backend resolve(Backend requested, const Product& product) const;
+  [[nodiscard]] Backend resolve(Backend requested, const Gemm& gemm) const;
   [[nodiscard]] Backend resolve(Backend requested, const Scoring& scoring) const;
 
   // These throw where the backend cannot take the problem.

@@ -14,30 +14,29 @@ namespace {
 constexpr int kMaxSplits = 16;
 constexpr int64_t kMaxPartials = 8 << 20;  // floats, which should stay in L2
 
-bool is_skinny(const Product& product) {
-  const MatrixView& w = product.w;
-  return product.x.rows <= portable::kSkinnyTokens && !is_quantized(product.x.encoding) &&
-         passes_of(product) == 1 && w.row_bytes() % kChunkBytes == 0 &&
-         codes_of(product.x).is_aligned(kChunkBytes) && codes_of(w).is_aligned(kChunkBytes) &&
-         scales_of(w).is_aligned(step_scales(w.encoding) / 4);
+bool is_skinny(const Gemm& gemm) {
+  const MatrixView& w = gemm.w;
+  return gemm.x.rows <= portable::kSkinnyTokens && !is_quantized(gemm.x.encoding) && passes_of(gemm) == 1 &&
+         w.row_bytes() % kChunkBytes == 0 && codes_of(gemm.x).is_aligned(kChunkBytes) &&
+         codes_of(w).is_aligned(kChunkBytes) && scales_of(w).is_aligned(step_scales(w.encoding) / 4);
 }
 
 // Whether Hopper's tiled kernel, which starts later, overtakes the skinny one.
-bool favours_tiles(const Product& product) {
-  const MatrixView& w = product.w;
-  return is_quantized(w.encoding) && product.x.rows > 2 && w.rows * w.row_bytes() >= 16 << 20;
+bool favours_tiles(const Gemm& gemm) {
+  const MatrixView& w = gemm.w;
+  return is_quantized(w.encoding) && gemm.x.rows > 2 && w.rows * w.row_bytes() >= 16 << 20;
 }
 
-// The workspace of a tiled product, whatever its kernel.
+// The workspace of a tiled GEMM, whatever its kernel.
 struct Layout {
-  TiledProduct job;
+  TiledGemm job;
   ByteRows codes;  // w's own if they are aligned, or else room for a copy
   ByteRows scales;
   int64_t partials;
   std::size_t bytes;
 
-  Layout(const Product& product, void* workspace) : job{product} {
-    const MatrixView& w = product.w;
+  Layout(const Gemm& gemm, void* workspace) : job{gemm} {
+    const MatrixView& w = gemm.w;
     Arena arena(workspace);
     const auto aligned = [&](const ByteRows& rows, int alignment) {
       if (rows.is_aligned(alignment) && rows.stride >= rows.bytes) return rows;
@@ -46,12 +45,12 @@ struct Layout {
     };
     codes = aligned(codes_of(w), kChunkBytes);
     scales = aligned(scales_of(w), step_scales(w.encoding));
-    job.product.w.codes = codes.data;
-    job.product.w.stride = codes.stride;
-    job.product.w.block_scales = reinterpret_cast<uint8_t*>(scales.data);
-    job.product.w.scale_stride = scales.stride;
+    job.gemm.w.codes = codes.data;
+    job.gemm.w.stride = codes.stride;
+    job.gemm.w.block_scales = reinterpret_cast<uint8_t*>(scales.data);
+    job.gemm.w.scale_stride = scales.stride;
     job.steps = ceil_div(w.columns, step_values(w.encoding));
-    job.image = arena.take<uint32_t>(round_up<int64_t>(product.x.rows, kMaxTileTokens) * passes_of(product) *
+    job.image = arena.take<uint32_t>(round_up<int64_t>(gemm.x.rows, kMaxTileTokens) * passes_of(gemm) *
                                      round_up(job.steps, 2) * (step_values(w.encoding) / 2));
     partials = std::min<int64_t>(std::min(split_size(), kMaxPartials) * std::min(kMaxSplits, job.all_steps()),
                                  kMaxPartials);
@@ -59,7 +58,7 @@ struct Layout {
     bytes = arena.used();
   }
 
-  [[nodiscard]] int64_t split_size() const { return int64_t{job.product.x.rows} * job.groups() * 4; }
+  [[nodiscard]] int64_t split_size() const { return int64_t{job.gemm.x.rows} * job.groups() * 4; }
 
   // The count that ends soonest, where blocks run in waves and time is counted in steps.
   [[nodiscard]] int best_splits(int resident_blocks) const {
@@ -80,44 +79,42 @@ struct Layout {
 
 }  // namespace
 
-std::size_t gpu_workspace_size(const Product& product) {
-  return is_skinny(product) && !favours_tiles(product) ? 0 : Layout(product, nullptr).bytes;
+std::size_t gpu_workspace_size(const Gemm& gemm) {
+  return is_skinny(gemm) && !favours_tiles(gemm) ? 0 : Layout(gemm, nullptr).bytes;
 }
 
-void run_on_gpu([[maybe_unused]] const Product& product, [[maybe_unused]] Backend backend,
+void run_on_gpu([[maybe_unused]] const Gemm& gemm, [[maybe_unused]] Backend backend,
                 [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
     if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::suits_vector(product))
-        return sm90::multiply_vector(product, stream);
+      if (backend == Backend::kSm90 && sm90::suits_gemv(gemm)) return sm90::multiply_gemv(gemm, stream);
     }
-    if (is_skinny(product) && (backend != Backend::kSm90 || !favours_tiles(product)))
-      return portable::multiply_skinny(product, stream);
+    if (is_skinny(gemm) && (backend != Backend::kSm90 || !favours_tiles(gemm)))
+      return portable::multiply_skinny(gemm, stream);
     auto* choose = portable::tiled_kernel;
     if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::suits_fp8_cores(product))
-        return sm90::multiply_fp8(product, stream);
+      if (backend == Backend::kSm90 && sm90::suits_fp8_cores(gemm)) return sm90::multiply_fp8(gemm, stream);
       if (backend == Backend::kSm90) choose = sm90::tiled_kernel;
     }
     if constexpr (kHasSm100) {
-      if (backend == Backend::kSm100 && sm100::suits_native(product))
-        return sm100::multiply_native(product, stream);
+      if (backend == Backend::kSm100 && sm100::suits_native(gemm))
+        return sm100::multiply_native(gemm, stream);
       if (backend == Backend::kSm100) choose = sm100::tiled_kernel;
     }
-    const TiledKernel kernel = choose(product);
-    Layout layout(product, workspace);
-    TiledProduct& job = layout.job;
+    const TiledKernel kernel = choose(gemm);
+    Layout layout(gemm, workspace);
+    TiledGemm& job = layout.job;
     job.factor = kernel.factor;
     job.tile_tokens = kernel.tokens;
     job.tile_features = kernel.features;
-    job.token_tiles = ceil_div(product.x.rows, kernel.tokens);
-    job.feature_tiles = product.tiles(kernel.features / 2);
+    job.token_tiles = ceil_div(gemm.x.rows, kernel.tokens);
+    job.feature_tiles = gemm.tiles(kernel.features / 2);
     if (kernel.pairs_steps) job.steps = round_up(job.steps, 2);
     job.splits = kernel.own_splits > 0 ? kernel.own_splits : layout.best_splits(kernel.resident_blocks);
     const int resident = std::min(job.token_tiles * job.feature_tiles * job.splits, kernel.resident_blocks);
     job.early_steps = kEarlyBytes / (resident * kernel.features * kStepBytes);
 
-    const MatrixView& w = product.w;
+    const MatrixView& w = gemm.w;
     if (layout.codes.data != w.codes) portable::copy_rows(codes_of(w), layout.codes, w.rows, stream);
     if (layout.scales.data != scales_of(w).data)
       portable::copy_rows(scales_of(w), layout.scales, w.rows, stream);

@@ -31,9 +31,9 @@ bool overlap(const MatrixView& a, const MatrixView& b) {
          offset % a.stride + b.row_bytes() > a.stride;
 }
 
-void check_gpu_types(const Checks& checks, const Product& product) {
-  const Encoding x = product.x.encoding;
-  const Encoding w = product.w.encoding;
+void check_gpu_types(const Checks& checks, const Gemm& gemm) {
+  const Encoding x = gemm.x.encoding;
+  const Encoding w = gemm.w.encoding;
   if (x == Encoding::kFP32 || w == Encoding::kFP32) {
     checks.fail(Error::Kind::kType, x == Encoding::kFP32 ? "x" : "w",
                 " must be bfloat16, float16 or quantized on a GPU, got float32");
@@ -46,63 +46,62 @@ void check_gpu_types(const Checks& checks, const Product& product) {
   }
 }
 
-Product product_of(const Checks& checks, const Linear& operands) {
+Gemm gemm_of(const Checks& checks, const Linear& operands) {
   checks.option("activation", operands.activation);
-  Product product;
-  product.activation = operands.activation;
-  const MatrixView& x = product.x =
+  Gemm gemm;
+  gemm.activation = operands.activation;
+  const MatrixView& x = gemm.x =
       view_of(checks, {"x", "x.codes", "x.scales", "x.global_scale"}, operands.x, "M");
-  const MatrixView& w = product.w =
+  const MatrixView& w = gemm.w =
       view_of(checks, {"w", "w.codes", "w.scales", "w.global_scale"}, operands.w, "N");
   checks.require(w.columns == x.columns, "w must have K = ", x.columns, " columns, as x has, got ",
                  w.columns);
-  checks.require(!product.gated() || w.rows % 2 == 0, "w must have an even number of rows for swiglu, got ",
+  checks.require(!gemm.gated() || w.rows % 2 == 0, "w must have an even number of rows for swiglu, got ",
                  w.rows);
-  if (checks.device().type != Device::Type::kCpu) check_gpu_types(checks, product);
-  if (operands.bias) product.bias = view_of(checks, "bias", operands.bias, Access::kRead, {w.rows});
-  const int columns = product.gated() ? w.rows / 2 : w.rows;
-  product.out.columns = columns;
-  if (!operands.out) return product;
+  if (checks.device().type != Device::Type::kCpu) check_gpu_types(checks, gemm);
+  if (operands.bias) gemm.bias = view_of(checks, "bias", operands.bias, Access::kRead, {w.rows});
+  const int columns = gemm.gated() ? w.rows / 2 : w.rows;
+  gemm.out.columns = columns;
+  if (!operands.out) return gemm;
 
-  product.out = view_of(checks, "out", operands.out, Access::kWrite, {x.rows, columns});
-  checks.require(!overlap(product.out, x) && !overlap(product.out, w),
-                 "out must not overlap x or w, but it does");
+  gemm.out = view_of(checks, "out", operands.out, Access::kWrite, {x.rows, columns});
+  checks.require(!overlap(gemm.out, x) && !overlap(gemm.out, w), "out must not overlap x or w, but it does");
   if (operands.residual) {
     checks.input("residual", operands.residual, std::array{operands.out.dtype}, {x.rows, columns});
-    product.residual = view_of(checks, "residual", operands.residual, Access::kRead, {x.rows, columns});
+    gemm.residual = view_of(checks, "residual", operands.residual, Access::kRead, {x.rows, columns});
   }
-  return product;
+  return gemm;
 }
 
-std::size_t workspace_size(const Checks& checks, const Product& product) {
-  return checks.device().type == Device::Type::kCpu ? cpu::linear_workspace_size(product)
-                                                    : gpu_workspace_size(product);
+std::size_t workspace_size(const Checks& checks, const Gemm& gemm) {
+  return checks.device().type == Device::Type::kCpu ? cpu::linear_workspace_size(gemm)
+                                                    : gpu_workspace_size(gemm);
 }
 
 }  // namespace
 
-Product product_of(const Linear& operands) { return product_of(checks_for(operands), operands); }
+Gemm gemm_of(const Linear& operands) { return gemm_of(checks_for(operands), operands); }
 
 std::size_t linear_workspace_size(const Linear& operands) {
   const Checks checks = checks_for(operands);
-  return workspace_size(checks, product_of(checks, operands));
+  return workspace_size(checks, gemm_of(checks, operands));
 }
 
 void linear(const Linear& operands, Workspace workspace, Stream stream) {
   const Checks checks = checks_for(operands);
-  const Product product = product_of(checks, operands);
+  const Gemm gemm = gemm_of(checks, operands);
   if (!operands.out) checks.fail(Error::Kind::kType, "out must be a tensor, got none");
   const Target target(checks, stream);
-  const Backend backend = target.resolve(operands.backend, product);
-  const std::size_t bytes = workspace_size(checks, product);
+  const Backend backend = target.resolve(operands.backend, gemm);
+  const std::size_t bytes = workspace_size(checks, gemm);
   checks.require(workspace.bytes >= bytes, "workspace must have at least ", bytes, " bytes, got ",
                  workspace.bytes);
   checks.require(
       bytes == 0 || (workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % 16 == 0),
       "workspace must point to memory aligned to 16 bytes, got address ", workspace.data);
-  if (product.out.rows == 0 || product.out.columns == 0) return;
-  if (target.on_cpu()) return cpu::linear(product, workspace.data);
-  run_on_gpu(product, backend, workspace.data, stream);
+  if (gemm.out.rows == 0 || gemm.out.columns == 0) return;
+  if (target.on_cpu()) return cpu::linear(gemm, workspace.data);
+  run_on_gpu(gemm, backend, workspace.data, stream);
 }
 
 }  // namespace latens

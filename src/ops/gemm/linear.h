@@ -6,6 +6,6 @@
 namespace latens {
 
 // Checks the operands.
-Product product_of(const Linear& operands);
+Gemm gemm_of(const Linear& operands);
 
 }  // namespace latens

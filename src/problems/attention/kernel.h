@@ -25,7 +25,7 @@ struct AttentionKernel {
   // Runs every item. Splits are left as partial results.
   void (*run)(const Problem&, const WorkList&, Stream);
   bool takes_fp8_queries = false;  // for any other kernel they are first widened to FP16
-  bool finds_peaks = false;
+  bool finds_max_logits = false;
 };
 
 // Teams of one member for each KV head and row tile, as many as `workers` can run at once.

@@ -40,22 +40,22 @@ template <class Parts>
 class RowMerge {
  public:
   LATENS_HD RowMerge(int count, Parts part) : count_(count), part_(part) {
-    for (int i = 0; i < count; ++i) peak_ = at_least(part(i).lse, peak_);
+    for (int i = 0; i < count; ++i) max_logit_ = at_least(part(i).lse, max_logit_);
     for (int i = 0; i < count; ++i) {
-      if (part(i).lse != -kInfinity) sum_ += expf(part(i).lse - peak_);
+      if (part(i).lse != -kInfinity) sum_ += expf(part(i).lse - max_logit_);
     }
   }
 
-  [[nodiscard]] LATENS_HD float lse() const { return sum_ == 0.0F ? -kInfinity : peak_ + logf(sum_); }
+  [[nodiscard]] LATENS_HD float lse() const { return sum_ == 0.0F ? -kInfinity : max_logit_ + logf(sum_); }
 
   [[nodiscard]] LATENS_HD Run run(int first, int dim) const {
     Run merged{};
     for (int i = 0; i < count_; ++i) {
       const PartRow row = part_(i);
       if (row.lse == -kInfinity) continue;  // its output may hold anything
-      const float weight = row.lse == peak_ ? 1.0F : expf(row.lse - peak_);
+      const float coefficient = row.lse == max_logit_ ? 1.0F : expf(row.lse - max_logit_);
       const Run values = load_run(row.out, row.dtype, first, dim);
-      for (int j = 0; j < kRun; ++j) merged.at[j] += weight * values.at[j];
+      for (int j = 0; j < kRun; ++j) merged.at[j] += coefficient * values.at[j];
     }
     return sum_ == 0.0F ? merged : merged * (1.0F / sum_);
   }
@@ -63,7 +63,7 @@ class RowMerge {
  private:
   int count_;
   Parts part_;
-  float peak_ = -kInfinity;
+  float max_logit_ = -kInfinity;
   float sum_ = 0.0F;
 };
 

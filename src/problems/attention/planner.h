@@ -1,4 +1,5 @@
-// Turns lengths into a work list. One source runs on a CUDA block and on a CPU thread.
+// Plans split-KV: turns lengths into a work list, and cuts long requests' keys into splits. One source runs
+// on a CUDA block and on a CPU thread.
 #pragma once
 
 #include <algorithm>
@@ -165,7 +166,7 @@ class Planner {
     const int begin = std::max(step_.mask.begin(first), sharer(whole).keys);
     const int end = std::min(step_.mask.end(last), held);
     if (begin >= end) return {0, 0};
-    // Whole tiles come by bulk copy.
+    // Whole tiles come by TMA.
     return {begin - begin % geometry_.tile_keys, std::min(round_up(end, geometry_.tile_keys), held)};
   }
 
@@ -211,8 +212,8 @@ class Planner {
   LATENS_HD void choose_cuts() {
     const bool balances = step_.mode == SplitMode::kBalanced && units_ > 0;
     teams_ = geometry_.teams;
-    for (int layers = geometry_.layers - 1; balances && layers > 0; --layers) {
-      const int fewer = geometry_.teams * layers / geometry_.layers;
+    for (int per_sm = geometry_.teams_per_sm - 1; balances && per_sm > 0; --per_sm) {
+      const int fewer = geometry_.teams * per_sm / geometry_.teams_per_sm;
       if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
     }
     quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));

@@ -61,8 +61,9 @@ struct Problem {
   Rows out;
   Rows lse;
   float empty_lse = -kInfinity;  // of a row that sees no key
-  // Where not null: [tokens, heads], which a kernel that `finds_peaks` raises to each row's largest score.
-  float* peaks = nullptr;
+  // Where not null: [tokens, heads], which a kernel that `finds_max_logits` raises to each row's largest
+  // score.
+  float* max_logits = nullptr;
   int tokens = 0;  // of this call's q, which may be fewer than the plan's
   int group = 0;   // query heads per KV head
   Divisor by_group{1};

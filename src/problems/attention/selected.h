@@ -55,7 +55,7 @@ struct TokenBatch {
   int* lengths = nullptr;  // [tokens, lists]
   int* starts = nullptr;   // [tokens + 1]
   int* splits = nullptr;   // [tokens], where requests have their own
-  Deal deal;
+  StaticSchedule static_schedule;
 };
 
 // Fills one row of the table. Runs keep the selection's order, but the one that the mask cuts goes last.
@@ -117,15 +117,15 @@ LATENS_HD void list_selected(const Problem& problem, const Selection& selection,
   const int columns = smaller(static_cast<int>(count), batch.columns);
   const bool has_cut = cut != kNone && columns < batch.columns;
   const int length = columns * run + (has_cut ? end % run : 0);
-  if (list == 0 && batch.deal.splits > 0) {
+  if (list == 0 && batch.static_schedule.splits > 0) {
     const int longest =
         selection.lists == 1 ? length : smaller(larger(end, 0), selection.k * selection.block);
-    batch.deal.list<Threads>(token, selection.tokens, longest, item.row_end == 0);
+    batch.static_schedule.list<Threads>(token, selection.tokens, longest, item.row_end == 0);
   }
   if (Threads::rank() != 0) return;
   if (has_cut) table[columns] = cut;
   batch.lengths[row] = length;
-  if (list > 0 || batch.deal.splits > 0) return;
+  if (list > 0 || batch.static_schedule.splits > 0) return;
   const int used = larger(selection.step.token_start(selection.step.requests) - selection.first_token, 0);
   batch.starts[token + 1] = smaller(token + 1, used);
   if (token == 0) batch.starts[0] = 0;

@@ -1,25 +1,25 @@
-// A work list that needs no planner, for requests of one token and about one length. Each is cut alike, and
-// the pieces are dealt round the teams, so a request can list its own.
+// Split-KV by a static schedule: a work list that needs no planner, for requests of one token and about one
+// length. Each is cut alike, and the pieces go round-robin to the teams, so a request can list its own.
 #pragma once
 
 #include "problems/attention/planner.h"
 
 namespace latens {
 
-struct Deal {
+struct StaticSchedule {
   WorkList work;
   int group = 0;
   int max_keys = 0;
   int splits = 0;       // none where the planner would do much better
   int most_splits = 0;  // which, unlike `splits`, never falls as the keys grow
 
-  Deal() = default;
-  Deal(const Step& step, const Geometry& geometry) : group(step.group), max_keys(step.max_keys) {
+  StaticSchedule() = default;
+  StaticSchedule(const Step& step, const Geometry& geometry) : group(step.group), max_keys(step.max_keys) {
     if (step.mode != SplitMode::kBalanced || geometry.queued || group > geometry.unit_rows()) return;
     const int tiles = std::max(1, ceil_div(step.max_keys, geometry.tile_keys));
     const int room = geometry.teams / step.tokens;
     const int worthwhile = std::min(room, tiles / std::max(geometry.least_share, 1));
-    most_splits = std::clamp(std::max(room / geometry.layers, worthwhile), 1, tiles);
+    most_splits = std::clamp(std::max(room / geometry.teams_per_sm, worthwhile), 1, tiles);
     const int each = ceil_div(tiles, most_splits);
     const int64_t cost = int64_t{ceil_div(step.tokens, geometry.teams)} * (each + geometry.item_cost);
     const auto quota = ceil_div<int64_t>(int64_t{step.tokens} * (tiles + geometry.item_cost), geometry.teams);

@@ -1,9 +1,9 @@
 // The work list: which query rows meet which keys, and who does it.
 //
 // A request's rows, for one KV head, are numbered token * group + head within the group. A unit is up to
-// `unit_rows` of them with all the keys that they see. An item is a unit, or a split of its keys. A team
-// runs a share of the items in order; its members take one KV head and one row tile each, so they read the
-// same pages at the same time.
+// `unit_rows` of them with all the keys that they see. An item is a unit, or a split of its keys (split-KV).
+// A team runs a share of the items in order; its members take one KV head and one row tile each, so they read
+// the same pages at the same time.
 //
 // Requests that begin alike leave those keys to a second list, in which each group of them is one request.
 // Its results join theirs as further splits.
@@ -60,9 +60,9 @@ struct Geometry {
   int tile_keys = 0;
   int teams = 0;
   int item_cost = 0;  // of starting and finishing an item, in key tiles
-  // Where an SM runs several teams at once, a step takes as many of these layers as get `least_share` tiles a
-  // team.
-  int layers = 1;
+  // Where an SM runs several teams at once, a step uses as many of them as still get `least_share` tiles
+  // each.
+  int teams_per_sm = 1;
   int least_share = 1;
   // Teams claim items as they come free, from the last to the first. Share 0 waits for all heads of the rest.
   bool queued = false;

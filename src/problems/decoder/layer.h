@@ -1,7 +1,7 @@
-// The decoder's small kernels, written once for host and device. Each is a job for a team: a CUDA block or
-// one CPU thread. A team has rank(), size() and sync(), and:
+// The decoder's small kernels, written once for host and device. Each runs a job on some Threads: a CUDA
+// block, a warp or one CPU thread. They have rank(), size() and sync(), and:
 //   await()                  waits for the kernel before, and must precede any access to what kernels write
-//   reduce(value, combine)   gives every member the same combination of all values; T{} must be neutral
+//   reduce(value, combine)   gives every thread the same combination of all values; T{} must be neutral
 #pragma once
 
 #include <cmath>
@@ -38,9 +38,9 @@ LATENS_HD void set_value(std::byte* row, DType dtype, int index, float value) {
   }
 }
 
-template <class Team>
-LATENS_HD float inverse_rms(Team team, float squares, int dim, float epsilon) {
-  const float total = team.reduce(squares, [](float a, float b) { return a + b; });
+template <class Threads>
+LATENS_HD float inverse_rms(Threads threads, float squares, int dim, float epsilon) {
+  const float total = threads.reduce(squares, [](float a, float b) { return a + b; });
   return 1.0F / sqrtf(total / static_cast<float>(dim) + epsilon);
 }
 
@@ -51,7 +51,7 @@ struct Embed {
   int tokens;
   Rows table;
   int vocabulary;
-  Rows stream;
+  Rows residual;
   int dim;
   const float* frequencies;  // [pairs]
   int pairs;
@@ -61,20 +61,20 @@ struct Embed {
   [[nodiscard]] int jobs() const { return tokens; }
   [[nodiscard]] int width() const { return ceil_div(dim, kRun); }
 
-  template <class Team>
-  LATENS_HD void operator()(Team team, int token) const {
-    team.await();
+  template <class Threads>
+  LATENS_HD void operator()(Threads threads, int token) const {
+    threads.await();
     const int position = cursor->done + token;
     // A step may be queued behind a sample that failed.
     const std::byte* row = table.at(smaller(larger(ids[position], 0), vocabulary - 1), 0);
-    for (int first = team.rank() * kRun; first < dim; first += team.size() * kRun) {
-      store_run(load_run(row, table.dtype, first, dim), stream.at(token, 0), DType::kFloat32, first, dim);
+    for (int first = threads.rank() * kRun; first < dim; first += threads.size() * kRun) {
+      store_run(load_run(row, table.dtype, first, dim), residual.at(token, 0), DType::kFloat32, first, dim);
     }
-    for (int pair = team.rank(); pair < pairs; pair += team.size()) {
+    for (int pair = threads.rank(); pair < pairs; pair += threads.size()) {
       const float angle = static_cast<float>(position) * frequencies[pair];
       turns[token * pairs + pair] = {amplitude * cosf(angle), amplitude * sinf(angle)};
     }
-    if (token == 0 && team.rank() == 0) {
+    if (token == 0 && threads.rank() == 0) {
       cursor->length = position + tokens;
       cursor->query_starts[0] = 0;
       cursor->query_starts[1] = tokens;
@@ -94,15 +94,15 @@ struct Normalize {
   [[nodiscard]] int jobs() const { return tokens; }
   [[nodiscard]] int width() const { return ceil_div(dim, kRun); }
 
-  template <class Team>
-  LATENS_HD void operator()(Team team, int token) const {
-    const int mine = team.rank() * kRun;
-    const int step = team.size() * kRun;
+  template <class Threads>
+  LATENS_HD void operator()(Threads threads, int token) const {
+    const int mine = threads.rank() * kRun;
+    const int step = threads.size() * kRun;
     const auto load = [&](const Rows& rows, int row, int first) {
       return first < dim ? load_run(rows.at(row, 0), DType::kFloat32, first, dim) : Run{};
     };
-    Run gains = load(gain, 0, mine);  // from DRAM, while the kernel before drains
-    team.await();
+    Run gains = load(gain, 0, mine);  // from DRAM, before the prior kernel ends
+    threads.await();
     Run squares{};
     for (int first = mine; first < dim; first += step) {
       const Run values = load(in, token, first);
@@ -111,7 +111,7 @@ struct Normalize {
     }
     float sum = 0;
     for (const float square : squares.at) sum += square;
-    const float factor = inverse_rms(team, sum, dim, epsilon);
+    const float factor = inverse_rms(threads, sum, dim, epsilon);
     for (int first = mine; first < dim; first += step) {
       Run values = load(in, token, first);
       LATENS_LANES
@@ -122,7 +122,7 @@ struct Normalize {
   }
 };
 
-// All between the QKV product and attention: the heads' own norm, RoPE and the append. A job is one head of
+// All between the QKV GEMM and attention: the heads' own norm, RoPE and the append. A job is one head of
 // one token. Position p is the cache's slot p.
 struct Rotate {
   const Cursor* cursor;
@@ -140,42 +140,42 @@ struct Rotate {
   [[nodiscard]] int jobs() const { return tokens * all_heads(); }
   [[nodiscard]] int width() const { return cache.a.dim / 2; }
 
-  template <class Team>
-  LATENS_HD void operator()(Team team, int job) const {
+  template <class Threads>
+  LATENS_HD void operator()(Threads threads, int job) const {
     const int token = job / all_heads();
-    team.await();
-    apply(team, heads.at(token, job % all_heads()), job % all_heads(), cursor->done + token,
+    threads.await();
+    apply(threads, heads.at(token, job % all_heads()), job % all_heads(), cursor->done + token,
           turns + token * (cache.a.dim / 2));
   }
 
   // To `row`, which holds head `index` of all.
-  template <class Team>
-  LATENS_HD void apply(Team team, std::byte* row, int index, int position, const Turn* angles) const {
+  template <class Threads>
+  LATENS_HD void apply(Threads threads, std::byte* row, int index, int position, const Turn* angles) const {
     const int head = index - query_heads;  // negative for a query
     const bool is_value = head >= cache.heads;
-    if (!is_value) turn(team, row, head < 0 ? query_gain : key_gain, angles);
+    if (!is_value) turn(threads, row, head < 0 ? query_gain : key_gain, angles);
     if (head < 0) return;
-    team.sync();
+    threads.sync();
     const Place place{position / cache.page_size, position % cache.page_size, head % cache.heads};
-    for (int first = team.rank() * kRun; first < cache.a.dim; first += team.size() * kRun) {
+    for (int first = threads.rank() * kRun; first < cache.a.dim; first += threads.size() * kRun) {
       encode_run(is_value ? cache.b : cache.a, place, first, {row, heads.dtype, method, false});
     }
   }
 
   // Channel i pairs with i + dim / 2, as in Hugging Face's checkpoints.
-  template <class Team>
-  LATENS_HD void turn(Team team, std::byte* row, const float* gain, const Turn* angles) const {
+  template <class Threads>
+  LATENS_HD void turn(Threads threads, std::byte* row, const float* gain, const Turn* angles) const {
     const int pairs = cache.a.dim / 2;
     const DType dtype = heads.dtype;
     float factor = 1;
     if (gain != nullptr) {
       float squares = 0;
-      for (int i = team.rank(); i < 2 * pairs; i += team.size()) {
+      for (int i = threads.rank(); i < 2 * pairs; i += threads.size()) {
         squares += value_at(row, dtype, i) * value_at(row, dtype, i);
       }
-      factor = inverse_rms(team, squares, 2 * pairs, epsilon);
+      factor = inverse_rms(threads, squares, 2 * pairs, epsilon);
     }
-    for (int i = team.rank(); i < pairs; i += team.size()) {
+    for (int i = threads.rank(); i < pairs; i += threads.size()) {
       const float x = value_at(row, dtype, i) * (gain != nullptr ? factor * gain[i] : 1);
       const float y = value_at(row, dtype, i + pairs) * (gain != nullptr ? factor * gain[i + pairs] : 1);
       const Turn angle = angles[i];

@@ -8,7 +8,7 @@
 
 namespace latens::rowwise {
 
-// Each says how many jobs it has, and its width: how many members of a team it can keep busy.
+// Each says how many jobs it has, and its width: how many threads it can keep busy.
 using Kernel = std::variant<Embed, Normalize, Rotate, Sample>;
 
 }  // namespace latens::rowwise

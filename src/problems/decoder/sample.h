@@ -1,4 +1,4 @@
-// Chooses the next token, without a sort. layer.h says what a team is.
+// Chooses the next token, without a sort. layer.h says what Threads are.
 #pragma once
 
 #include "problems/decoder/layer.h"
@@ -15,13 +15,13 @@ struct Sampling {
 // What is chosen from logits that hold NaN or +infinity, or nothing finite.
 inline constexpr int kNoToken = -1;
 
-// A token's cost is its distance below the largest logit, over the temperature, so its weight is e^-cost.
-// Top-k and top-p each keep the tokens up to some cost, with all that tie there.
-template <class Team>
+// A token's cost is its distance below the largest logit, over the temperature, so its probability mass is
+// e^-cost. Top-k and top-p each keep the tokens up to some cost, with all that tie there.
+template <class Threads>
 class Sampler {
  public:
-  LATENS_HD Sampler(Team team, const float* logits, int count)
-      : team_(team), logits_(logits), count_(count) {}
+  LATENS_HD Sampler(Threads threads, const float* logits, int count)
+      : threads_(threads), logits_(logits), count_(count) {}
 
   LATENS_HD int choose(const Sampling& how, int position) {
     const Pick top = cheapest([](float logit, int) { return is_nan(logit) ? -kInfinity : -logit; });
@@ -33,21 +33,21 @@ class Sampler {
     float bound = kNegligible;
     if (how.top_k > 0) bound = bound_for(how.top_k, bound, [](float) { return 1.0F; });
     if (how.top_p < 1) {
-      const auto weight = [](float cost) { return expf(-cost); };
-      bound = bound_for(how.top_p * split_at(bound, weight).weight, bound, weight);
+      const auto mass = [](float cost) { return expf(-cost); };
+      bound = bound_for(how.top_p * split_at(bound, mass).mass, bound, mass);
     }
-    // A race of exponential clocks, each at its token's rate.
+    // Gumbel-max: the least of cost minus Gumbel noise is a draw from the softmax.
     const uint64_t key = mix(mix(uint64_t{how.seed[1]} << 32 | how.seed[0]) + position);
-    const auto finish = [&](float logit, int token) {
+    const auto noisy_cost = [&](float logit, int token) {
       if (cost_of(logit) > bound) return kInfinity;
       const float uniform = (static_cast<float>(static_cast<uint32_t>(mix(key + token))) + 0.5F) * 0x1p-32F;
       return cost_of(logit) + logf(-log1pf(-at_most(uniform, 1 - 0x1p-24F)));
     };
-    return cheapest(finish).token;
+    return cheapest(noisy_cost).token;
   }
 
  private:
-  // No clock with 32 random bits wins from further behind.
+  // Noise from 32 random bits cannot make up a larger cost.
   static constexpr float kNegligible = 26;
 
   struct Pick {
@@ -55,9 +55,9 @@ class Sampler {
     int token = 0;
   };
 
-  // The tokens up to a pivot: their weight, their largest cost, and the least cost of the others.
+  // The tokens up to a pivot: their mass, their largest cost, and the least cost of the others.
   struct Split {
-    float weight = 0;
+    float mass = 0;
     float below = 0;
     float above = kInfinity;
   };
@@ -77,7 +77,7 @@ class Sampler {
   // In runs, so that a GPU thread has several loads under way.
   template <class Visit>
   LATENS_HD void for_each(Visit visit) const {
-    for (int first = team_.rank() * kRun; first < count_; first += team_.size() * kRun) {
+    for (int first = threads_.rank() * kRun; first < count_; first += threads_.size() * kRun) {
       const Run run = load_run(reinterpret_cast<const std::byte*>(logits_), DType::kFloat32, first, count_);
 #ifdef __CUDA_ARCH__
 #pragma unroll
@@ -96,36 +96,36 @@ class Sampler {
       const Pick pick{cost(logit, token), token};
       if (pick.cost < best.cost) best = pick;
     });
-    return team_.reduce(best, [](Pick a, Pick b) {
+    return threads_.reduce(best, [](Pick a, Pick b) {
       return a.cost < b.cost || (a.cost == b.cost && a.token < b.token) ? a : b;
     });
   }
 
-  template <class Weight>
-  [[nodiscard]] LATENS_HD Split split_at(float pivot, Weight weight) const {
+  template <class Mass>
+  [[nodiscard]] LATENS_HD Split split_at(float pivot, Mass mass) const {
     Split split;
     for_each([&](float logit, int) {
       const float cost = cost_of(logit);
       if (cost <= pivot) {
-        split.weight += weight(cost);
+        split.mass += mass(cost);
         split.below = at_least(cost, split.below);
       } else {
         split.above = at_most(cost, split.above);
       }
     });
-    return team_.reduce(split, [](Split a, Split b) {
-      return Split{a.weight + b.weight, at_least(a.below, b.below), at_most(a.above, b.above)};
+    return threads_.reduce(split, [](Split a, Split b) {
+      return Split{a.mass + b.mass, at_least(a.below, b.below), at_most(a.above, b.above)};
     });
   }
 
-  // The least bound whose tokens weigh `target`, or else `high`. It bisects, and moves each end to a
+  // The least bound whose tokens have a mass of `target`, or else `high`. It bisects, and moves each end to a
   // cost that a token has, so it ends when one cost is left.
-  template <class Weight>
-  [[nodiscard]] LATENS_HD float bound_for(float target, float high, Weight weight) const {
+  template <class Mass>
+  [[nodiscard]] LATENS_HD float bound_for(float target, float high, Mass mass) const {
     for (float low = 0; low < high;) {
       const float middle = (low + high) / 2;
-      const Split split = split_at(middle < high ? middle : low, weight);
-      if (split.weight >= target) {
+      const Split split = split_at(middle < high ? middle : low, mass);
+      if (split.mass >= target) {
         high = split.below;
       } else {
         low = split.above;
@@ -134,7 +134,7 @@ class Sampler {
     return high;
   }
 
-  Team team_;
+  Threads threads_;
   const float* logits_;
   int count_;
   float largest_ = 0;
@@ -153,12 +153,12 @@ struct Sample {
   [[nodiscard]] static int jobs() { return 1; }
   [[nodiscard]] int width() const { return ceil_div(vocabulary, kRun); }
 
-  template <class Team>
-  LATENS_HD void operator()(Team team, int /*job*/) const {
-    team.await();
+  template <class Threads>
+  LATENS_HD void operator()(Threads threads, int /*job*/) const {
+    threads.await();
     const int position = cursor->length;
-    const int token = Sampler<Team>(team, logits, vocabulary).choose(Sampling(*sampling), position);
-    if (team.rank() > 0) return;
+    const int token = Sampler<Threads>(threads, logits, vocabulary).choose(Sampling(*sampling), position);
+    if (threads.rank() > 0) return;
     ids[position] = replies[position % 2] = token;
     cursor->done = position;
   }

@@ -1,4 +1,4 @@
-// A checked call of `linear`, and what every kernel does with its sums.
+// A GEMM: a checked call of `linear`, and what every kernel does with its sums.
 #pragma once
 
 #include <cmath>
@@ -33,7 +33,7 @@ LATENS_HD float silu(float x) {
 }
 
 // Rows of x are called tokens, and rows of w features.
-struct Product {
+struct Gemm {
   MatrixView x;
   MatrixView w;
   MatrixView out;

@@ -7,7 +7,7 @@
 namespace latens {
 
 // A GPU kernel walks along w's rows in steps. Each of a quad's four threads takes a chunk of a step, and
-// expands it an octet, eight values, at a time.
+// dequantizes it an octet, eight values, at a time.
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kStepBytes = 4 * kChunkBytes;
 
@@ -15,14 +15,14 @@ LATENS_HD constexpr int step_values(Encoding w) { return 8 * kStepBytes / bits_p
 LATENS_HD constexpr int step_scales(Encoding w) { return is_4_bit(w) ? step_values(w) / block_of(w) : 0; }
 
 // What tensor cores multiply. Only BF16 has MXFP4's range.
-LATENS_HD constexpr DType operand_type(const Product& product) {
-  const bool has_fp16 = product.x.encoding == Encoding::kFP16 || product.w.encoding == Encoding::kFP16;
-  return has_fp16 && product.w.encoding != Encoding::kMXFP4 ? DType::kFloat16 : DType::kBFloat16;
+LATENS_HD constexpr DType operand_type(const Gemm& gemm) {
+  const bool has_fp16 = gemm.x.encoding == Encoding::kFP16 || gemm.w.encoding == Encoding::kFP16;
+  return has_fp16 && gemm.w.encoding != Encoding::kMXFP4 ? DType::kFloat16 : DType::kBFloat16;
 }
 
 // FP16 tokens meet BF16 weights in two passes, as the sum of two BF16 parts.
-LATENS_HD constexpr int passes_of(const Product& product) {
-  return product.x.encoding == Encoding::kFP16 && operand_type(product) == DType::kBFloat16 ? 2 : 1;
+LATENS_HD constexpr int passes_of(const Gemm& gemm) {
+  return gemm.x.encoding == Encoding::kFP16 && operand_type(gemm) == DType::kBFloat16 ? 2 : 1;
 }
 
 struct ByteRows {
@@ -47,8 +47,8 @@ LATENS_HD ByteRows scales_of(const MatrixView& matrix) {
 // How much of w a kernel asks for while it waits for the one before it: a third of an H100's L2.
 inline constexpr int kEarlyBytes = 16 << 20;
 
-struct TiledProduct {
-  Product product;  // with w's codes aligned to a chunk, and its scales to a step's
+struct TiledGemm {
+  Gemm gemm;  // with w's codes aligned to a chunk, and its scales to a step's
   // x, as [token tile][pass][step][octet][pair][token][thread of the quad] words. A word is two values.
   uint32_t* image = nullptr;
   float* partials = nullptr;  // [split][token][group of four features][4]
@@ -61,16 +61,16 @@ struct TiledProduct {
   float factor = 1;     // what the sums lack besides the rows' scales
   int early_steps = 0;  // of w, that a block asks for before it waits for the prior kernel
 
-  [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(product) * steps; }
-  [[nodiscard]] LATENS_HD int groups() const { return product.tiles(2); }
+  [[nodiscard]] LATENS_HD int all_steps() const { return passes_of(gemm) * steps; }
+  [[nodiscard]] LATENS_HD int groups() const { return gemm.tiles(2); }
 
   [[nodiscard]] LATENS_HD uint32_t* image_of(int token_tile, int step) const {
     return image +
-           (int64_t{token_tile} * all_steps() + step) * tile_tokens * (step_values(product.w.encoding) / 2);
+           (int64_t{token_tile} * all_steps() + step) * tile_tokens * (step_values(gemm.w.encoding) / 2);
   }
 
   [[nodiscard]] LATENS_HD float* partial(int split, int token, int group) const {
-    return partials + ((int64_t{split} * product.x.rows + token) * groups() + group) * 4;
+    return partials + ((int64_t{split} * gemm.x.rows + token) * groups() + group) * 4;
   }
 };
 
@@ -79,7 +79,7 @@ struct TiledKernel {
   int features;
   int resident_blocks;  // on the whole device
   float factor;
-  void (*run)(const TiledProduct&, Stream);
+  void (*run)(const TiledGemm&, Stream);
   int own_splits = 0;        // where it chooses the splits, and sums them itself
   bool pairs_steps = false;  // whether a pass must have an even number, the last of which may lie past K
 };

@@ -1,6 +1,6 @@
-// Reads quantized rows from the cache as BF16 or FP16, either of which holds them exactly, in their own
-// order. That takes more instructions than `expand`, and asks nothing of the queries or the alignment. Global
-// scales and fp8_block's are left out.
+// Dequantizes FP8 and NVFP4 rows of the cache to BF16 or FP16, either of which holds them exactly, in their
+// own order. That takes more instructions than pairs.cuh's `dequantize`, and asks nothing of the queries or
+// the alignment. Global scales and fp8_block's are left out.
 #pragma once
 
 #include <type_traits>
@@ -8,14 +8,14 @@
 #include "cuda/common/pairs.cuh"
 #include "formats/plane.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 using Chunk = Pack<uint32_t, 4>;
 
 // Decodes by moving a code's bits to the same places in a 16-bit float, and multiplying by the power of two
 // between the two biases. Subnormals come out right too.
 template <DType kType>
-struct ExactExpander {
+struct ExactDequantizer {
   static constexpr int kMantissaBits = kType == DType::kBFloat16 ? 7 : 10;
   static constexpr int kBias = kType == DType::kBFloat16 ? 127 : 15;
 
@@ -52,7 +52,7 @@ struct ExactExpander {
   }
 };
 
-// Of 16 values. Several are loaded before the first is expanded.
+// Of 16 values. Several are loaded before the first is dequantized.
 struct CodedRun {
   Chunk codes;
   uint8_t scale;
@@ -68,19 +68,19 @@ struct CodedRun {
   }
 
   template <DType kType>
-  __device__ void expand(const Plane& plane, Chunk (&to)[2]) const {
+  __device__ void dequantize(const Plane& plane, Chunk (&to)[2]) const {
     if (plane.format == Format::kNVFP4) {
-      ExactExpander<kType>::nvfp4(codes, scale, to);
+      ExactDequantizer<kType>::nvfp4(codes, scale, to);
     } else {
-      ExactExpander<kType>::e4m3(codes, to);
+      ExactDequantizer<kType>::e4m3(codes, to);
     }
   }
 };
 
 // One thread fills one row of a tile, with zeros where it is not `present`.
 template <DType kType, class Layout>
-__device__ __forceinline__ void expand_row(const Plane& plane, Place place, bool present, std::byte* tile,
-                                           int row) {
+__device__ __forceinline__ void dequantize_row(const Plane& plane, Place place, bool present, std::byte* tile,
+                                               int row) {
   constexpr int kBatch = 4;
 #pragma unroll 1
   for (int first = 0; first < Layout::kRowBytes / 2 / kRun; first += kBatch) {
@@ -92,7 +92,7 @@ __device__ __forceinline__ void expand_row(const Plane& plane, Place place, bool
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       Chunk values[2];
-      coded[i].expand<kType>(plane, values);
+      coded[i].dequantize<kType>(plane, values);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         *reinterpret_cast<Chunk*>(tile + Layout::moved(Layout::at(row, 32 * first), 0, 32 * i + 16 * half)) =
@@ -101,4 +101,4 @@ __device__ __forceinline__ void expand_row(const Plane& plane, Place place, bool
   }
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

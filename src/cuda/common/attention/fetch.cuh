@@ -1,5 +1,6 @@
-// Brings rows of a paged cache into shared memory: by bulk copies where whole runs of them lie together,
-// and row by row, with zeros for unused slots, where they do not. So those never reach a tensor core.
+// What a producer warp does to bring rows of a paged cache into shared memory: by TMA where whole runs of
+// them lie together, and row by row, with zeros for unused slots, where they do not. So those never reach a
+// tensor core.
 #pragma once
 
 #include <cuda.h>
@@ -13,19 +14,21 @@
 #include "cuda/runtime.h"
 #include "problems/attention/problem.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 // Boxes are counted in 8-byte elements, as one may be only 256 elements wide.
 inline constexpr int kBoxElement = 8;
 
-struct Source {
+// A cache's TMA descriptors, which a kernel takes as a parameter, and how it is to use them.
+struct TensorMaps {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
-  int box_tokens;       // 1: a plain bulk copy for each row; 0: none, as that cannot swizzle
+  int box_tokens;       // 1: a plain TMA copy for each row; 0: none, as that cannot swizzle
   ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
 
+// Makes the TMA descriptor, or tensor map, of one plane.
 template <class Layout>
-CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
+CUtensorMap make_cache_tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
   static const auto encode = [] {
     void* function = nullptr;
     cuda::check(
@@ -67,34 +70,35 @@ CUtensorMap tensor_map(const CacheView& cache, const Paged& rows, int box_tokens
 
 // For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
 template <class Layout, class ValueLayout = Layout>
-Source make_source(const Problem& problem, int rows, bool read_once) {
+TensorMaps make_tensor_maps(const Problem& problem, int rows, bool read_once) {
   const CacheView& cache = problem.cache;
-  Source source{};
+  TensorMaps tma{};
   const int run = cache.unpaged ? rows : std::gcd(problem.runs.keys.value, rows);
   if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
-    source.box_tokens = run;
-    source.maps[0] = tensor_map<Layout>(cache, cache.a.codes, run);
-    if (!cache.mla && cache.b.dim > 0) source.maps[1] = tensor_map<ValueLayout>(cache, cache.b.codes, run);
+    tma.box_tokens = run;
+    tma.maps[0] = make_cache_tensor_map<Layout>(cache, cache.a.codes, run);
+    if (!cache.mla && cache.b.dim > 0)
+      tma.maps[1] = make_cache_tensor_map<ValueLayout>(cache, cache.b.codes, run);
   } else if (!Layout::kSwizzled) {
-    source.box_tokens = 1;
+    tma.box_tokens = 1;
   }
   // Rows shorter than a cache line share it with other heads, and other tokens may select the same keys.
-  if (read_once && Layout::kRowBytes >= 128 && !problem.selected) source.eviction = ptx::Eviction::kFirst;
-  return source;
+  if (read_once && Layout::kRowBytes >= 128 && !problem.selected) tma.eviction = ptx::Eviction::kFirst;
+  return tma;
 }
 
-// The part of the other block of a cluster that wants the same rows.
-enum class Twin : uint8_t { kNone, kSends, kReceives };
+// With TMA multicast, the part of the cluster's other block, which wants the same rows.
+enum class Multicast : uint8_t { kNone, kSends, kReceives };
 
 // One warp's fetch of kRows keys. Construct it early: that starts the reads of the page table.
 template <int kRows>
 class Fetch {
  public:
-  __device__ explicit Fetch(const Source& source) : source_(&source) {}
-  __device__ Fetch(const Problem& problem, const Source& source, const Item& item, int first_key)
-      : source_(&source) {
+  __device__ explicit Fetch(const TensorMaps& tma) : tma_(&tma) {}
+  __device__ Fetch(const Problem& problem, const TensorMaps& tma, const Item& item, int first_key)
+      : tma_(&tma) {
     const KeyRange used{problem.first_used_key(item), item.key_end};
-    bulk_ = source.box_tokens != 0 && used.holds(first_key, kRows);
+    by_tma_ = tma.box_tokens != 0 && used.holds(first_key, kRows);
     const int key_offset = problem.key_offset(item.request);
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
@@ -109,33 +113,33 @@ class Fetch {
   // `to` is the address of the first row.
   template <class Layout>
   __device__ void rows(uint32_t to, const Paged& from, int plane, int head, ptx::Barrier& done,
-                       Twin twin = Twin::kNone) const {
+                       Multicast multicast = Multicast::kNone) const {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      if (!bulk_) {
+      if (!by_tma_) {
         gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
-      } else if (!Layout::kSwizzled && source_->box_tokens == 1) {
+      } else if (!Layout::kSwizzled && tma_->box_tokens == 1) {
         const std::byte* record = from.at(pages_[i], offsets_[i], head);
         if (row(i) < kRows)
-          ptx::copy_bytes(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, source_->eviction);
-      } else if (row(i) < kRows && (row(i) & (source_->box_tokens - 1)) == 0 && twin != Twin::kSends) {
+          ptx::tma_load_1d(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, tma_->eviction);
+      } else if (row(i) < kRows && (row(i) & (tma_->box_tokens - 1)) == 0 && multicast != Multicast::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
           const uint32_t corner = to + (panel * Layout::kRows + row(i) * Layout::kDepth) * Layout::kSpan;
           const ptx::Box box =
               kByLines<Layout> ? ptx::Box{0, 0, offsets_[i], pages_[i]}
                                : ptx::Box{panel * Layout::kSpan / kBoxElement, offsets_[i], head, pages_[i]};
-          if (twin == Twin::kNone) {
-            ptx::copy_box(corner, &source_->maps[plane], box, done, source_->eviction);
+          if (multicast == Multicast::kNone) {
+            ptx::tma_load(corner, &tma_->maps[plane], box, done, tma_->eviction);
           } else {
-            ptx::copy_box_to_pair(corner, &source_->maps[plane], box, done, source_->eviction);
+            ptx::tma_load_multicast(corner, &tma_->maps[plane], box, done, tma_->eviction);
           }
         }
       }
     }
   }
 
-  // A row's block scales are too few bytes for a bulk copy.
+  // A row's block scales are too few bytes for a TMA copy.
   template <int kBytes>
   __device__ void scales(uint32_t to, const Paged& from, int head) const {
 #pragma unroll
@@ -152,10 +156,10 @@ class Fetch {
   template <class Layout>
   __device__ void commit(ptx::Barrier& done, int planes, bool has_scales = false) const {
     const int row_bytes =
-        source_->box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
-    if (!bulk_ || has_scales) done.hold_for_copies();
+        tma_->box_tokens == 1 ? Layout::kRowBytes : Layout::kBytes / Layout::kRows;  // a box pads
+    if (!by_tma_ || has_scales) done.hold_for_copies();
     __syncwarp();
-    if (lane() == 0) done.arrive_expecting(bulk_ ? planes * kRows * row_bytes : 0);
+    if (lane() == 0) done.arrive_expecting(by_tma_ ? planes * kRows * row_bytes : 0);
   }
 
  private:
@@ -173,7 +177,7 @@ class Fetch {
     const int first_byte = lane % kLanes * 16;
     const auto own = reinterpret_cast<uintptr_t>(from.at(std::max(pages_[pass], 0), offsets_[pass], head));
     const uint32_t absent = __ballot_sync(~0U, pages_[pass] == kAbsent) >> lane / kLanes;
-    constexpr int kUnroll = kRows == 16 ? 1 : 2;  // as their loaders have registers
+    constexpr int kUnroll = kRows == 16 ? 1 : 2;  // as their producers have registers
 #pragma unroll kUnroll
     for (int first_row = 0; first_row < std::min(kRows, 32); first_row += 32 / kLanes) {
       const int row = first_row + lane / kLanes;
@@ -190,10 +194,10 @@ class Fetch {
     }
   }
 
-  const Source* source_;
-  bool bulk_ = false;
+  const TensorMaps* tma_;
+  bool by_tma_ = false;
   int pages_[kPasses] = {};
   int offsets_[kPasses] = {};
 };
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -1,11 +1,11 @@
 // Keeps long sums short. A thread flushes its rows and their sums to memory, and starts afresh with
-// references of their own. Each flush joins the one before in float32, and all come back before the item's
+// running maxes of their own. Each flush joins the one before in float32, and all come back before the item's
 // last tile.
 #pragma once
 
 #include "cuda/common/attention/softmax.cuh"
 
-namespace latens::tile {
+namespace latens::common {
 
 // When to do so, in one register. Keys are tiles' first, and so multiples of 16.
 class FlushClock {
@@ -15,7 +15,7 @@ class FlushClock {
   [[nodiscard]] __device__ bool is_due(int key) const { return key > mark_; }
   [[nodiscard]] __device__ bool has_flushed() const { return (mark_ & kFlushed) != 0; }
 
-  // Makes the next tile due, so that keys after a sink are not weighed beside it. Scores that are spread
+  // Makes the next tile due, so that keys after a sink get a running max of their own. Scores that are spread
   // that widely throughout would ask at every tile, so it works only a few times.
   __device__ void hasten(int key, int end) {
     if (end - key > kUnflushedKeys && (mark_ & 4 * kHastened) == 0) mark_ = key + (mark_ & 15) + kHastened;
@@ -65,7 +65,7 @@ __device__ __forceinline__ float2 flush_row(const Room& room, int at, bool has_f
   float2 factors{1, 0};
   if (has_flushed) factors = row.absorb({room[at], room[at + 1], Row::kRounded ? room[at + 2] : 0});
   if (is_last) return factors;
-  room[at] = row.reference;
+  room[at] = row.running_max;
   room[at + 1] = row.total;
   if constexpr (Row::kRounded) room[at + 2] = row.exact_total;
   row = {};
@@ -100,4 +100,4 @@ __device__ __forceinline__ void flush(const Room& room, FlushClock& clock, int k
   clock.wind(key, last);
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

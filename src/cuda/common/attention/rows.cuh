@@ -4,7 +4,7 @@
 #include "cuda/common/attention/tasks.cuh"
 #include "cuda/common/pairs.cuh"
 
-namespace latens::tile {
+namespace latens::common {
 
 __device__ __forceinline__ bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
@@ -35,7 +35,7 @@ __device__ __forceinline__ void copy_chunk(std::byte* to, const std::byte* from,
   }
 }
 
-// Quantized values are spread as they are expanded: of 32 channels, pair j of octet i goes to place i of
+// Quantized values are spread as they are dequantized: of 32 channels, pair j of octet i goes to place i of
 // octet j. So a thread's outputs are runs of eight channels, not two. This gives the accumulator of one, in
 // the first row.
 template <Format kFormat>
@@ -60,7 +60,7 @@ __device__ __forceinline__ int fp16_headroom(uint32_t largest_bf16) {
   return std::min(14 + 127 - static_cast<int>(largest_bf16 >> 7), 64);
 }
 
-// Turns eight query values into FP16 pairs, paired as `expand` pairs eight of a key's.
+// Turns eight query values into FP16 pairs, paired as `dequantize` pairs eight of a key's.
 template <Format kFormat>
 __device__ __forceinline__ void match_keys(uint32_t (&run)[4], DType dtype, int headroom) {
   if (dtype == DType::kBFloat16) {
@@ -119,4 +119,4 @@ __device__ __forceinline__ void store_runs(const Destination& to, int first, int
   }
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

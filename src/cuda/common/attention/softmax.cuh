@@ -7,7 +7,7 @@
 #include "cuda/ptx/warp.cuh"
 #include "problems/attention/problem.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 // The format of an MLA record's RoPE part.
 constexpr Format rope_format(Format format) {
@@ -28,8 +28,8 @@ inline constexpr bool kScalesLatent = kMla && rope_format(kFormat) != kFormat;
 
 template <Format kFormat, bool kMla>
 __device__ __forceinline__ Factors factors_for(const Problem& problem, int kv_head) {
-  const float key = problem.cache.a.global.of(kv_head) * expansion_factor(kFormat);
-  const float value = kMla ? key : problem.cache.b.global.of(kv_head) * expansion_factor(kFormat);
+  const float key = problem.cache.a.global.of(kv_head) * dequantize_factor(kFormat);
+  const float value = kMla ? key : problem.cache.b.global.of(kv_head) * dequantize_factor(kFormat);
   const float score = (kFormat == Format::kFP8 ? problem.score_scale(kv_head) : problem.scale) * kLog2E;
   return kScalesLatent<kFormat, kMla> ? Factors{key, score, value} : Factors{1, score * key, value};
 }
@@ -40,77 +40,84 @@ __device__ __forceinline__ float capped(const Problem& problem, float score) {
   return tanhf(score * kLn2 * problem.inverse_softcap) * problem.softcap * kLog2E;
 }
 
-// Of one row's scores in a tile, cut into a few parts: the largest, and the least of the parts' largest.
-struct Relief {
-  float peak;
-  float plain;
+// Of one row's scores in a tile, cut into a few parts: the largest, and the least of the parts' largest. They
+// lie far apart where one key, such as a sink, towers over the background.
+struct ScoreSpread {
+  float max_logit;
+  float background;
 
-  // From each part's largest. A part that is masked whole says nothing of the plain.
+  // From each part's largest. A part that is masked whole says nothing of the background.
   template <class... Parts>
-  __device__ static Relief of(float first, Parts... others) {
-    Relief relief{first, first == -kInfinity ? kInfinity : first};
+  __device__ static ScoreSpread of(float first, Parts... others) {
+    ScoreSpread spread{first, first == -kInfinity ? kInfinity : first};
     if constexpr (sizeof...(others) > 0) {
-      const Relief rest = of(others...);
-      relief = {fmaxf(relief.peak, rest.peak), fminf(relief.plain, rest.plain)};
+      const ScoreSpread rest = of(others...);
+      spread = {fmaxf(spread.max_logit, rest.max_logit), fminf(spread.background, rest.background)};
     }
-    return relief;
+    return spread;
   }
 
-  // Whether FP16 weights need all their range for the plain, and whether even that is too little.
-  [[nodiscard]] __device__ bool is_steep() const { return peak - plain > 16; }
-  [[nodiscard]] __device__ bool is_sheer() const { return peak - plain > 26; }
+  // Whether FP16 probabilities need all their range for the background, and whether even that is too little.
+  [[nodiscard]] __device__ bool needs_full_range() const { return max_logit - background > 16; }
+  [[nodiscard]] __device__ bool exceeds_range() const { return max_logit - background > 26; }
 };
 
-// One query row. A key's weight is 2^(score - reference). The reference moves only when a weight would
-// leave FP16's range, so the output is seldom rescaled (the idea is FlashAttention-4's).
+// One query row. A key's probability is 2^(score - running max). The running max is lazy, and offset by kTop:
+// it moves only when a probability would leave FP16's range, so the output is seldom rescaled (the idea is
+// FlashAttention-4's).
 //
-// Weights are summed before they are rounded, as lse needs. The reference follows the largest score exactly,
-// so that a weight that stands alone loses nothing. With kRounded_ they are also summed as the tensor cores
-// see them, so that they come to one, which takes over twice the instructions.
+// Probabilities are summed before they are rounded, as lse needs. When it moves, the running max follows the
+// largest score exactly, so that a probability that stands alone loses nothing. With kRounded_ they are also
+// summed as the tensor cores see them, so that they come to one, which takes over twice the instructions.
 template <DType kType, bool kRounded_ = false>
 struct SoftmaxRow {
   static constexpr bool kRounded = kRounded_;
   static constexpr bool kUnderflows = kType == DType::kFloat16;
-  static constexpr float kTop = kUnderflows ? 9 : 7;  // log2 of the largest weight when the reference moves
-  static constexpr float kLimit = 15;                 // and of the largest that it may grow to
-  static constexpr float kUnset = -0x1p126F;          // finite, so that a masked score gives 0 and not NaN
-  // From here on, rounding a score would move its weight by more than FP16 has to spare.
+  static constexpr float kTop =
+      kUnderflows ? 9 : 7;                    // log2 of the largest probability when the running max moves
+  static constexpr float kLimit = 15;         // and of the largest that it may grow to
+  static constexpr float kUnset = -0x1p126F;  // finite, so that a masked score gives 0 and not NaN
+  // From here on, rounding a score would move its probability by more than FP16 has to spare.
   static constexpr float kHuge = 0x1p22F;
 
-  float reference = kUnset;
+  float running_max = kUnset;
   float total = 0;        // by which the output is divided
   float exact_total = 0;  // with kRounded
 
-  [[nodiscard]] __device__ bool outgrown_by(float score) const { return score - reference > kLimit; }
-  [[nodiscard]] __device__ bool is_huge() const { return fabsf(reference) > kHuge && reference != kUnset; }
-
-  // Returns the factor by which the sums so far must shrink.
-  __device__ float raise(Relief relief) {
-    const float top = kUnderflows && relief.is_steep() ? kLimit : kTop;
-    const float raised = fmaxf(reference, __fadd_ru(kRounded ? ceilf(relief.peak) : relief.peak, -top));
-    const float shrink = kRounded ? power_of_two(static_cast<int>(fmaxf(reference - raised, -127)))
-                                  : ptx::exp2(reference - raised);
-    reference = raised;
-    total *= shrink;
-    if constexpr (kRounded) exact_total *= shrink;
-    return shrink;
+  [[nodiscard]] __device__ bool outgrown_by(float score) const { return score - running_max > kLimit; }
+  [[nodiscard]] __device__ bool is_huge() const {
+    return fabsf(running_max) > kHuge && running_max != kUnset;
   }
 
-  [[nodiscard]] __device__ float weight(float score, float factor = 1) const {
-    return ptx::exp2(fmaf(score, factor, -reference));
+  // Returns the factor that rescales the sums so far.
+  __device__ float raise(ScoreSpread spread) {
+    const float top = kUnderflows && spread.needs_full_range() ? kLimit : kTop;
+    const float raised =
+        fmaxf(running_max, __fadd_ru(kRounded ? ceilf(spread.max_logit) : spread.max_logit, -top));
+    const float rescale = kRounded ? power_of_two(static_cast<int>(fmaxf(running_max - raised, -127)))
+                                   : ptx::exp2(running_max - raised);
+    running_max = raised;
+    total *= rescale;
+    if constexpr (kRounded) exact_total *= rescale;
+    return rescale;
   }
 
-  // In fp8_block, a weight includes the token's power of two, and `inverse` takes it out again.
-  __device__ void add(float weight, float rounded, float inverse) {
-    total += kRounded ? rounded : weight * inverse;
-    if constexpr (kRounded) exact_total += weight;
+  [[nodiscard]] __device__ float prob(float score, float factor = 1) const {
+    return ptx::exp2(fmaf(score, factor, -running_max));
   }
 
-  // Adds the same row's weights of other keys. Returns the factors of this one's sums and of the other's.
+  // In fp8_block, a probability includes the token's power of two, and `inverse` takes it out again.
+  __device__ void add(float prob, float rounded, float inverse) {
+    total += kRounded ? rounded : prob * inverse;
+    if constexpr (kRounded) exact_total += prob;
+  }
+
+  // Adds the same row's probabilities of other keys. Returns the factors of this one's sums and of the
+  // other's.
   __device__ float2 absorb(const SoftmaxRow& other) {
-    const float raised = fmaxf(reference, other.reference);
-    const float2 factors{ptx::exp2(reference - raised), ptx::exp2(other.reference - raised)};
-    reference = raised;
+    const float raised = fmaxf(running_max, other.running_max);
+    const float2 factors{ptx::exp2(running_max - raised), ptx::exp2(other.running_max - raised)};
+    running_max = raised;
     total = fmaf(total, factors.x, other.total * factors.y);
     if constexpr (kRounded) exact_total = fmaf(exact_total, factors.x, other.exact_total * factors.y);
     return factors;
@@ -122,21 +129,21 @@ struct SoftmaxRow {
     if constexpr (kRounded) exact_total = sum(exact_total);
   }
 
-  // After `reduce`, with Problem::sink. Returns the factor by which the output so far must shrink.
+  // After `reduce`, with Problem::sink. Returns the factor that rescales the output so far.
   __device__ float add_sink(float logit) {
     if (logit == -kInfinity) return 1;
     const float score = __fmul_rn(logit, kLog2E);
-    const float raised = fmaxf(reference, score);
-    const float shrink = ptx::exp2(reference - raised);
-    reference = raised;
-    total = fmaf(total, shrink, weight(score));
-    if constexpr (kRounded) exact_total = fmaf(exact_total, shrink, weight(score));
-    return shrink;
+    const float raised = fmaxf(running_max, score);
+    const float rescale = ptx::exp2(running_max - raised);
+    running_max = raised;
+    total = fmaf(total, rescale, prob(score));
+    if constexpr (kRounded) exact_total = fmaf(exact_total, rescale, prob(score));
+    return rescale;
   }
 
   [[nodiscard]] __device__ float normalizer() const { return total == 0 ? 0 : __fdividef(1, total); }
   [[nodiscard]] __device__ float lse() const {
-    return (reference + __log2f(kRounded ? exact_total : total)) * kLn2;
+    return (running_max + __log2f(kRounded ? exact_total : total)) * kLn2;
   }
 };
 
@@ -223,7 +230,8 @@ __device__ __forceinline__ void raise_atomically(float& to, float value) {
 // The rest is for two rows that each lie across four lanes, as wgmma leaves them, and whose scores are
 // products times positive factors.
 
-// A reference comes from a rounded score, and a weight from a fused one. Huge scores must be rounded first.
+// A running max comes from a rounded score, and a probability from a fused one. Huge scores must be rounded
+// first.
 template <int kCount>
 __device__ __forceinline__ void round_scores(float (&products)[kCount], float (&factors)[2]) {
 #pragma unroll
@@ -231,21 +239,22 @@ __device__ __forceinline__ void round_scores(float (&products)[kCount], float (&
   factors[0] = factors[1] = 1;
 }
 
-// Raises the references to the tile's scores. Calls `on_sheer` in the whole warp if any row's relief is
-// sheer.
-template <class Row, int kCount, class OnSheer>
+// Raises the running maxes to the tile's scores. Calls `on_underflow` in the whole warp if any row's spread
+// exceeds FP16's range.
+template <class Row, int kCount, class OnUnderflow>
 __device__ __forceinline__ void raise_rows(float (&products)[kCount], float (&factors)[2], Row (&rows)[2],
-                                           float (&shrinks)[2], OnSheer on_sheer) {
-  bool sheer = false;
+                                           float (&rescales)[2], OnUnderflow on_underflow) {
+  bool underflows = false;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const auto own = Relief::of(largest_of_half(products, i, 0), largest_of_half(products, i, 1));
-    Relief relief{across_lanes<1, 4>(own.peak * factors[i], Larger{}), kInfinity};
-    if constexpr (Row::kUnderflows) relief.plain = -across_lanes<1, 4>(-own.plain * factors[i], Larger{});
-    shrinks[i] = rows[i].raise(relief);
-    sheer |= relief.is_sheer();
+    const auto own = ScoreSpread::of(largest_of_half(products, i, 0), largest_of_half(products, i, 1));
+    ScoreSpread spread{across_lanes<1, 4>(own.max_logit * factors[i], Larger{}), kInfinity};
+    if constexpr (Row::kUnderflows)
+      spread.background = -across_lanes<1, 4>(-own.background * factors[i], Larger{});
+    rescales[i] = rows[i].raise(spread);
+    underflows |= spread.exceeds_range();
   }
-  if (Row::kUnderflows && __any_sync(~0U, sheer)) on_sheer();
+  if (Row::kUnderflows && __any_sync(~0U, underflows)) on_underflow();
   if (__any_sync(~0U, rows[0].is_huge() || rows[1].is_huge())) [[unlikely]]
     round_scores(products, factors);
 }
@@ -259,10 +268,10 @@ __device__ __forceinline__ bool must_raise(const float (&products)[kCount], floa
     return __any_sync(~0U, forced | huge | rows[0].outgrown_by(first * factors[0]) |
                                rows[1].outgrown_by(second * factors[1]));
   };
-  // Any bound outgrows a reference that is huge and negative.
-  return outgrown(bounds.x, bounds.y, fmaxf(rows[0].reference, rows[1].reference) > Row::kHuge) &&
+  // Any bound outgrows a running max that is huge and negative.
+  return outgrown(bounds.x, bounds.y, fmaxf(rows[0].running_max, rows[1].running_max) > Row::kHuge) &&
          outgrown(largest_of_row(products, 0), largest_of_row(products, 1),
                   rows[0].is_huge() | rows[1].is_huge());
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -4,7 +4,7 @@
 #include "cuda/ptx/warp.cuh"
 #include "problems/attention/problem.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 __device__ __forceinline__ void start_kernel() {
   ptx::wait_for_prior_kernel();
@@ -74,4 +74,4 @@ class Tasks {
   int next_;
 };
 
-}  // namespace latens::tile
+}  // namespace latens::common

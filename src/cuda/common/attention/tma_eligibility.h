@@ -1,4 +1,4 @@
-// Which caches tile::Fetch can read. This header needs no CUDA.
+// Which caches TMA, and so common::Fetch, can read. This header needs no CUDA.
 #pragma once
 
 #include <numeric>
@@ -6,7 +6,7 @@
 
 #include "formats/cache_view.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 // Null where it can read every plane that the cache has. A tensor map's strides are unsigned and have 40
 // bits.
@@ -33,4 +33,4 @@ inline const char* why_not_fetched(const CacheView& cache) {
   return nullptr;
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -1,4 +1,5 @@
-// Expands a thread's chunk of weights, in registers, into the pairs that tensor cores take as operand A.
+// Dequantizes a thread's chunk of NVFP4, MXFP4 or FP8 weights, in registers, into the pairs that tensor cores
+// take as operand A.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 #include "cuda/ptx/stream.cuh"
 #include "problems/gemm/tiled_gemm.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 // Pair `index` of an octet holds values index and index + 4 in a 4-bit format, as they come out of a word.
 // Otherwise it holds neighbours. This puts an octet of x in the same order.
@@ -19,7 +20,7 @@ __device__ __forceinline__ uint32_t matching_pair(Encoding w, const uint32_t (&o
 // Every value is exact. A small float's bits, moved to the low end of a wider one's exponent, are its value
 // times a power of two, subnormals included.
 template <Encoding kEncoding_, DType kType_>
-struct Expansion {
+struct WeightDequantizer {
   static constexpr Encoding kEncoding = kEncoding_;
   static constexpr DType kType = kType_;
   static constexpr bool kBF16 = kType == DType::kBFloat16;
@@ -48,8 +49,8 @@ struct Expansion {
     } else if constexpr (kEncoding == Encoding::kFP8) {
       return e4m3(chunk[2 * octet + index / 2], index % 2);
     } else if constexpr (!kBF16) {
-      return expand<Format::kNVFP4>(chunk[octet], index,
-                                    both(reinterpret_cast<const __half2&>(factors), octet / 2));
+      return dequantize<Format::kNVFP4>(chunk[octet], index,
+                                        both(reinterpret_cast<const __half2&>(factors), octet / 2));
     } else {
       // Each byte's two signs go 9 bits above their magnitudes, as far as they are apart in BF16.
       const uint32_t word = chunk[octet];
@@ -73,8 +74,8 @@ struct Expansion {
 
  private:
   __device__ static uint32_t bf16_times(uint32_t pair, const __nv_bfloat162& factor) {
-    const __nv_bfloat162 product = __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(pair), factor);
-    return reinterpret_cast<const uint32_t&>(product);
+    const __nv_bfloat162 scaled = __hmul2_rn(reinterpret_cast<const __nv_bfloat162&>(pair), factor);
+    return reinterpret_cast<const uint32_t&>(scaled);
   }
 
   template <int kExponent>
@@ -92,22 +93,22 @@ struct Expansion {
   }
 };
 
-// Calls `visit` with the product's Expansion.
+// Calls `visit` with the GEMM's WeightDequantizer.
 template <class Visit>
-auto with_expansion(const Product& product, Visit visit) {
+auto with_dequantizer(const Gemm& gemm, Visit visit) {
   using enum Encoding;
   constexpr DType kBFloat = DType::kBFloat16;
   constexpr DType kHalf = DType::kFloat16;
-  const bool half = operand_type(product) == kHalf;
-  switch (product.w.encoding) {
+  const bool half = operand_type(gemm) == kHalf;
+  switch (gemm.w.encoding) {
     case kNVFP4:
-      return half ? visit(Expansion<kNVFP4, kHalf>{}) : visit(Expansion<kNVFP4, kBFloat>{});
+      return half ? visit(WeightDequantizer<kNVFP4, kHalf>{}) : visit(WeightDequantizer<kNVFP4, kBFloat>{});
     case kMXFP4:
-      return visit(Expansion<kMXFP4, kBFloat>{});
+      return visit(WeightDequantizer<kMXFP4, kBFloat>{});
     case kFP8:
-      return half ? visit(Expansion<kFP8, kHalf>{}) : visit(Expansion<kFP8, kBFloat>{});
+      return half ? visit(WeightDequantizer<kFP8, kHalf>{}) : visit(WeightDequantizer<kFP8, kBFloat>{});
     default:
-      return half ? visit(Expansion<kFP16, kHalf>{}) : visit(Expansion<kBF16, kBFloat>{});
+      return half ? visit(WeightDequantizer<kFP16, kHalf>{}) : visit(WeightDequantizer<kBF16, kBFloat>{});
   }
 }
 
@@ -117,11 +118,11 @@ __device__ __forceinline__ void prefetch_feature(const MatrixView& w, int featur
   constexpr int kMostSteps = 64;
   const int values =
       min(min(steps, kMostSteps) * step_values(kEncoding), w.columns - first * step_values(kEncoding));
-  ptx::prefetch_bytes(w.codes_of(feature) + int64_t{first} * kStepBytes,
-                      values / 8 * bits_per_code(kEncoding));
+  ptx::tma_prefetch_1d(w.codes_of(feature) + int64_t{first} * kStepBytes,
+                       values / 8 * bits_per_code(kEncoding));
   if constexpr (is_4_bit(kEncoding)) {
-    ptx::prefetch_bytes(w.scales_of(feature) + first * step_scales(kEncoding), values / block_of(kEncoding));
+    ptx::tma_prefetch_1d(w.scales_of(feature) + first * step_scales(kEncoding), values / block_of(kEncoding));
   }
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -7,20 +7,20 @@
 #include "cuda/common/pairs.cuh"
 #include "problems/gemm/gemm.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 class Epilogue {
  public:
   // `factor` is what the sums lack besides the rows' scales.
-  __device__ Epilogue(const Product& product, int group, float factor)
-      : product_(product), column_(product.column(group, 2, 0)) {
+  __device__ Epilogue(const Gemm& gemm, int group, float factor)
+      : gemm_(gemm), column_(gemm.column(group, 2, 0)) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      scales_[i] = product.w.row_scale(product.feature(group, 2, i)) * factor;
-      biases_[i] = product.bias_of(product.feature(group, 2, i));
+      scales_[i] = gemm.w.row_scale(gemm.feature(group, 2, i)) * factor;
+      biases_[i] = gemm.bias_of(gemm.feature(group, 2, i));
     }
-    const MatrixView& out = product.out;
-    const MatrixView& residual = product.residual;
+    const MatrixView& out = gemm.out;
+    const MatrixView& residual = gemm.residual;
     const auto addresses =
         reinterpret_cast<uintptr_t>(out.codes) | reinterpret_cast<uintptr_t>(residual.codes);
     const int alignment = out.encoding == Encoding::kFP32 ? 16 : 8;
@@ -31,37 +31,35 @@ class Epilogue {
   // It takes several tokens at once, so that their loads overlap. Those past the last are skipped.
   template <int kCount>
   __device__ void write(const int (&tokens)[kCount], float4 (&sums)[kCount]) const {
-    const int last = product_.x.rows - 1;
+    const int last = gemm_.x.rows - 1;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float scale = product_.x.row_scale(min(tokens[i], last));
+      const float scale = gemm_.x.row_scale(min(tokens[i], last));
       const auto scaled = [&](float sum, int row) { return fmaf(sum * scales_[row], scale, biases_[row]); };
       sums[i] = {scaled(sums[i].x, 0), scaled(sums[i].y, 1), scaled(sums[i].z, 2), scaled(sums[i].w, 3)};
     }
-    if (product_.gated()) {
+    if (gemm_.gated()) {
 #pragma unroll
       for (float4& four : sums) four = {silu(four.x) * four.z, silu(four.y) * four.w, 0, 0};
-    } else if (product_.activation == Activation::kSiLU) {
+    } else if (gemm_.activation == Activation::kSiLU) {
 #pragma unroll
       for (float4& four : sums) four = {silu(four.x), silu(four.y), silu(four.z), silu(four.w)};
     }
-    if (packs_ && product_.out.encoding == Encoding::kBF16)
-      return write_packed<DType::kBFloat16>(tokens, sums);
-    if (packs_ && product_.out.encoding == Encoding::kFP16)
-      return write_packed<DType::kFloat16>(tokens, sums);
+    if (packs_ && gemm_.out.encoding == Encoding::kBF16) return write_packed<DType::kBFloat16>(tokens, sums);
+    if (packs_ && gemm_.out.encoding == Encoding::kFP16) return write_packed<DType::kFloat16>(tokens, sums);
     if (packs_) return write_packed<DType::kFloat32>(tokens, sums);
 #pragma unroll 1
-    for (int column = column_; column < min(column_ + width(), product_.out.columns); ++column) {
+    for (int column = column_; column < min(column_ + width(), gemm_.out.columns); ++column) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        if (tokens[i] <= last) product_.write(tokens[i], column, sums[i].x);
+        if (tokens[i] <= last) gemm_.write(tokens[i], column, sums[i].x);
         sums[i] = {sums[i].y, sums[i].z, sums[i].w, 0};
       }
     }
   }
 
  private:
-  [[nodiscard]] __device__ int width() const { return product_.gated() ? 2 : 4; }
+  [[nodiscard]] __device__ int width() const { return gemm_.gated() ? 2 : 4; }
 
   template <DType kType, int kCount>
   __device__ void write_packed(const int (&tokens)[kCount], float4 (&sums)[kCount]) const {
@@ -84,10 +82,10 @@ class Epilogue {
         return pack<kType>(low, high);
       }
     };
-    if (product_.residual.rows != 0) {
+    if (gemm_.residual.rows != 0) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const Pair* from = pairs_in(product_.residual, min(tokens[i], product_.x.rows - 1));
+        const Pair* from = pairs_in(gemm_.residual, min(tokens[i], gemm_.x.rows - 1));
         const float2 low = decode(from[0]);
         const float2 high = decode(from[width() / 2 - 1]);
         sums[i] = {sums[i].x + low.x, sums[i].y + low.y, sums[i].z + high.x, sums[i].w + high.y};
@@ -95,14 +93,14 @@ class Epilogue {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      Pair* to = pairs_in(product_.out, tokens[i]);
+      Pair* to = pairs_in(gemm_.out, tokens[i]);
       const Pack<Pair, 2> pairs{{encode(sums[i].x, sums[i].y), encode(sums[i].z, sums[i].w)}};
-      if (tokens[i] < product_.x.rows && product_.gated()) *to = pairs.at[0];
-      if (tokens[i] < product_.x.rows && !product_.gated()) *reinterpret_cast<Pack<Pair, 2>*>(to) = pairs;
+      if (tokens[i] < gemm_.x.rows && gemm_.gated()) *to = pairs.at[0];
+      if (tokens[i] < gemm_.x.rows && !gemm_.gated()) *reinterpret_cast<Pack<Pair, 2>*>(to) = pairs;
     }
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   int column_;
   float scales_[4];
   float biases_[4];
@@ -153,4 +151,4 @@ struct TilePlace {
   }
 };
 
-}  // namespace latens::tile
+}  // namespace latens::common

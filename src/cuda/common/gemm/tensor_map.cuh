@@ -1,4 +1,4 @@
-// Describes a matrix to the copy engine.
+// Makes the TMA descriptors, or tensor maps, of a GEMM's matrices.
 #pragma once
 
 #include <cuda.h>
@@ -7,10 +7,10 @@
 #include "cuda/runtime.h"
 #include "problems/gemm/tiled_gemm.h"
 
-namespace latens::tile {
+namespace latens::common {
 
-// Whether the copy engine can read its codes and block scales.
-inline bool has_maps(const MatrixView& matrix) {
+// Whether TMA can read its codes and block scales.
+inline bool suits_tma(const MatrixView& matrix) {
   const auto fits = [](const ByteRows& rows) {
     return rows.is_aligned(kChunkBytes) && rows.stride >= rows.bytes;
   };
@@ -25,7 +25,7 @@ struct Axis {
 
 // The bytes of a row, and three more axes. Boxes read zeros past their ends, and a `span` of 64 or 128 bytes
 // is swizzled.
-inline CUtensorMap map_of(void* data, int64_t bytes, int span, const Axis (&axes)[3]) {
+inline CUtensorMap make_tensor_map(void* data, int64_t bytes, int span, const Axis (&axes)[3]) {
   static void* const encode = [] {
     void* found = nullptr;
     cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault),
@@ -59,11 +59,11 @@ struct RowAxis {
 };
 
 // Of a matrix's codes, 128 bytes of a row at a time.
-inline CUtensorMap matrix_map(const MatrixView& matrix, const RowAxis (&axes)[3]) {
+inline CUtensorMap make_matrix_tensor_map(const MatrixView& matrix, const RowAxis (&axes)[3]) {
   const auto axis = [&](int i) {
     return Axis{axes[i].size, axes[i].rows_apart * matrix.stride, axes[i].box};
   };
-  return map_of(matrix.codes, matrix.row_bytes(), 128, {axis(0), axis(1), axis(2)});
+  return make_tensor_map(matrix.codes, matrix.row_bytes(), 128, {axis(0), axis(1), axis(2)});
 }
 
-}  // namespace latens::tile
+}  // namespace latens::common

@@ -1,4 +1,4 @@
-// How weights reach a tiled product without the copy engine. A quad of threads has a group, four neighbouring
+// How weights reach a tiled GEMM without TMA. A quad of threads has a group, four neighbouring
 // features, to itself. So weights pass through shared memory only to wait there.
 #pragma once
 
@@ -7,7 +7,7 @@
 #include "cuda/common/layout.cuh"
 #include "cuda/runtime.h"
 
-namespace latens::tile {
+namespace latens::common {
 
 // A thread's part in fetching its group's weights, step after step. Ring::Stage has `chunks` and `scales`.
 template <class Ring>
@@ -17,13 +17,11 @@ class GroupFetch {
   static constexpr int kScales = step_scales(kEncoding);
 
  public:
-  __device__ GroupFetch(const TiledProduct& job, int group, int step)
-      : job_(job), left_(job.product.w.columns) {
-    const Product& product = job.product;
+  __device__ GroupFetch(const TiledGemm& job, int group, int step) : job_(job), left_(job.gemm.w.columns) {
+    const Gemm& gemm = job.gemm;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      codes_[i] = product.w.codes_of(product.feature(group, 2, i)) + quad() * kChunkBytes;
-    scales_ = product.w.scales_of(product.feature(group, 2, quad()));
+    for (int i = 0; i < 4; ++i) codes_[i] = gemm.w.codes_of(gemm.feature(group, 2, i)) + quad() * kChunkBytes;
+    scales_ = gemm.w.scales_of(gemm.feature(group, 2, quad()));
     move(step);
   }
 
@@ -58,10 +56,10 @@ class GroupFetch {
       ptx::copy_async_ahead<kScales>(ptx::shared_address(stage.scales[threadIdx.x]), scales_, scales);
   }
 
-  const TiledProduct& job_;
+  const TiledGemm& job_;
   const std::byte* codes_[4];
   const uint8_t* scales_;
   int left_;  // values in a row
 };
 
-}  // namespace latens::tile
+}  // namespace latens::common

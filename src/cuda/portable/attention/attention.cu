@@ -37,10 +37,11 @@ template <int kIndex>
 __global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.blocks_per_sm)
     attention_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work) {
   extern __shared__ __align__(16) std::byte memory[];
-  tile::start_kernel();
-  tile::Tasks tasks(problem, work,
-                    tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
-  for (tile::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
+  common::start_kernel();
+  common::Tasks tasks(
+      problem, work,
+      common::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+  for (common::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
 }
 
 template <int kIndex>
@@ -80,7 +81,7 @@ struct Launcher {
                               .threads = kShape.threads(),
                               .shared_bytes = SharedState<kShape>::bytes(problem.cache),
                               .stream = stream,
-                              .overlap = true};
+                              .pdl = true};
     cuda::launch(attention_kernel<kIndex>, launch, problem, work);
   }
 

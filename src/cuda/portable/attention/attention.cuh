@@ -1,8 +1,8 @@
 // Attention by mma.sync, with formats and dimensions as run-time data.
 //
-// For each tile of keys a block loads it, scores it, weighs the scores and adds up the values. Scores and
-// weights pass through shared memory, so each step can share out its work in its own way: by keys, by rows
-// and by value columns. The last keeps 576 columns of output within the registers.
+// For each tile of keys a block loads it, scores it, takes the softmax and adds up the values. Scores and
+// probabilities pass through shared memory, so each step can share out its work in its own way: by keys, by
+// rows and by value columns. The last keeps 576 columns of output within the registers.
 #pragma once
 
 #include "cuda/common/attention/flush.cuh"
@@ -39,9 +39,9 @@ LATENS_HD int row_stride(int dim) { return 2 * dim + static_cast<int>(sizeof(Chu
 template <Shape kShape>
 struct alignas(16) SharedState {
   float scores[kShape.score_parts()][kShape.rows][kShape.keys + 8];
-  uint32_t weights[kShape.rows][kShape.keys / 2 + 4];
+  uint32_t probs[kShape.rows][kShape.keys / 2 + 4];
   float block_scales[kShape.fp8_blocks()][kShape.keys];
-  float factors[kShape.rows];  // for each row's output: its decay, and at last its normalizer
+  float factors[kShape.rows];  // for each row's output: its rescale, and at last its normalizer
   Place places[2][kShape.keys];
 
   static int bytes(const CacheView& cache) {
@@ -53,9 +53,9 @@ struct alignas(16) SharedState {
 template <Shape kShape>
 class Attention {
  public:
-  using FlushRoom = tile::FlushRoom<kShape.warps, kShape.thread_sums() + 4>;
+  using FlushRoom = common::FlushRoom<kShape.warps, kShape.thread_sums() + 4>;
 
-  __device__ Attention(const Problem& problem, const WorkList& work, const tile::Task& task,
+  __device__ Attention(const Problem& problem, const WorkList& work, const common::Task& task,
                        std::byte* memory)
       : problem_(problem),
         cache_(problem.cache),
@@ -72,7 +72,7 @@ class Attention {
     load_queries();
     if (thread() < kKeys) shared_.places[0][thread()] = locate(keys_.begin);
     __syncthreads();
-    tile::FlushClock clock;
+    common::FlushClock clock;
     for (int first_key = keys_.begin, turn = 0; first_key < keys_.end; first_key += kKeys, turn ^= 1) {
       if (clock.is_due(first_key - keys_.begin)) [[unlikely]] {
         flush(out, clock.has_flushed(), first_key + kKeys >= keys_.end);
@@ -87,7 +87,7 @@ class Attention {
       Tiles::prefetch(cache_.b, shared_.places[turn ^ 1]);
       score();
       __syncthreads();
-      weigh(first_key);
+      online_softmax(first_key);
       __syncthreads();
       add_values(out);
       __syncthreads();
@@ -106,8 +106,8 @@ class Attention {
   static constexpr int kRowFragments = kRows / kFragment;
   static constexpr int kColumnFragments = kShape.column_fragments();
   static constexpr int kSoftmaxLanes = kShape.threads() / kRows;  // that share a row
-  // In FP16 the largest weight is 2^15 and not 1, or small ones would vanish.
-  static constexpr float kWeightExponent = kType == DType::kFloat16 ? 15.0F : 0.0F;
+  // In FP16 the largest probability is 2^15 and not 1, or small ones would vanish.
+  static constexpr float kProbExponent = kType == DType::kFloat16 ? 15.0F : 0.0F;
 
   using Tiles = Loader<kType, kKeys, 32 * kWarps>;
   using Sums = float[2][4];  // a fragment, as two of mma's results
@@ -177,7 +177,7 @@ class Attention {
     uint32_t terms[2][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint2 pair = tile::bf16_terms(queries[i]);
+      const uint2 pair = common::bf16_terms(queries[i]);
       terms[0][i] = pair.x;
       terms[1][i] = pair.y;
     }
@@ -231,19 +231,20 @@ class Attention {
   }
 
   // Float32 block scales could take values out of FP16's range, so values are counted in a unit: the power
-  // of two below the largest scale so far. Returns the factor by which that shrinks the output so far.
+  // of two below the largest scale so far. Returns the factor by which that rescales the output so far.
   __device__ float raise_value_unit() {
     float largest = value_unit_;
     for (const auto& scales : shared_.block_scales) {
       for (int key = lane(); key < kKeys; key += 32) largest = fmaxf(largest, fabsf(scales[key]));
     }
-    const float unit = float_of(bits_of(tile::across_lanes<1, 32>(largest, tile::Larger{})) & 0x7F800000U);
-    const float shrink = value_unit_ / unit;
+    const float unit =
+        float_of(bits_of(common::across_lanes<1, 32>(largest, common::Larger{})) & 0x7F800000U);
+    const float unit_rescale = value_unit_ / unit;
     value_unit_ = unit;
-    return shrink;
+    return unit_rescale;
   }
 
-  // A thread weighs pairs of neighbouring keys.
+  // In the softmax a thread takes pairs of neighbouring keys.
   __device__ static int pair_of(int i) { return thread() % kSoftmaxLanes + i * kSoftmaxLanes; }
 
   template <int kCount>
@@ -252,7 +253,7 @@ class Attention {
     const KeyRange plain = problem_.seen_by_all(task_.item, row, row + 1);
     if (plain.holds(first_key, kKeys)) return;
     if (problem_.has_tree()) {
-      return tile::mask_by_tree(scores, problem_, task_.item, [&](int i) { return int2{row, key_of(i)}; });
+      return common::mask_by_tree(scores, problem_, task_.item, [&](int i) { return int2{row, key_of(i)}; });
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -260,17 +261,18 @@ class Attention {
     }
   }
 
-  // In FP16 it also falls to a tile that lies far below it, or keys after a sink would have no weight.
-  __device__ float reference_for(float tile_peak) {
-    if constexpr (kType != DType::kFloat16) return fmaxf(reference_, tile_peak);
+  // In FP16 the running max also falls to a tile that lies far below it, or keys after a sink would
+  // underflow.
+  __device__ float running_max_for(float tile_max) {
+    if constexpr (kType != DType::kFloat16) return fmaxf(running_max_, tile_max);
     constexpr float kSlack = 8;
-    constexpr float kDepth = 40;  // below the row's peak, which keeps the sums finite
-    peak_ = fmaxf(peak_, tile_peak);
-    const bool stays = tile_peak <= reference_ && tile_peak >= reference_ - kSlack;
-    return stays ? reference_ : fmaxf(tile_peak, peak_ - kDepth);
+    constexpr float kDepth = 40;  // below the row's max logit, which keeps the sums finite
+    max_logit_ = fmaxf(max_logit_, tile_max);
+    const bool stays = tile_max <= running_max_ && tile_max >= running_max_ - kSlack;
+    return stays ? running_max_ : fmaxf(tile_max, max_logit_ - kDepth);
   }
 
-  __device__ void weigh(int first_key) {
+  __device__ void online_softmax(int first_key) {
     constexpr int kPairs = kKeys / 2 / kSoftmaxLanes;
     const int row = thread() / kSoftmaxLanes;
     float scores[2 * kPairs]{};
@@ -284,31 +286,31 @@ class Attention {
     }
     if (problem_.softcap > 0) {
 #pragma unroll
-      for (float& score : scores) score = tile::capped(problem_, score);
+      for (float& score : scores) score = common::capped(problem_, score);
     }
     mask(scores, task_.row_begin + row, first_key);
-    float peak = -kInfinity;
+    float max_logit = -kInfinity;
 #pragma unroll
-    for (const float score : scores) peak = fmaxf(peak, score);
-    peak = tile::across_lanes<1, kSoftmaxLanes>(peak, tile::Larger{});
-    const float reference = reference_for(peak);
-    const float origin = reference == -kInfinity ? 0.0F : reference;
-    const float decay = ptx::exp2(reference_ - origin);
-    reference_ = reference;
-    sum_ *= decay;
-    rounded_sum_ *= decay;
+    for (const float score : scores) max_logit = fmaxf(max_logit, score);
+    max_logit = common::across_lanes<1, kSoftmaxLanes>(max_logit, common::Larger{});
+    const float running_max = running_max_for(max_logit);
+    const float origin = running_max == -kInfinity ? 0.0F : running_max;
+    const float rescale = ptx::exp2(running_max_ - origin);
+    running_max_ = running_max;
+    sum_ *= rescale;
+    rounded_sum_ *= rescale;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float even = ptx::exp2(scores[2 * i] - origin + kWeightExponent);
-      const float odd = ptx::exp2(scores[2 * i + 1] - origin + kWeightExponent);
-      const uint32_t pair = tile::pack<kType>(even, odd);
-      const float2 rounded = tile::unpack<kType>(pair);
-      shared_.weights[row][pair_of(i)] = pair;
+      const float even = ptx::exp2(scores[2 * i] - origin + kProbExponent);
+      const float odd = ptx::exp2(scores[2 * i + 1] - origin + kProbExponent);
+      const uint32_t pair = common::pack<kType>(even, odd);
+      const float2 rounded = common::unpack<kType>(pair);
+      shared_.probs[row][pair_of(i)] = pair;
       sum_ += even + odd;
       rounded_sum_ += rounded.x + rounded.y;
     }
-    const float shrink = has_block_scales() ? raise_value_unit() : 1.0F;
-    if (thread() % kSoftmaxLanes == 0) shared_.factors[row] = decay * shrink;
+    const float unit_rescale = has_block_scales() ? raise_value_unit() : 1.0F;
+    if (thread() % kSoftmaxLanes == 0) shared_.factors[row] = rescale * unit_rescale;
   }
 
   // Transposed, a lane's values[i] are one column of two keys, from sum_column() + 8 * (i % 2).
@@ -316,8 +318,8 @@ class Attention {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 scale = *reinterpret_cast<const float2*>(scales + sum_column() + i % 2 * 8);
-      const float2 codes = tile::unpack<kType>(values[i]);
-      values[i] = tile::pack<kType>(codes.x * (scale.x * inverse_unit), codes.y * (scale.y * inverse_unit));
+      const float2 codes = common::unpack<kType>(values[i]);
+      values[i] = common::pack<kType>(codes.x * (scale.x * inverse_unit), codes.y * (scale.y * inverse_unit));
     }
   }
 
@@ -341,11 +343,11 @@ class Attention {
     const int dim = cache_.values().dim;
 #pragma unroll 2
     for (int key = 0; key < kKeys; key += kFragment) {
-      uint32_t weights[kRowFragments][4];
+      uint32_t probs[kRowFragments][4];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
-        ptx::load_matrices(weights[i], fragment_address(&shared_.weights[i * kFragment][key / 2],
-                                                        sizeof(shared_.weights[0])));
+        ptx::load_matrices(
+            probs[i], fragment_address(&shared_.probs[i * kFragment][key / 2], sizeof(shared_.probs[0])));
       }
 #pragma unroll
       for (int j = 0; j < kColumnFragments; ++j) {
@@ -357,30 +359,30 @@ class Attention {
         }
 #pragma unroll
         for (int i = 0; i < kRowFragments; ++i) {
-          ptx::mma_16x8x16<kType>(out[i][j][0], weights[i], b[0], b[1]);
-          ptx::mma_16x8x16<kType>(out[i][j][1], weights[i], b[2], b[3]);
+          ptx::mma_16x8x16<kType>(out[i][j][0], probs[i], b[0], b[1]);
+          ptx::mma_16x8x16<kType>(out[i][j][1], probs[i], b[2], b[3]);
         }
       }
     }
   }
 
-  // As tile::flush, but the reference and the unit stay.
+  // As common::flush, but the running max and the unit stay.
   __device__ void flush(Output& out, bool has_flushed, bool is_last) {
     constexpr int kSums = kShape.thread_sums();
     const FlushRoom room(work_, warp());
     if (has_flushed) {
-      const float decay = room[kSums] == reference_ ? 1.0F : ptx::exp2(room[kSums] - reference_);
-      sum_ = fmaf(room[kSums + 1], decay, sum_);
-      rounded_sum_ = fmaf(room[kSums + 2], decay, rounded_sum_);
+      const float rescale = room[kSums] == running_max_ ? 1.0F : ptx::exp2(room[kSums] - running_max_);
+      sum_ = fmaf(room[kSums + 1], rescale, sum_);
+      rounded_sum_ = fmaf(room[kSums + 2], rescale, rounded_sum_);
       if (thread() % kSoftmaxLanes == 0)
-        shared_.factors[thread() / kSoftmaxLanes] = decay * (room[kSums + 3] / value_unit_);
+        shared_.factors[thread() / kSoftmaxLanes] = rescale * (room[kSums + 3] / value_unit_);
       __syncthreads();
     }
-    tile::flush_sums(room, has_flushed, is_last, reinterpret_cast<float (&)[kSums]>(out), [&](int i) {
+    common::flush_sums(room, has_flushed, is_last, reinterpret_cast<float (&)[kSums]>(out), [&](int i) {
       return float2{1, shared_.factors[i / (8 * kColumnFragments) * kFragment + i / 2 % 2 * 8 + sum_row()]};
     });
     if (is_last) return;
-    room[kSums] = reference_;
+    room[kSums] = running_max_;
     room[kSums + 1] = sum_;
     room[kSums + 2] = rounded_sum_;
     room[kSums + 3] = value_unit_;
@@ -389,18 +391,18 @@ class Attention {
 
   __device__ void finish(const Output& out) {
     const auto add = [](float a, float b) { return a + b; };
-    const float sum = tile::across_lanes<1, kSoftmaxLanes>(sum_, add);
-    const float rounded_sum = tile::across_lanes<1, kSoftmaxLanes>(rounded_sum_, add);
+    const float sum = common::across_lanes<1, kSoftmaxLanes>(sum_, add);
+    const float rounded_sum = common::across_lanes<1, kSoftmaxLanes>(rounded_sum_, add);
     const int own_row = thread() / kSoftmaxLanes;
     if (thread() % kSoftmaxLanes == 0 && task_.row_begin + own_row < task_.row_end) {
       const float sink =
           __fmul_rn(problem_.sink(task_.item, task_.kv_head, task_.row_begin + own_row), kLog2E);
-      const float peak = fmaxf(reference_, sink);
-      const float decay = peak == reference_ ? 1.0F : ptx::exp2(reference_ - peak);
-      const float weight = sink == -kInfinity ? 0.0F : ptx::exp2(sink - peak + kWeightExponent);
-      shared_.factors[own_row] = sum == 0.0F ? 0.0F : decay / (rounded_sum * decay + weight);
+      const float max_logit = fmaxf(running_max_, sink);
+      const float rescale = max_logit == running_max_ ? 1.0F : ptx::exp2(running_max_ - max_logit);
+      const float prob = sink == -kInfinity ? 0.0F : ptx::exp2(sink - max_logit + kProbExponent);
+      shared_.factors[own_row] = sum == 0.0F ? 0.0F : rescale / (rounded_sum * rescale + prob);
       problem_.destination(work_, task_.item, task_.kv_head, task_.row_begin + own_row)
-          .write_lse((peak + (log2f(sum * decay + weight) - kWeightExponent)) * kLn2);
+          .write_lse((max_logit + (log2f(sum * rescale + prob) - kProbExponent)) * kLn2);
     }
     __syncthreads();
     const float unit = cache_.values().global.of(task_.kv_head) * (has_block_scales() ? value_unit_ : 1.0F);
@@ -414,7 +416,7 @@ class Attention {
       for (int j = 0; j < 2 * kColumnFragments; ++j) {
         const int first = column_of(j / 2) + j % 2 * 8;
         if (first >= cache_.values().dim) continue;
-        tile::store_runs<1, 2>(to, first + sum_column(), 0, [&](int, int column) {
+        common::store_runs<1, 2>(to, first + sum_column(), 0, [&](int, int column) {
           return factor == 0.0F ? 0.0F : out[i / 2][j / 2][j % 2][i % 2 * 2 + column] * factor * unit;
         });
       }
@@ -425,17 +427,17 @@ class Attention {
   const Problem& problem_;
   const CacheView& cache_;
   const WorkList& work_;
-  const tile::Task& task_;
+  const common::Task& task_;
   SharedState<kShape>& shared_;
   std::byte* queries_;
   std::byte* tile_;
   KeyRange keys_;
 
   // The softmax of this thread's row. The sums are over its own keys.
-  float reference_ = -kInfinity;
-  float peak_ = -kInfinity;  // kept in FP16
+  float running_max_ = -kInfinity;
+  float max_logit_ = -kInfinity;  // kept in FP16
   float sum_ = 0.0F;
-  float rounded_sum_ = 0.0F;  // of the weights as they were multiplied, so that they come to exactly 1
+  float rounded_sum_ = 0.0F;  // of the probabilities as they were multiplied, so that they come to exactly 1
   float value_unit_ = power_of_two(-126);
 };
 

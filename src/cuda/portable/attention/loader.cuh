@@ -10,7 +10,7 @@
 
 namespace latens::portable {
 
-using tile::Chunk;
+using common::Chunk;
 
 inline constexpr int kRowLanes = 8;  // threads that share a row: a cache line's worth of chunks
 inline constexpr int kAbsent = -1;   // the page of a key that is past the end
@@ -43,7 +43,7 @@ class Loader {
   // Starts to fill a plane's columns of a tile whose rows are `stride` bytes apart.
   __device__ static void load(const Plane& plane, const Place* places, std::byte* to, int stride) {
     if (plane.format != Format::kBF16 && plane.format != Format::kFP16)
-      return expand(plane, places, to, stride);
+      return dequantize(plane, places, to, stride);
 #pragma unroll 1
     for (int key = group(); key < kKeys; key += kGroups) {
       copy_row(to + key * stride, codes_at(plane, places[key]), plane.dim, places[key].page != kAbsent);
@@ -75,13 +75,13 @@ class Loader {
   __device__ static int group() { return static_cast<int>(threadIdx.x / kRowLanes); }
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kRowLanes); }
 
-  __device__ static void expand(const Plane& plane, const Place* places, std::byte* to, int stride) {
+  __device__ static void dequantize(const Plane& plane, const Place* places, std::byte* to, int stride) {
     const int runs = plane.dim / kRun;
 #pragma unroll 1
     for (int first_run = lane(); first_run < runs; first_run += kBatch / kKeysEach * kRowLanes) {
       const auto key_of = [&](int i) { return group() + i % kKeysEach * kGroups; };
       const auto run_of = [&](int i) { return first_run + i / kKeysEach * kRowLanes; };
-      tile::CodedRun coded[kBatch]{};
+      common::CodedRun coded[kBatch]{};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Place place = places[key_of(i)];
@@ -91,7 +91,7 @@ class Loader {
       for (int i = 0; i < kBatch; ++i) {
         if (run_of(i) >= runs) continue;
         Chunk values[2];
-        coded[i].expand<kType>(plane, values);
+        coded[i].dequantize<kType>(plane, values);
         Chunk* run = reinterpret_cast<Chunk*>(to + key_of(i) * stride) + 2 * run_of(i);
         run[0] = values[0];
         run[1] = values[1];

@@ -1,5 +1,6 @@
-// Merges split units. A unit may have two splits or hundreds, so its work is shared among as many blocks as
-// it has slices: each takes some of the result, and reads about as many bytes as any other.
+// The second half of split-KV: merges the partial results of split units. A unit may have two splits or
+// hundreds, so its work is shared among as many blocks as it has slices: each takes some of the result, and
+// reads about as many bytes as any other.
 #include <algorithm>
 
 #include "core/divisor.h"
@@ -20,30 +21,30 @@ struct Shape {
   Divisor heads;
 };
 
-// Some cells of one row's sum of parts, each weighed by e^(its lse - reference).
+// Some cells of one row's sum of parts, each multiplied by e^(its lse - running max).
 template <int kCells>
 struct Sum {
   float out[kCells][4] = {};
-  float reference = -0x1p126F;
+  float running_max = -0x1p126F;
   float total = 0;
 
-  // Adds parts whose references are `references`. term(part, i) is a part's value i, and its total if i is
-  // -1.
+  // Adds parts whose running maxes are `running_maxes`. term(part, i) is a part's value i, and its total if i
+  // is -1.
   template <int kParts, class Term>
-  __device__ void add(const float (&references)[kParts], Term term) {
-    float largest = reference;
+  __device__ void add(const float (&running_maxes)[kParts], Term term) {
+    float largest = running_max;
 #pragma unroll
-    for (const float value : references) largest = fmaxf(largest, value);
+    for (const float value : running_maxes) largest = fmaxf(largest, value);
     const auto value = [&](int i) -> float& { return i < 0 ? total : out[i / 4][i % 4]; };
-    const float shrink = ptx::exp2((reference - largest) * kLog2E);
-    reference = largest;
+    const float rescale = ptx::exp2((running_max - largest) * kLog2E);
+    running_max = largest;
 #pragma unroll
-    for (int i = -1; i < 4 * kCells; ++i) value(i) *= shrink;
+    for (int i = -1; i < 4 * kCells; ++i) value(i) *= rescale;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const float weight = ptx::exp2((references[part] - largest) * kLog2E);
+      const float coefficient = ptx::exp2((running_maxes[part] - largest) * kLog2E);
 #pragma unroll
-      for (int i = -1; i < 4 * kCells; ++i) value(i) = fmaf(weight, term(part, i), value(i));
+      for (int i = -1; i < 4 * kCells; ++i) value(i) = fmaf(coefficient, term(part, i), value(i));
     }
   }
 };
@@ -62,10 +63,10 @@ __device__ void sum_ways(Sum<1>& sum, int thread, int width) {
     const auto other = [&](int i) -> const Sum<1>& {
       return by_thread[(thread + (i + 1) * stride) % kThreads];
     };
-    float references[7];
+    float running_maxes[7];
 #pragma unroll
-    for (int i = 0; i < 7; ++i) references[i] = i + 1 < ways ? other(i).reference : -kInfinity;
-    sum.add(references, [&](int part, int i) {
+    for (int i = 0; i < 7; ++i) running_maxes[i] = i + 1 < ways ? other(i).running_max : -kInfinity;
+    sum.add(running_maxes, [&](int part, int i) {
       if (part + 1 >= ways) return 0.0F;
       return i < 0 ? other(part).total : other(part).out[0][i];
     });
@@ -117,9 +118,9 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
     const auto [unit_row, kv_head] = shape.heads.divide(split_row);
     const Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
     const float factor = sum.total == 0 ? 0 : __fdividef(1, sum.total);
-    tile::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
-                                [&](int cell, int i) { return sum.out[cell][i] * factor; });
-    if (place == 0) to.write_lse(sum.reference + __logf(sum.total));
+    common::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
+                                  [&](int cell, int i) { return sum.out[cell][i] * factor; });
+    if (place == 0) to.write_lse(sum.running_max + __logf(sum.total));
   }
 }
 

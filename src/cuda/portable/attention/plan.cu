@@ -1,4 +1,4 @@
-// The planner on one CUDA block, beside others that copy the page table.
+// The split-KV planner on one CUDA block, beside others that copy the page table.
 #include <algorithm>
 
 #include "cuda/portable/attention/schedule.h"

@@ -61,9 +61,9 @@ void measure_depths(const Problem& problem, const WorkList& work, const Request*
 void list_selected(const Problem& problem, const Selection& selection, const TokenBatch& batch,
                    Stream stream);
 
-// These come before and after an InvertedKernel. `problem` is the slice's.
-void invert(const Inversion& inversion, Stream stream);
-void merge_visits(const Problem& problem, const Inversion& inversion, Stream stream);
+// These come before and after a KvMajorKernel. `problem` is the slice's.
+void list_kv_major(const KvMajor& kv_major, Stream stream);
+void merge_blocks(const Problem& problem, const KvMajor& kv_major, Stream stream);
 
 // Merges each split unit's partial results, in a fixed order. Needed only if work.max_slices > 0.
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream);

@@ -36,7 +36,7 @@ struct Job {
   uint32_t cache_slots;
   Divisor heads;
   Divisor page_size;
-  int team_bits;  // 2^team_bits teams of lanes share the candidate scales of an NVFP4 block
+  int searcher_bits;  // 2^searcher_bits searchers share the candidate scales of an NVFP4 block
   Method method;
   bool mla;
 };
@@ -145,7 +145,7 @@ __device__ __forceinline__ void append_16_bit(Worker& worker) {
   Pack<uint32_t, kVector / 2> pairs;
 #pragma unroll
   for (int i = 0; i < kVector / 2; ++i)
-    pairs.at[i] = tile::pack<tile::operand_type(kFormat)>(values.at[2 * i], values.at[2 * i + 1]);
+    pairs.at[i] = common::pack<common::operand_type(kFormat)>(values.at[2 * i], values.at[2 * i + 1]);
   if (worker.writes()) worker.store(worker.rank(), pairs);
 }
 
@@ -192,10 +192,10 @@ __device__ __forceinline__ float tree_sum(const Pack<float, kCount>& values) {
   }
 }
 
-// A team of 1 or 4 lanes holds an NVFP4 block, and lane i has every kLanes-th value from i on. So 4 lanes
+// A searcher of 1 or 4 lanes holds an NVFP4 block, and lane i has every kLanes-th value from i on. So 4 lanes
 // hold the quarters that nvfp4::squared_error sums, in its order.
 template <int kLanes>
-struct Nvfp4Team {
+struct Nvfp4Searcher {
   static constexpr int kValues = nvfp4::kBlock / kLanes;
   // Of the search's candidates. A small append runs its code once, so there it must be short.
   static constexpr int kUnrolled = kLanes == 1 ? nvfp4::kSearchBelow + 1 + nvfp4::kSearchAbove : 1;
@@ -228,37 +228,37 @@ struct Nvfp4Team {
     return reduce(tree_sum(errors), std::plus{});
   }
 
-  // Each of `teams` neighbours tries some of the candidates.
-  __device__ static int search(Values values, float global, int nearest, int team, int teams) {
+  // Each of `searchers` neighbours tries some of the candidates.
+  __device__ static int search(Values values, float global, int nearest, int searcher, int searchers) {
     const ptx::FloatDivisor divisor(global);
 #pragma unroll
     for (float& value : values.at) value = divisor.divide(fabsf(value));
     uint64_t least = ~uint64_t{0};  // an error's bits, then 0 for the nearest scale and else the scale
 #pragma unroll kUnrolled
-    for (int first = -nvfp4::kSearchBelow; first <= nvfp4::kSearchAbove; first += teams) {
-      const int offset = first + team;
+    for (int first = -nvfp4::kSearchBelow; first <= nvfp4::kSearchAbove; first += searchers) {
+      const int offset = first + searcher;
       const int scale = nearest + offset;
       const float error = squared_error(values, decode_scale(scale), kLanes > 1 || offset <= 0);
       const uint64_t key = uint64_t{bits_of(error)} << 32 | static_cast<uint32_t>(offset == 0 ? 0 : scale);
       if (offset <= nvfp4::kSearchAbove && scale >= 1 && scale <= E4M3::kMaxCode) least = min(least, key);
     }
 #pragma unroll 1
-    for (int distance = kLanes; distance < kLanes * teams; distance *= 2)
+    for (int distance = kLanes; distance < kLanes * searchers; distance *= 2)
       least = min(least, __shfl_xor_sync(~0U, least, distance));
     return static_cast<int>(least) == 0 ? nearest : static_cast<int>(least);
   }
 
   template <class Number>
   __device__ static void append(const Job& job, Worker& worker) {
-    const int team_bits = kLanes == 1 ? 0 : job.team_bits;
+    const int searcher_bits = kLanes == 1 ? 0 : job.searcher_bits;
     const auto lane = static_cast<int>(worker.rank() % kLanes);
-    const auto team = static_cast<int>(worker.rank() / kLanes & ((1U << team_bits) - 1));
-    const auto block = static_cast<int>(worker.rank() / kLanes >> team_bits);
+    const auto searcher = static_cast<int>(worker.rank() / kLanes & ((1U << searcher_bits) - 1));
+    const auto block = static_cast<int>(worker.rank() / kLanes >> searcher_bits);
     const Values values = worker.load<Number, kValues, kLanes>(block * nvfp4::kBlock + lane);
     const float global = worker.global();
     const int largest = reduce(largest_bits(values), [](int a, int b) { return max(a, b); });
     int scale = max(1, +e4m3_pair(ptx::FloatDivisor(E2M1::kMax * global).divide(float_of(largest)), 0));
-    if (job.method == Method::kSearch) scale = search(values, global, scale, team, 1 << team_bits);
+    if (job.method == Method::kSearch) scale = search(values, global, scale, searcher, 1 << searcher_bits);
 
     const ptx::FloatDivisor divisor(decode_scale(scale) * global);
     Pack<uint32_t, 2> codes{};
@@ -266,7 +266,7 @@ struct Nvfp4Team {
     for (int i = 0; i < kValues; ++i)
       codes.at[i * kLanes / 8] |= encode_value(divisor.divide(values.at[i])) << 4 * (i * kLanes % 8);
     for (uint32_t& word : codes.at) word = reduce(largest == 0 ? 0 : word << 4 * lane, std::bit_or{});
-    if (lane != 0 || team != 0 || !worker.writes()) return;
+    if (lane != 0 || searcher != 0 || !worker.writes()) return;
     if (!is_ordinary(largest, global)) {
       return append_rare_block(worker.plane(), worker.place(), block * nvfp4::kBlock,
                                {worker.row(), job.sides[0].rows.dtype, job.method, job.mla});
@@ -276,14 +276,14 @@ struct Nvfp4Team {
   }
 };
 
-// `kFormat` is the cache's, and `kLanes` is that of NVFP4's teams.
+// `kFormat` is the cache's, and `kLanes` is that of NVFP4's searchers.
 template <class Number, Format kFormat, int kLanes>
 __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Job job) {
   const bool second = blockIdx.x >= job.first_blocks;
   Worker worker(job, job.sides[second], blockIdx.x - (second ? job.first_blocks : 0));
   if constexpr (kFormat == Format::kNVFP4) {
     if (second && job.mla) return append_8_bit<Number, false>(job, worker);
-    Nvfp4Team<kLanes>::template append<Number>(job, worker);
+    Nvfp4Searcher<kLanes>::template append<Number>(job, worker);
   } else if constexpr (kFormat == Format::kFP8Block) {
     if (second) return append_16_bit<Number, Format::kBF16>(worker);
     append_8_bit<Number, true>(job, worker);
@@ -313,7 +313,7 @@ bool suits(const Plane& plane, const Rows& rows, DType dtype) {
   return plane.dim == 0 || (rows.dtype == dtype && plane.dim % kVector == 0 && plane.block <= 32 * kVector &&
                             is_aligned(rows.data, rows.token_stride | rows.head_stride, 16) &&
                             is_aligned(codes.data, codes.page_stride | codes.token_stride | codes.head_stride,
-                                       tile::is_16_bit(plane.format) ? 16 : 8));
+                                       common::is_16_bit(plane.format) ? 16 : 8));
 }
 
 // How many lanes share an NVFP4 block. More of them end sooner only while the GPU has lanes to spare.
@@ -350,7 +350,7 @@ bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
           .cache_slots = static_cast<uint32_t>(slots),
           .heads = Divisor(cache.heads),
           .page_size = Divisor(cache.page_size),
-          .team_bits = lanes > 1 ? std::countr_zero(lanes / 4U) : 0,
+          .searcher_bits = lanes > 1 ? std::countr_zero(lanes / 4U) : 0,
           .method = method,
           .mla = cache.mla};
   const auto blocks_of = [&](const Job::Side& of) {
@@ -363,7 +363,7 @@ bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
   const auto kernel = dtype == DType::kBFloat16  ? kernel_for<BF16>(cache.format(), lanes > 1)
                       : dtype == DType::kFloat16 ? kernel_for<FP16>(cache.format(), lanes > 1)
                                                  : kernel_for<FP32>(cache.format(), lanes > 1);
-  cuda::launch(kernel, {dim3(static_cast<unsigned>(blocks)), kThreads, 0, stream, /*overlap=*/true}, job);
+  cuda::launch(kernel, {dim3(static_cast<unsigned>(blocks)), kThreads, 0, stream, /*pdl=*/true}, job);
   return true;
 }
 

@@ -12,7 +12,7 @@ namespace {
 template <class Kernel>
 constexpr int kMaxThreads = std::is_same_v<Kernel, rowwise::Sample> ? 1024 : 256;
 
-// The team of problems/decoder/layer.h, in whole warps.
+// The Threads of problems/decoder/layer.h, in whole warps.
 struct Block {
   __device__ static int rank() { return static_cast<int>(threadIdx.x); }
   __device__ static int size() { return static_cast<int>(blockDim.x); }
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMaxThreads<Kernel>) rowwise_kernel(const __gr
 template <class Kernel>
 void launch(const Kernel& kernel, Stream stream) {
   const int threads = std::min(round_up(kernel.width(), 32), +kMaxThreads<Kernel>);
-  cuda::launch(rowwise_kernel<Kernel>, {dim3(kernel.jobs()), threads, 0, stream, /*overlap=*/true}, kernel);
+  cuda::launch(rowwise_kernel<Kernel>, {dim3(kernel.jobs()), threads, 0, stream, /*pdl=*/true}, kernel);
 }
 
 }  // namespace

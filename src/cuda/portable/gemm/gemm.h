@@ -15,12 +15,12 @@ void dequantize(const MatrixView& from, const MatrixView& to, Stream stream);
 inline constexpr int kSkinnyTokens = 8;
 
 // x is of the operand type. Its rows and w's are whole, aligned chunks, and each chunk's scales are aligned.
-void multiply_skinny(const Product& product, Stream stream);
+void multiply_skinny(const Gemm& gemm, Stream stream);
 
 // The rows of `to` are aligned, and have room for whole chunks.
 void copy_rows(const ByteRows& from, const ByteRows& to, int rows, Stream stream);
-void stage_tokens(const TiledProduct& job, Stream stream);
-TiledKernel tiled_kernel(const Product& product);
-void sum_splits(const TiledProduct& job, Stream stream);
+void stage_tokens(const TiledGemm& job, Stream stream);
+TiledKernel tiled_kernel(const Gemm& gemm);
+void sum_splits(const TiledGemm& job, Stream stream);
 
 }  // namespace latens::portable

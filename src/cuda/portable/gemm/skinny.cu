@@ -26,8 +26,8 @@ struct Skinny {
 
   using Sums = float[kRows / 2][4];
 
-  __device__ static int feature(const Product& product, int index) {
-    return product.feature(static_cast<int>(blockIdx.x), kFeatures / 2, index);
+  __device__ static int feature(const Gemm& gemm, int index) {
+    return gemm.feature(static_cast<int>(blockIdx.x), kFeatures / 2, index);
   }
 };
 
@@ -40,14 +40,14 @@ class Batch {
 
  public:
   // Loads from chunk `first` of rows that have `chunks`. Addresses are worked out anew, to spare registers.
-  __device__ Batch(const Product& product, uint32_t first, uint32_t chunks) {
+  __device__ Batch(const Gemm& gemm, uint32_t first, uint32_t chunks) {
     const uint32_t lane = ptx::fresh_lane();
     const uint32_t chunk = first + lane % 4;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const int feature = Config::feature(product, static_cast<int>(lane / 4 + 8 * row));
-      const std::byte* codes = product.w.codes_of(feature) + uint64_t{chunk} * kChunkBytes;
-      const uint8_t* scales = product.w.scales_of(feature) + chunk * Weights::kScaleBytes;
+      const int feature = Config::feature(gemm, static_cast<int>(lane / 4 + 8 * row));
+      const std::byte* codes = gemm.w.codes_of(feature) + uint64_t{chunk} * kChunkBytes;
+      const uint8_t* scales = gemm.w.scales_of(feature) + chunk * Weights::kScaleBytes;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const bool inside = chunk + 4 * step < chunks;
@@ -55,10 +55,9 @@ class Batch {
         scale_bytes_[step][row] = inside ? Weights::load_scales(scales + 4 * step * Weights::kScaleBytes) : 0;
       }
     }
-    const int token = min(static_cast<int>(lane / 4 / kFold), product.x.rows - 1);
+    const int token = min(static_cast<int>(lane / 4 / kFold), gemm.x.rows - 1);
     const uint32_t folded = chunk + lane / 4 % kFold * 4;
-    const uint4* octets =
-        reinterpret_cast<const uint4*>(product.x.codes_of(token)) + folded * Weights::kOctets;
+    const uint4* octets = reinterpret_cast<const uint4*>(gemm.x.codes_of(token)) + folded * Weights::kOctets;
 #pragma unroll
     for (int step = 0; step < kSteps; step += kFold) {
 #pragma unroll
@@ -91,7 +90,7 @@ class Batch {
     const int octet = slice / 2;
     const int first = slice % 2 * 2;
     const auto column = [&](int i) {
-      return tile::matching_pair(Weights::kEncoding, octets_[step / kFold][octet], first + i);
+      return common::matching_pair(Weights::kEncoding, octets_[step / kFold][octet], first + i);
     };
 #pragma unroll
     for (int row = 0; row < kRows; row += 2) {
@@ -112,8 +111,8 @@ class Batch {
 
 // Sums over the warps in a fixed order, with a thread for each token and feature.
 template <class Config>
-__device__ __forceinline__ void finish(const Product& product, const typename Config::Sums& sums,
-                                       float factor, const float (&scales)[Config::kFeatures]) {
+__device__ __forceinline__ void finish(const Gemm& gemm, const typename Config::Sums& sums, float factor,
+                                       const float (&scales)[Config::kFeatures]) {
   constexpr int kFold = Config::kFold;
   constexpr int kFeatures = Config::kFeatures;
   constexpr int kHalf = kFeatures / 2;
@@ -132,26 +131,26 @@ __device__ __forceinline__ void finish(const Product& product, const typename Co
 #pragma unroll
   for (int i = 0; i < kWarps * kFold; i += kFold > 1 ? 2 : 1)
     sum += partials[i / kFold][token * kFold + i % kFold][index];
-  const float scale = product.w.row_scales != nullptr ? scales[index] : 1.0F;
-  const float value = fmaf(sum * factor, scale, product.bias_of(Config::feature(product, index)));
+  const float scale = gemm.w.row_scales != nullptr ? scales[index] : 1.0F;
+  const float value = fmaf(sum * factor, scale, gemm.bias_of(Config::feature(gemm, index)));
   const float up = __shfl_down_sync(~0U, value, kHalf);
-  const int column = product.column(static_cast<int>(blockIdx.x), kHalf, index);
-  if (token < product.x.rows && column < product.out.columns && (!product.gated() || index < kHalf)) {
-    product.write(token, column, product.activated(value, up));
+  const int column = gemm.column(static_cast<int>(blockIdx.x), kHalf, index);
+  if (token < gemm.x.rows && column < gemm.out.columns && (!gemm.gated() || index < kHalf)) {
+    gemm.write(token, column, gemm.activated(value, up));
   }
 }
 
 template <class Config, class Weights>
 __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
-    skinny_product(const __grid_constant__ Product product, int early_steps) {
+    skinny_gemm(const __grid_constant__ Gemm gemm, int early_steps) {
   __shared__ float row_scales[Config::kFeatures];
-  const MatrixView& w = product.w;
+  const MatrixView& w = gemm.w;
   // A warp prefetches for one lane at a time, so these are spread over all of them.
   constexpr int kApart = kThreads / Config::kFeatures;
   const bool leads = threadIdx.x % kApart == 0;
   const int index = static_cast<int>(threadIdx.x / kApart);
-  const int feature = Config::feature(product, index);
-  if (leads) tile::prefetch_feature<Weights::kEncoding>(w, feature, 0, early_steps);
+  const int feature = Config::feature(gemm, index);
+  if (leads) common::prefetch_feature<Weights::kEncoding>(w, feature, 0, early_steps);
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
 
@@ -165,30 +164,30 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
 #pragma unroll 1
   for (uint32_t round = 0; round < chunks; round += kWarps * kChunks) {
     const uint32_t first = round + ptx::warp_index() * kChunks;
-    const Batch<Config, Weights> batch(product, first, chunks);
+    const Batch<Config, Weights> batch(gemm, first, chunks);
     __syncthreads();  // or ptxas moves loads down to where they are used, and few are in flight
     if (first < chunks) batch.add_to(sums);
   }
-  finish<Config>(product, sums, Weights::kFactor, row_scales);
+  finish<Config>(gemm, sums, Weights::kFactor, row_scales);
 }
 
 template <class Config>
-void launch(const Product& product, Stream stream) {
-  const int tiles = product.tiles(Config::kFeatures / 2);
+void launch(const Gemm& gemm, Stream stream) {
+  const int tiles = gemm.tiles(Config::kFeatures / 2);
   const int resident =
       std::min(tiles, Config::kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
   const int early_steps = kEarlyBytes / (resident * Config::kFeatures * kStepBytes);
-  tile::with_expansion(product, [&]<class Weights>(Weights) {
-    cuda::launch(skinny_product<Config, Weights>, {dim3(tiles), kThreads, 0, stream, /*overlap=*/true},
-                 product, early_steps);
+  common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
+    cuda::launch(skinny_gemm<Config, Weights>, {dim3(tiles), kThreads, 0, stream, /*pdl=*/true}, gemm,
+                 early_steps);
   });
 }
 
 }  // namespace
 
-void multiply_skinny(const Product& product, Stream stream) {
-  if (product.x.rows <= 2) return launch<Skinny<2>>(product, stream);
-  launch<Skinny<kSkinnyTokens>>(product, stream);
+void multiply_skinny(const Gemm& gemm, Stream stream) {
+  if (gemm.x.rows <= 2) return launch<Skinny<2>>(gemm, stream);
+  launch<Skinny<kSkinnyTokens>>(gemm, stream);
 }
 
 }  // namespace latens::portable

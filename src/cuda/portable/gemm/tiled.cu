@@ -1,4 +1,4 @@
-// `linear` for more than a few tokens, on mma.sync. Features are the tensor cores' rows, expanded in
+// `linear` for more than a few tokens, on mma.sync. Features are the tensor cores' rows, dequantized in
 // registers, and tokens their columns.
 #include "cuda/common/gemm/tiled_gemm.cuh"
 #include "cuda/portable/gemm/gemm.h"
@@ -15,7 +15,7 @@ struct Ring {
   static constexpr Encoding kEncoding = kEncoding_;
 
   struct Stage {
-    tile::Operand<kTokens, step_values(kEncoding)> tokens;
+    common::Operand<kTokens, step_values(kEncoding)> tokens;
     uint4 chunks[4][kThreads];
     uint8_t scales[kThreads][larger(step_scales(kEncoding), 1)];  // a row for each feature
   };
@@ -72,14 +72,14 @@ __device__ __forceinline__ void multiply(float (&sums)[2][kTokens / 2],
 
 // Sums take the ring's place, each thread's apart, so that the loop which writes them need not be unrolled.
 template <int kTokens>
-__device__ __forceinline__ void write(const TiledProduct& job, const float (&sums)[2][kTokens / 2],
+__device__ __forceinline__ void write(const TiledGemm& job, const float (&sums)[2][kTokens / 2],
                                       int token_tile, int group) {
-  auto& parked = tile::shared_memory<float4[kTokens / 4][kThreads]>();
+  auto& parked = common::shared_memory<float4[kTokens / 4][kThreads]>();
 #pragma unroll
-  for (int i = 0; i < kTokens / 4; ++i) parked[i][threadIdx.x] = tile::held_sums(sums, i);
+  for (int i = 0; i < kTokens / 4; ++i) parked[i][threadIdx.x] = common::held_sums(sums, i);
   const int first_token = token_tile * kTokens;
-  const int count = min(kTokens, job.product.x.rows - first_token);
-  const auto token_of = [&](int i) { return first_token + tile::held_token(i); };
+  const int count = min(kTokens, job.gemm.x.rows - first_token);
+  const auto token_of = [&](int i) { return first_token + common::held_token(i); };
   if (job.splits > 1) {
 #pragma unroll 4
     for (int i = 0; i < kTokens / 4; ++i) {
@@ -89,7 +89,7 @@ __device__ __forceinline__ void write(const TiledProduct& job, const float (&sum
     }
     return;
   }
-  const tile::Epilogue epilogue(job.product, group, job.factor);
+  const common::Epilogue epilogue(job.gemm, group, job.factor);
 #pragma unroll 1
   for (int i = 0; 4 * i < count; i += 4) {
     const int tokens[] = {token_of(i), token_of(i) + 1, token_of(i) + 8, token_of(i) + 9};
@@ -100,17 +100,17 @@ __device__ __forceinline__ void write(const TiledProduct& job, const float (&sum
 }
 
 template <int kTokens, class Weights>
-__global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_constant__ TiledProduct job) {
+__global__ void __launch_bounds__(kThreads, 2) tiled_gemm(const __grid_constant__ TiledGemm job) {
   using Shared = Ring<kTokens, Weights::kEncoding>;
   constexpr int kStages = Shared::kStages;
-  auto& ring = tile::shared_memory<Shared>().stages;
-  const tile::TilePlace place(static_cast<int>(blockIdx.x), job.token_tiles, job.feature_tiles);
+  auto& ring = common::shared_memory<Shared>().stages;
+  const common::TilePlace place(static_cast<int>(blockIdx.x), job.token_tiles, job.feature_tiles);
   const int split = static_cast<int>(blockIdx.y);
   const int first_step = job.all_steps() * split / job.splits;
   const int steps = job.all_steps() * (split + 1) / job.splits - first_step;
   const int group = place.feature_tile * (kThreads / 4) + static_cast<int>(threadIdx.x / 4);
   const int first_in_pass = first_step < job.steps ? first_step : first_step - job.steps;
-  tile::GroupFetch<Shared> weights(job, group, first_in_pass);
+  common::GroupFetch<Shared> weights(job, group, first_in_pass);
   const uint32_t* image = job.image_of(place.token_tile, first_step);
   const auto fill = [&](int step, int stage) {
     if (step < steps) {
@@ -120,9 +120,9 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
     ptx::commit_copies();
   };
   if (place.token_tile == 0) {
-    const int feature = job.product.feature(group, 2, static_cast<int>(threadIdx.x % 4));
-    tile::prefetch_feature<Weights::kEncoding>(job.product.w, feature, first_in_pass,
-                                               min(steps, job.early_steps));
+    const int feature = job.gemm.feature(group, 2, static_cast<int>(threadIdx.x % 4));
+    common::prefetch_feature<Weights::kEncoding>(job.gemm.w, feature, first_in_pass,
+                                                 min(steps, job.early_steps));
   }
   ptx::wait_for_prior_kernel();
   ptx::let_next_kernel_start();
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) fill(step, step);
   float sums[2][kTokens / 2] = {};
-  tile::RingCursor<kStages> cursor;
+  common::RingCursor<kStages> cursor;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     ptx::wait_for_copies<kStages - 2>();
@@ -145,20 +145,20 @@ __global__ void __launch_bounds__(kThreads, 2) tiled_product(const __grid_consta
 template <int kTokens, class Weights>
 TiledKernel kernel_of() {
   constexpr int kBytes = sizeof(Ring<kTokens, Weights::kEncoding>);
-  const auto run = [](const TiledProduct& job, Stream stream) {
+  const auto run = [](const TiledGemm& job, Stream stream) {
     const dim3 grid(job.token_tiles * job.feature_tiles, job.splits);
-    cuda::launch(tiled_product<kTokens, Weights>, {grid, kThreads, kBytes, stream, /*overlap=*/true}, job);
+    cuda::launch(tiled_gemm<kTokens, Weights>, {grid, kThreads, kBytes, stream, /*pdl=*/true}, job);
   };
-  const int per_sm = cuda::prepare(tiled_product<kTokens, Weights>, kThreads, kBytes);
+  const int per_sm = cuda::prepare(tiled_gemm<kTokens, Weights>, kThreads, kBytes);
   return {kTokens, kThreads, per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
           Weights::kFactor, run};
 }
 
 }  // namespace
 
-TiledKernel tiled_kernel(const Product& product) {
-  return tile::with_expansion(product, [&]<class Weights>(Weights) {
-    return product.x.rows <= 16 ? kernel_of<16, Weights>() : kernel_of<64, Weights>();
+TiledKernel tiled_kernel(const Gemm& gemm) {
+  return common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
+    return gemm.x.rows <= 16 ? kernel_of<16, Weights>() : kernel_of<64, Weights>();
   });
 }
 

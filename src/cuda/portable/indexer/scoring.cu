@@ -1,10 +1,10 @@
 // An indexer's scores on mma.sync. A block keeps a tile of query rows in shared memory, and each of its warps
-// streams its own keys past them, with no barrier in the loop.
+// passes its own keys by them, with no barrier in the loop.
 #include <numeric>
 
 #include "cuda/common/attention/rows.cuh"
 #include "cuda/common/attention/softmax.cuh"
-#include "cuda/portable/indexer/key_stream.cuh"
+#include "cuda/portable/indexer/key_loader.cuh"
 #include "cuda/portable/indexer/selection.h"
 #include "cuda/runtime.h"
 
@@ -49,7 +49,7 @@ class Scorer {
     const int span = round_up(ceil_div(item.key_end - item.key_begin, kWarps), scoring_.tiling.grain);
     const int begin = item.key_begin + warp() * span;
     const int end = smaller(begin + span, item.key_end);
-    KeyStream<kFormat, kAligned> stream(scoring_, page_size, task_, begin, end);
+    KeyLoader<kFormat, kAligned> loader(scoring_, page_size, task_, begin, end);
     for (int band = warp(); band < band_count_; band += kWarps) stage(band);
     __syncthreads();
 
@@ -57,7 +57,7 @@ class Scorer {
     const int unmasked = scoring_.keys_of_row(item, item.row_begin);
     KeySlab keys{};
     float sums[8] = {};
-    for (int key = begin; key < end; key += kStreamKeys) {
+    for (int key = begin; key < end; key += kLoaderKeys) {
 #pragma unroll 1
       for (int band = 0; band < band_count_; ++band) {
         Products products = {};
@@ -66,7 +66,7 @@ class Scorer {
           // Keys of one slab stay in registers for all bands. Longer ones come again for each.
           if (band == 0 || slabs > 1) {
             const bool leaves_tile = slabs == 1 || (slab + 1 == slabs && band + 1 == band_count_);
-            stream.take(keys, slab + 1 == slabs ? 0 : slab + 1, leaves_tile);
+            loader.take(keys, slab + 1 == slabs ? 0 : slab + 1, leaves_tile);
           }
           multiply(products, queries_[band * slabs + slab], keys);
         }
@@ -77,7 +77,7 @@ class Scorer {
         if (scoring_.sums_heads) {
           add_heads(products, band, key, sums);
         } else {
-          if (key + kStreamKeys > unmasked) mask(products, bands_[band], key);
+          if (key + kLoaderKeys > unmasked) mask(products, bands_[band], key);
           raise_blocks(products, bands_[band], key, end);
         }
       }
@@ -109,22 +109,22 @@ class Scorer {
           memcpy(octets[i], &values, sizeof(values));
         }
       };
-      const bool rescales = !tile::is_16_bit(kFormat) && scoring_.q.dtype == DType::kBFloat16;
+      const bool rescales = !common::is_16_bit(kFormat) && scoring_.q.dtype == DType::kBFloat16;
       uint32_t largest = 0;
 #pragma unroll 1
       for (int slab = 0; slab < slabs && rescales; ++slab) {
         load(slab);
-        largest = max(largest, tile::largest_bf16(octets));
+        largest = max(largest, common::largest_bf16(octets));
       }
       const int headroom =
-          rescales ? tile::fp16_headroom(tile::across_lanes<1, 4>(largest, tile::Larger{})) : 0;
+          rescales ? common::fp16_headroom(common::across_lanes<1, 4>(largest, common::Larger{})) : 0;
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
         load(slab);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if constexpr (!tile::is_16_bit(kFormat))
-            tile::match_keys<kFormat>(octets[i], scoring_.q.dtype, headroom);
+          if constexpr (!common::is_16_bit(kFormat))
+            common::match_keys<kFormat>(octets[i], scoring_.q.dtype, headroom);
 #pragma unroll
           for (int pair = 0; pair < 4; ++pair) {
             uint4& operand = queries_[band * slabs + slab][2 * i + pair / 2][lane()];
@@ -132,7 +132,7 @@ class Scorer {
           }
         }
       }
-      float factor = scoring_.cache.a.global.of(task_.kv_head) * tile::expansion_factor(kFormat) *
+      float factor = scoring_.cache.a.global.of(task_.kv_head) * common::dequantize_factor(kFormat) *
                      power_of_two(-headroom);
       if (scoring_.sums_heads) factor *= exists ? scoring_.weight_of(query) / 2 : 0;
       if (lane() % 4 == 0) {
@@ -150,7 +150,7 @@ class Scorer {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         const uint32_t* pairs = keys.pairs[n][step / 2] + step % 2 * 2;
-        ptx::mma_16x8x16<tile::operand_type(kFormat)>(products[n], operand, pairs[0], pairs[1]);
+        ptx::mma_16x8x16<common::operand_type(kFormat)>(products[n], operand, pairs[0], pairs[1]);
       }
     }
   }
@@ -229,7 +229,7 @@ class Scorer {
 
 // Sixteen-bit codes take as many registers as the keys beside them.
 template <Format kFormat, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned && !tile::is_16_bit(kFormat) ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kAligned && !common::is_16_bit(kFormat) ? 3 : 2)
     score_kernel(const __grid_constant__ Scoring scoring, const __grid_constant__ Divisor page_size) {
   extern __shared__ __align__(16) std::byte shared[];
   ptx::wait_for_prior_kernel();
@@ -280,7 +280,7 @@ Tiling tiling(const Scoring& scoring) {
   Tiling& tiling = tiled.tiling;
   tiling.token_rows = scoring.sums_heads ? round_up(scoring.group, 16) : scoring.group;
   tiling.tile_rows = most_rows(scoring) - (scoring.sums_heads ? most_rows(scoring) % tiling.token_rows : 0);
-  tiling.grain = std::lcm(scoring.block.value, kStreamKeys);
+  tiling.grain = std::lcm(scoring.block.value, kLoaderKeys);
   // Memory is best kept busy by one wave of long tasks, and the tensor cores by many waves of them.
   const bool tall =
       int64_t{scoring.tokens} * tiling.token_rows >= int64_t{tiling.tile_rows} * scoring.requests;
@@ -300,7 +300,7 @@ void run(const Scoring& scoring, Stream stream) {
   const int bands = ceil_div(smaller(tokens * scoring.tiling.token_rows, scoring.tiling.tile_rows), 16);
   const auto bytes = static_cast<int>(bands * (sizeof(Band) + slabs_of(scoring) * sizeof(QuerySlab)));
   const dim3 grid(static_cast<unsigned>(std::min(scoring.max_tasks(), kMaxBlocks)));
-  cuda::launch(kernel_for(scoring.cache.a), {grid, kThreads, bytes, stream, /*overlap=*/true}, scoring,
+  cuda::launch(kernel_for(scoring.cache.a), {grid, kThreads, bytes, stream, /*pdl=*/true}, scoring,
                Divisor(scoring.cache.page_size));
 }
 

@@ -70,14 +70,14 @@ void finish(const Scoring& scoring, int count, Stream stream) {
   if (scoring.columns == 0) return;
   const int rows = scoring.slice_tokens() * (scoring.out_heads() / count);
   const dim3 grid(rows, smaller(ceil_div(scoring.columns, kThreads), ceil_div(kEnoughBlocks, rows)));
-  cuda::launch(finish_scores, {grid, kThreads, 0, stream, /*overlap=*/true}, scoring, count);
+  cuda::launch(finish_scores, {grid, kThreads, 0, stream, /*pdl=*/true}, scoring, count);
 }
 
 }  // namespace
 
 void plan(const Scoring& scoring, Stream stream) {
   const dim3 grid(1 + ceil_div(scoring.slice_tokens(), kThreads));
-  cuda::launch(plan_scoring, {grid, kThreads, 0, stream, /*overlap=*/true}, scoring);
+  cuda::launch(plan_scoring, {grid, kThreads, 0, stream, /*pdl=*/true}, scoring);
 }
 
 void fill_unseen(const Scoring& scoring, Stream stream) { finish(scoring, 1, stream); }

@@ -225,8 +225,7 @@ void topk(const Ranking& ranking, void* scratch, Stream stream) {
     const int threads = round_up(ceil_div(width, few ? kFew : kMany), 32);
     const int bytes = ranking.k * static_cast<int>(sizeof(uint16_t));
     cuda::launch(few ? topk_kernel<kFew> : topk_kernel<kMany>,
-                 {dim3(static_cast<unsigned>(blocks)), threads, bytes, stream, /*overlap=*/true}, ranking,
-                 round);
+                 {dim3(static_cast<unsigned>(blocks)), threads, bytes, stream, /*pdl=*/true}, ranking, round);
   });
 }
 

@@ -10,7 +10,7 @@ namespace latens::sm100 {
 bool CacheKind::takes(const Problem& problem) const {
   const CacheView& cache = problem.cache;
   return cache.mla == mla && cache.format() == format && cache.a.dim == dims[0] && cache.b.dim == dims[1] &&
-         tile::why_not_fetched(cache) == nullptr;
+         common::why_not_fetched(cache) == nullptr;
 }
 
 std::string CacheKind::kernel_name(int rows) const {
@@ -34,7 +34,7 @@ const char* why_not(const Problem& problem) {
   if (std::ranges::any_of(attention_kernels(), [&](const auto& kernel) { return kernel.supports(problem); }))
     return nullptr;
   const char* reason = problem.cache.a.dim % 64 == 0 && problem.cache.b.dim % 64 == 0
-                           ? tile::why_not_fetched(problem.cache)
+                           ? common::why_not_fetched(problem.cache)
                            : nullptr;
   return reason != nullptr ? reason
                            : "it takes MLA at 512 and 64, and keys and values that both have 64, 128 or 256 "

@@ -1,10 +1,11 @@
 // The stages that both attention kernels have, each with warps of its own:
 //
-//   fetch -> score -> weigh -> sum
+//   producer -> QK -> softmax -> PV
 //
-// The first warpgroup weighs: it stages the queries, runs the softmax and writes the results. One warp scores
-// and one sums, or a warpgroup each where they have codes to expand. The last two warps fetch. Tiles of keys
-// are numbered across a block's tasks, and that number is the use of each channel.
+// The first is the softmax warpgroup, which also stages the queries and writes the results. One warp issues
+// the QK MMAs and one the PV MMAs, or a warpgroup each where they have codes to dequantize. The last two
+// warps are the producers. Tiles of keys are numbered across a block's tasks, and that number is the use of
+// each channel.
 #pragma once
 
 #include "cuda/common/attention/fetch.cuh"
@@ -15,30 +16,30 @@
 
 namespace latens::sm100 {
 
-using tile::kTileKeys;
+using common::kTileKeys;
 
 // 64 channels of a tile's keys, in 16 bits.
 inline constexpr int kPanelBytes = kTileKeys * 128;
 
 template <Format kFormat>
-struct Crew {
-  static constexpr int kProductWarps = tile::is_16_bit(kFormat) ? 1 : 4;
-  static constexpr int kFirstScorer = 4;
-  static constexpr int kFirstSummer = kFirstScorer + kProductWarps;
-  static constexpr int kFirstFetcher = kFirstSummer + kProductWarps;
-  static constexpr int kThreads = 32 * (kFirstFetcher + 2);
+struct WarpRoles {
+  static constexpr int kMmaWarps = common::is_16_bit(kFormat) ? 1 : 4;
+  static constexpr int kFirstQk = 4;
+  static constexpr int kFirstPv = kFirstQk + kMmaWarps;
+  static constexpr int kFirstProducer = kFirstPv + kMmaWarps;
+  static constexpr int kThreads = 32 * (kFirstProducer + 2);
 };
 
 template <int kScoreBuffers>
 struct Handoffs {
   Channel<1> queries;  // used once a task. None are replaced before their last scores are read
   Channel<kScoreBuffers> scores;
-  Channel<1> weights;  // they are empty when the sums hold them, and those can then be rescaled or read
+  Channel<1> probs;  // they are empty when the sums hold them, and those can then be rescaled or read
 
   __device__ void init() {
     queries.init(4, 1);
     scores.init(1, 4);
-    weights.init(4, 1);
+    probs.init(4, 1);
   }
 };
 
@@ -60,7 +61,7 @@ struct Progress {
 
 // Multiplies 16 columns of each of the warp's lanes by factor(column).
 template <class Factor>
-__device__ __forceinline__ void rescale(uint32_t address, Factor factor) {
+__device__ __forceinline__ void rescale_columns(uint32_t address, Factor factor) {
   float sums[16];
   ptx::load_lane(sums, address);
 #pragma unroll
@@ -68,7 +69,7 @@ __device__ __forceinline__ void rescale(uint32_t address, Factor factor) {
   ptx::store_lane(address, sums);
 }
 
-// tile::flush_sums for the first `columns` of each of the warp's lanes. `factors` takes a column.
+// common::flush_sums for the first `columns` of each of the warp's lanes. `factors` takes a column.
 template <class Room, class Factors>
 __device__ __forceinline__ void flush_columns(const Room& room, bool has_flushed, bool is_last,
                                               uint32_t address, int columns, Factors factors) {
@@ -76,7 +77,8 @@ __device__ __forceinline__ void flush_columns(const Room& room, bool has_flushed
   for (int first = 0; first < columns; first += 16) {
     float sums[16];
     ptx::load_lane(sums, address + first);
-    tile::flush_sums(room.from(first), has_flushed, is_last, sums, [&](int i) { return factors(first + i); });
+    common::flush_sums(room.from(first), has_flushed, is_last, sums,
+                       [&](int i) { return factors(first + i); });
     ptx::store_lane(address + first, sums);
   }
 }
@@ -86,10 +88,10 @@ template <int kStride, int kRuns>
 __device__ __forceinline__ void read_queries(uint32_t (&runs)[kRuns][4], const std::byte* from) {
   if (from == nullptr) {
     memset(runs, 0, sizeof(runs));
-  } else if (tile::is_aligned(from, 16)) {
-    tile::load_runs<uint4, kStride>(runs, from);
+  } else if (common::is_aligned(from, 16)) {
+    common::load_runs<uint4, kStride>(runs, from);
   } else {
-    tile::load_runs<uint16_t, kStride>(runs, from);
+    common::load_runs<uint16_t, kStride>(runs, from);
   }
 }
 

@@ -1,4 +1,4 @@
-// A product's sums in tensor memory: 128 features in its lanes, and tokens in its columns.
+// A GEMM's sums in tensor memory: 128 features in its lanes, and tokens in its columns.
 #pragma once
 
 #include "cuda/common/gemm/epilogue.cuh"
@@ -23,8 +23,8 @@ __device__ __forceinline__ void visit_sums(uint32_t columns, int warp, int first
     ptx::load_fragment(sums[1], ptx::in_quarter(columns + first, warp, 1));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      tokens[i] = first_token + first + tile::held_token(i);
-      fours[i] = tile::held_sums(sums, i);
+      tokens[i] = first_token + first + common::held_token(i);
+      fours[i] = common::held_sums(sums, i);
     }
     visit(tokens, fours);
     __syncwarp();

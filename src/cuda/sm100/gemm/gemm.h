@@ -6,10 +6,10 @@
 namespace latens::sm100 {
 
 // Whether the tensor core can read both operands as they lie, and there are tokens enough to do so.
-bool suits_native(const Product& product);
-void multiply_native(const Product& product, Stream stream);
+bool suits_native(const Gemm& gemm);
+void multiply_native(const Gemm& gemm, Stream stream);
 
-// For any other product.
-TiledKernel tiled_kernel(const Product& product);
+// For any other GEMM.
+TiledKernel tiled_kernel(const Gemm& gemm);
 
 }  // namespace latens::sm100

@@ -1,6 +1,6 @@
 // FP8 by FP8, NVFP4 by NVFP4 and MXFP4 by MXFP4, whose codes the tensor core reads as they lie. In a
-// persistent block, one warp fetches codes, four fetch block scales, one multiplies, and four write the tile
-// before.
+// persistent block, one producer warp loads codes by TMA, four load block scales, one multiplies, and four
+// write the tile before.
 #include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/ptx/stream.cuh"
 #include "cuda/sm100/gemm/accumulator.cuh"
@@ -14,7 +14,7 @@ constexpr int kRowBytes = 128;  // of a step
 struct Job {
   CUtensorMap features;
   CUtensorMap tokens;
-  Product product;
+  Gemm gemm;
   int token_tiles;
   int feature_tiles;
   int steps;
@@ -58,7 +58,7 @@ class NativeWarp {
 #pragma unroll 1
     for (int index = static_cast<int>(blockIdx.x); index < job_.token_tiles * job_.feature_tiles;
          index += static_cast<int>(gridDim.x), ++tiles_) {
-      const tile::TilePlace place(index, job_.token_tiles, job_.feature_tiles);
+      const common::TilePlace place(index, job_.token_tiles, job_.feature_tiles);
       const int first_token = place.token_tile * kTokens;
       const int first_group = place.feature_tile * kGroups;
       if (warp < 4) {
@@ -84,10 +84,10 @@ class NativeWarp {
         full.arrive_expecting(sizeof(stage.features) + sizeof(stage.tokens));
 #pragma unroll
         for (int quarter = 0; quarter < 4; ++quarter) {
-          ptx::copy_box(ptx::shared_address(stage.features[quarter]), &job_.features,
+          ptx::tma_load(ptx::shared_address(stage.features[quarter]), &job_.features,
                         {step * kRowBytes, first_group + 8 * quarter, 0, 0}, full, ptx::Eviction::kNormal);
         }
-        ptx::copy_box(ptx::shared_address(stage.tokens), &job_.tokens, {step * kRowBytes, first_token, 0, 0},
+        ptx::tma_load(ptx::shared_address(stage.tokens), &job_.tokens, {step * kRowBytes, first_token, 0, 0},
                       full, ptx::Eviction::kNormal);
       });
     }
@@ -95,11 +95,11 @@ class NativeWarp {
 
   // A checkpoint's scales are row-major, so each thread moves a feature's and a token's into the MMA's order.
   __device__ void fetch_scales(int quarter, int first_token, int first_group) {
-    const Product& product = job_.product;
+    const Gemm& gemm = job_.gemm;
     const uint8_t* rows[] = {
-        product.w.scales_of(product.feature(first_group + 8 * quarter + lane() % 8, 2, lane() / 8)),
-        product.x.scales_of(min(first_token + 32 * quarter + lane(), product.x.rows - 1))};
-    const int count = product.w.columns / block_of(kEncoding);
+        gemm.w.scales_of(gemm.feature(first_group + 8 * quarter + lane() % 8, 2, lane() / 8)),
+        gemm.x.scales_of(min(first_token + 32 * quarter + lane(), gemm.x.rows - 1))};
+    const int count = gemm.w.columns / block_of(kEncoding);
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step, ++steps_) {
       auto& scales = shared_.stages[shared_.steps.wait_empty(steps_)].scales;
@@ -127,7 +127,7 @@ class NativeWarp {
       const auto scales = [&](int operand, int word) {
         return columns_ + 2 * kTokens + 4 * ((2 * index + operand) * kWords + word);
       };
-      if constexpr (Memory::kScaled) ptx::fence_for_async();  // the scales came by cp.async
+      if constexpr (Memory::kScaled) ptx::fence_proxy_async();  // the scales came by cp.async
       in_one_lane([&] {
         if constexpr (Memory::kScaled) {
 #pragma unroll
@@ -153,12 +153,12 @@ class NativeWarp {
   }
 
   __device__ void write(int warp, int first_token, int group) {
-    const Product& product = job_.product;
-    const tile::Epilogue epilogue(product, group, 1.0F);
+    const Gemm& gemm = job_.gemm;
+    const common::Epilogue epilogue(gemm, group, 1.0F);
     const uint32_t sums = columns_ + shared_.sums.wait_full(tiles_) * kTokens;
-    visit_sums(sums, warp, first_token, min(kTokens, product.x.rows - first_token),
+    visit_sums(sums, warp, first_token, min(kTokens, gemm.x.rows - first_token),
                [&](const int (&tokens)[4], float4(&fours)[4]) {
-                 if (group < product.tiles(2)) epilogue.write(tokens, fours);
+                 if (group < gemm.tiles(2)) epilogue.write(tokens, fours);
                });
     shared_.sums.release(tiles_);
   }
@@ -172,8 +172,8 @@ class NativeWarp {
 
 template <Encoding kEncoding>
 __global__ void __launch_bounds__(Shared<kEncoding>::kThreads, 1)
-    native_product(const __grid_constant__ Job job) {
-  auto& shared = tile::shared_memory<Shared<kEncoding>>();
+    native_gemm(const __grid_constant__ Job job) {
+  auto& shared = common::shared_memory<Shared<kEncoding>>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
     ptx::wait_for_prior_kernel();
     ptx::let_next_kernel_start();
@@ -182,41 +182,41 @@ __global__ void __launch_bounds__(Shared<kEncoding>::kThreads, 1)
 }
 
 template <Encoding kEncoding>
-void launch(const Product& product, Stream stream) {
+void launch(const Gemm& gemm, Stream stream) {
   using Memory = Shared<kEncoding>;
   // A box of features is eight groups' first, then their second, third and fourth.
-  const int width = product.gated() ? 2 : 4;
-  const int half = product.gated() ? product.out.columns : 2;
-  const Job job{tile::matrix_map(product.w, {{product.w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 2}}),
-                tile::matrix_map(product.x, {{product.x.rows, 1, Memory::kTokens}, {1, 1, 1}, {1, 1, 1}}),
-                product,
-                ceil_div(product.x.rows, Memory::kTokens),
-                product.tiles(kFeatures / 2),
-                static_cast<int>(ceil_div<int64_t>(product.w.row_bytes(), kRowBytes))};
-  cuda::prepare(native_product<kEncoding>, Memory::kThreads, kBlockBytes<Memory>);
+  const int width = gemm.gated() ? 2 : 4;
+  const int half = gemm.gated() ? gemm.out.columns : 2;
+  const Job job{
+      common::make_matrix_tensor_map(gemm.w, {{gemm.w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 2}}),
+      common::make_matrix_tensor_map(gemm.x, {{gemm.x.rows, 1, Memory::kTokens}, {1, 1, 1}, {1, 1, 1}}),
+      gemm,
+      ceil_div(gemm.x.rows, Memory::kTokens),
+      gemm.tiles(kFeatures / 2),
+      static_cast<int>(ceil_div<int64_t>(gemm.w.row_bytes(), kRowBytes))};
+  cuda::prepare(native_gemm<kEncoding>, Memory::kThreads, kBlockBytes<Memory>);
   const dim3 grid(std::min(multiprocessors(), job.token_tiles * job.feature_tiles));
-  cuda::launch(native_product<kEncoding>,
-               {grid, Memory::kThreads, kBlockBytes<Memory>, stream, /*overlap=*/true}, job);
+  cuda::launch(native_gemm<kEncoding>, {grid, Memory::kThreads, kBlockBytes<Memory>, stream, /*pdl=*/true},
+               job);
 }
 
 }  // namespace
 
-bool suits_native(const Product& product) {
-  constexpr int kLeastTokens = 65;  // with fewer, memory sets the pace, and the tiled product can split K
+bool suits_native(const Gemm& gemm) {
+  constexpr int kLeastTokens = 65;  // with fewer, memory sets the pace, and the tiled GEMM can split K
   const auto copyable = [](const MatrixView& matrix) {
     return matrix.columns > 0 && matrix.stride > 0 &&
            (reinterpret_cast<uintptr_t>(matrix.codes) | matrix.stride) % 16 == 0 &&
            (reinterpret_cast<uintptr_t>(matrix.block_scales) | matrix.scale_stride) % 4 == 0;
   };
-  return product.x.encoding == product.w.encoding && is_quantized(product.w.encoding) &&
-         copyable(product.x) && copyable(product.w) && product.w.rows % 4 == 0 &&
-         product.x.rows >= kLeastTokens;
+  return gemm.x.encoding == gemm.w.encoding && is_quantized(gemm.w.encoding) && copyable(gemm.x) &&
+         copyable(gemm.w) && gemm.w.rows % 4 == 0 && gemm.x.rows >= kLeastTokens;
 }
 
-void multiply_native(const Product& product, Stream stream) {
-  if (product.w.encoding == Encoding::kNVFP4) return launch<Encoding::kNVFP4>(product, stream);
-  if (product.w.encoding == Encoding::kMXFP4) return launch<Encoding::kMXFP4>(product, stream);
-  launch<Encoding::kFP8>(product, stream);
+void multiply_native(const Gemm& gemm, Stream stream) {
+  if (gemm.w.encoding == Encoding::kNVFP4) return launch<Encoding::kNVFP4>(gemm, stream);
+  if (gemm.w.encoding == Encoding::kMXFP4) return launch<Encoding::kMXFP4>(gemm, stream);
+  launch<Encoding::kFP8>(gemm, stream);
 }
 
 }  // namespace latens::sm100

@@ -1,5 +1,6 @@
-// The tiled product on Blackwell. Four warps expand weights into tensor memory, where the MMA reads them, so
-// expanded weights never cross shared memory. One warp fetches the tokens' image, and one multiplies.
+// The tiled GEMM on Blackwell. Four warps dequantize weights into tensor memory, where the MMA reads them, so
+// dequantized weights never cross shared memory. One producer warp loads the tokens' image, and one
+// multiplies.
 #include "cuda/common/gemm/tiled_gemm.cuh"
 #include "cuda/sm100/gemm/accumulator.cuh"
 #include "cuda/sm100/gemm/gemm.h"
@@ -16,15 +17,15 @@ struct Shared {
   static constexpr int kValues = step_values(kEncoding);
   static constexpr int kDepth = 10;
 
-  // As tile::GroupFetch fills it.
+  // As common::GroupFetch fills it.
   struct Stage {
     uint4 chunks[4][kFeatures];
     uint8_t scales[kFeatures][larger(step_scales(kEncoding), 1)];
   };
 
-  tile::Operand<kMostTokens, kValues> tokens[4];
+  common::Operand<kMostTokens, kValues> tokens[4];
   Stage codes[kDepth];
-  Channel<4> steps;  // of tokens here, and of expanded weights in tensor memory
+  Channel<4> steps;  // of tokens here, and of dequantized weights in tensor memory
   Channel<1> sums;
   uint32_t first_column;
 
@@ -39,12 +40,12 @@ struct Shared {
 };
 
 template <class Weights>
-__device__ __forceinline__ void expand(const TiledProduct& job, Shared<Weights>& shared, uint32_t columns,
-                                       int warp, int group, int first_step, int steps) {
+__device__ __forceinline__ void dequantize(const TiledGemm& job, Shared<Weights>& shared, uint32_t columns,
+                                           int warp, int group, int first_step, int steps) {
   constexpr int kDepth = Shared<Weights>::kDepth;
   const int quad = lane() % 4;
-  tile::GroupFetch<Shared<Weights>> weights(job, group,
-                                            first_step < job.steps ? first_step : first_step - job.steps);
+  common::GroupFetch<Shared<Weights>> weights(job, group,
+                                              first_step < job.steps ? first_step : first_step - job.steps);
 #pragma unroll 1
   for (int step = 1 - kDepth; step < steps; ++step) {
     __syncwarp();  // a quad reads each other's scales
@@ -93,16 +94,16 @@ __device__ __forceinline__ void multiply(Shared<Weights>& shared, uint32_t colum
   in_one_lane([&] { ptx::commit(shared.sums.full(0)); });
 }
 
-__device__ __forceinline__ void write(const TiledProduct& job, uint32_t columns, int warp, int group,
+__device__ __forceinline__ void write(const TiledGemm& job, uint32_t columns, int warp, int group,
                                       int first_token) {
-  const tile::Epilogue epilogue(job.product, group, job.factor);
-  const int count = min(job.tile_tokens, job.product.x.rows - first_token);
+  const common::Epilogue epilogue(job.gemm, group, job.factor);
+  const int count = min(job.tile_tokens, job.gemm.x.rows - first_token);
   visit_sums(columns, warp, first_token, count, [&](const int (&tokens)[4], float4(&sums)[4]) {
     if (group >= job.groups()) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (job.steps == 0) sums[i] = {};  // no MMA has written them
-      if (job.splits > 1 && tokens[i] < job.product.x.rows)
+      if (job.splits > 1 && tokens[i] < job.gemm.x.rows)
         *reinterpret_cast<float4*>(job.partial(static_cast<int>(blockIdx.y), tokens[i], group)) = sums[i];
     }
     if (job.splits == 1) epilogue.write(tokens, sums);
@@ -110,10 +111,10 @@ __device__ __forceinline__ void write(const TiledProduct& job, uint32_t columns,
 }
 
 template <class Weights>
-__global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_constant__ TiledProduct job) {
-  auto& shared = tile::shared_memory<Shared<Weights>>();
+__global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ TiledGemm job) {
+  auto& shared = common::shared_memory<Shared<Weights>>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
-    const tile::TilePlace place(static_cast<int>(blockIdx.x), job.token_tiles, job.feature_tiles);
+    const common::TilePlace place(static_cast<int>(blockIdx.x), job.token_tiles, job.feature_tiles);
     const int split = static_cast<int>(blockIdx.y);
     const int first_step = job.all_steps() * split / job.splits;
     const int steps = job.all_steps() * (split + 1) / job.splits - first_step;
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_con
     ptx::let_next_kernel_start();
     if (warp < 4) {
       const int group = place.feature_tile * kGroups + static_cast<int>(threadIdx.x / 4);
-      expand(job, shared, columns, warp, group, first_step, steps);
+      dequantize(job, shared, columns, warp, group, first_step, steps);
       shared.sums.wait_full(0);
       write(job, columns, warp, group, place.token_tile * job.tile_tokens);
     } else if (warp == 4) {
@@ -133,8 +134,8 @@ __global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_con
         const uint32_t to = ptx::shared_address(&shared.tokens[shared.steps.wait_empty(step)]);
         in_one_lane([&] {
           shared.steps.full(step).arrive_expecting(bytes);
-          ptx::copy_bytes(to, job.image_of(place.token_tile, first_step + step), bytes,
-                          shared.steps.full(step), ptx::Eviction::kNormal);
+          ptx::tma_load_1d(to, job.image_of(place.token_tile, first_step + step), bytes,
+                           shared.steps.full(step), ptx::Eviction::kNormal);
         });
       }
       shared.steps.drain(steps);
@@ -144,15 +145,15 @@ __global__ void __launch_bounds__(kThreads, 1) expanded_product(const __grid_con
 
 }  // namespace
 
-TiledKernel tiled_kernel(const Product& product) {
-  return tile::with_expansion(product, [&]<class Weights>(Weights) {
+TiledKernel tiled_kernel(const Gemm& gemm) {
+  return common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
     constexpr int kBytes = kBlockBytes<Shared<Weights>>;
-    const auto run = [](const TiledProduct& job, Stream stream) {
+    const auto run = [](const TiledGemm& job, Stream stream) {
       const dim3 grid(job.token_tiles * job.feature_tiles, job.splits);
-      cuda::launch(expanded_product<Weights>, {grid, kThreads, kBytes, stream, /*overlap=*/true}, job);
+      cuda::launch(tiled_gemm<Weights>, {grid, kThreads, kBytes, stream, /*pdl=*/true}, job);
     };
-    cuda::prepare(expanded_product<Weights>, kThreads, kBytes);
-    return TiledKernel{std::min(round_up(product.x.rows, 16), kMostTokens), kFeatures, multiprocessors(),
+    cuda::prepare(tiled_gemm<Weights>, kThreads, kBytes);
+    return TiledKernel{std::min(round_up(gemm.x.rows, 16), kMostTokens), kFeatures, multiprocessors(),
                        Weights::kFactor, run};
   });
 }

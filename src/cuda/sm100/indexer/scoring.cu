@@ -13,8 +13,8 @@ constexpr int kRun = 16;             // keys that share a block
 
 template <Format kFormat>
 struct Shared {
-  static constexpr int kFetcher = Crew<kFormat>::kFirstSummer;
-  static constexpr int kThreads = 32 * (kFetcher + 1);
+  static constexpr int kProducer = WarpRoles<kFormat>::kFirstPv;
+  static constexpr int kThreads = 32 * (kProducer + 1);
 
   PlaneRing<kFormat, kDim> keys;
   Handoffs<4> handoffs;
@@ -33,7 +33,7 @@ __device__ __forceinline__ void score_row(const Scoring& scoring, const ScoringT
   const QueryRow query = scoring.query_row(task.item, task.kv_head, smaller(row, task.item.row_end - 1));
   const float factor =
       stage_query<kFormat, kDim>(columns, scoring.q.at(query.token, query.head), scoring.q.dtype) *
-      (scoring.cache.a.global.of(task.kv_head) * tile::expansion_factor(kFormat));
+      (scoring.cache.a.global.of(task.kv_head) * common::dequantize_factor(kFormat));
   handoffs.queries.fill(progress.tasks);
   const int seen = row < task.item.row_end ? scoring.keys_of_row(task.item, row) : 0;
   float* const out = scoring.scores_of(query);
@@ -60,8 +60,8 @@ __device__ __forceinline__ void score_row(const Scoring& scoring, const ScoringT
 
 template <Format kFormat>
 __global__ void __launch_bounds__(Shared<kFormat>::kThreads, 1)
-    block_scores(const __grid_constant__ Scoring scoring, const __grid_constant__ tile::Source source) {
-  auto& shared = tile::shared_memory<Shared<kFormat>>();
+    block_scores(const __grid_constant__ Scoring scoring, const __grid_constant__ common::TensorMaps tma) {
+  auto& shared = common::shared_memory<Shared<kFormat>>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
     ptx::wait_for_prior_kernel();
     ptx::let_next_kernel_start();
@@ -76,8 +76,8 @@ __global__ void __launch_bounds__(Shared<kFormat>::kThreads, 1)
         continue;
       }
       progress.for_each_tile(task.item, [&](int key) {
-        if (warp == Shared<kFormat>::kFetcher) {
-          shared.keys.fetch(scoring, source, 0, task.item, task.kv_head, key, progress.tiles);
+        if (warp == Shared<kFormat>::kProducer) {
+          shared.keys.fetch(scoring, tma, 0, task.item, task.kv_head, key, progress.tiles);
         } else {
           score_tile(shared.keys, shared.handoffs, progress, warp - 4, columns, columns + kScoresAt);
         }
@@ -93,7 +93,7 @@ const char* why_not_scored(const Scoring& scoring) {
   if (format == Format::kFP8Block || scoring.cache.a.dim != kDim || size_of(scoring.q.dtype) != 2)
     return "it takes 16-bit queries on bf16, fp16, fp8 and nvfp4 at head_dim 128";
   if (scoring.block.value % kRun != 0) return "it takes a block_size that is a multiple of 16";
-  return tile::why_not_fetched(scoring.cache);
+  return common::why_not_fetched(scoring.cache);
 }
 
 Tiling tiling(const Scoring& scoring) {
@@ -110,8 +110,9 @@ void launch(const Scoring& scoring, Stream stream) {
   constexpr int kBytes = kBlockBytes<Shared<kFormat>>;
   cuda::prepare(block_scores<kFormat>, kThreads, kBytes);
   const auto blocks = static_cast<unsigned>(std::min<int64_t>(multiprocessors(), scoring.max_tasks()));
-  cuda::launch(block_scores<kFormat>, {dim3(blocks), kThreads, kBytes, stream, /*overlap=*/true}, scoring,
-               tile::make_source<typename PlaneRing<kFormat, kDim>::Layout>(scoring, kTileKeys, false));
+  cuda::launch(
+      block_scores<kFormat>, {dim3(blocks), kThreads, kBytes, stream, /*pdl=*/true}, scoring,
+      common::make_tensor_maps<typename PlaneRing<kFormat, kDim>::Layout>(scoring, kTileKeys, false));
 }
 
 void run(const Scoring& scoring, Stream stream) {

@@ -40,7 +40,7 @@ bool takes(const Problem& problem, Format format, int dim) {
 }
 
 std::string kernel_name(const char* family, Format format, int dim, int rows) {
-  return std::string("sm90_") + family + (dim == kLatent ? "_mla_" : "_d" + std::to_string(dim) + "_") +
+  return std::string("sm90_") + family + (dim == kLatent ? "_" : "_d" + std::to_string(dim) + "_") +
          std::string(kNames<Format>[static_cast<size_t>(format)]) + "_rows" + std::to_string(rows);
 }
 
@@ -48,8 +48,8 @@ std::span<const AttentionKernel> attention_kernels() {
   static const std::vector<AttentionKernel> kernels = [] {
     std::vector<AttentionKernel> all;
     for (const auto part :
-         {narrow_mla_kernels, wide_mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels,
-          tall_16_bit_kernels, tall_8_bit_kernels, tall_quantized_kernels}) {
+         {decode_mla_kernels, mla_kernels, per_head_16_bit_kernels, per_head_quantized_kernels,
+          prefill_16_bit_kernels, prefill_fp8_query_kernels, prefill_quantized_kernels}) {
       std::ranges::copy(part(), std::back_inserter(all));
     }
     return all;

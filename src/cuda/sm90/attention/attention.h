@@ -12,6 +12,6 @@ namespace latens::sm90 {
 const char* why_not(const Problem& problem);
 
 std::span<const AttentionKernel> attention_kernels();
-const InvertedKernel& inverted_kernel();
+const KvMajorKernel& sparse_prefill_kernel();
 
 }  // namespace latens::sm90

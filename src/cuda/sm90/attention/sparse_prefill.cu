@@ -1,6 +1,6 @@
-// Block-sparse prefill. A block's keys and values stay in shared memory while its visitors' queries pass in
-// bands of 64 rows. Three warpgroups each take every third band from scores to partial result, and so fill
-// the tensor cores between them. A fourth loads.
+// Block-sparse prefill, KV-major. A block's keys and values stay in shared memory while the queries that
+// chose it pass in bands of 64 rows. Three consumer warpgroups each take every third band from scores to
+// partial result, and so fill the tensor cores between them. A fourth is the producer.
 #include <functional>
 #include <numeric>
 
@@ -13,23 +13,23 @@
 namespace latens::sm90 {
 namespace {
 
-constexpr int kKeys = kMaxInvertedBlock;
+constexpr int kKeys = kMaxKvMajorBlock;
 constexpr int kBandRows = 64;
-constexpr int kWorkers = 3;
-constexpr int kSlots = 2 * kWorkers;
-constexpr int kThreads = (kWorkers + 1) * ptx::kWarpgroup;
+constexpr int kConsumers = 3;
+constexpr int kSlots = 2 * kConsumers;
+constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroup;
 constexpr int kEnd = -1;
 
 struct alignas(16) Band {
-  int stop;  // counted within this thread block, or kEnd
+  int task;  // its number within this thread block, or kEnd
   float factor;
-  int gathers;  // whether any of the stop's keys come by cp.async
+  int gathers;  // whether any of the task's keys come by cp.async
 };
 
 template <int kDim>
 struct Shared {
-  using Keys = tile::Swizzled<2 * kDim, kKeys>;
-  using Queries = tile::Swizzled<2 * kDim, kBandRows>;
+  using Keys = common::Swizzled<2 * kDim, kKeys>;
+  using Queries = common::Swizzled<2 * kDim, kBandRows>;
 
   alignas(1024) std::byte blocks[2][2][Keys::kBytes];  // by stage and plane
   std::byte queries[kSlots][Queries::kBytes];
@@ -41,28 +41,28 @@ struct Shared {
 };
 
 template <DType kType, int kDim>
-class Loader {
+class Producer {
   using Keys = typename Shared<kDim>::Keys;
   using Queries = typename Shared<kDim>::Queries;
 
  public:
-  __device__ Loader(const Problem& problem, const Inversion& inversion, const tile::Source& source,
-                    Shared<kDim>& shared, int warp)
-      : problem_(problem), inversion_(inversion), source_(source), shared_(shared), warp_(warp) {}
+  __device__ Producer(const Problem& problem, const KvMajor& kv_major, const common::TensorMaps& tma,
+                      Shared<kDim>& shared, int warp)
+      : problem_(problem), kv_major_(kv_major), tma_(tma), shared_(shared), warp_(warp) {}
 
   // One KV head at a time, so that its queries stay in L2.
   __device__ void run() {
-    int stops = 0;
-    int ends[2] = {};  // the bands of all stops but the last, and of all
+    int tasks = 0;
+    int ends[2] = {};  // the bands of all tasks but the last, and of all
     int index = static_cast<int>(blockIdx.x);
     for (int kv_head = 0; kv_head < problem_.cache.heads; ++kv_head) {
-      const int count = ptx::uniform(*inversion_.stop_count(kv_head));
+      const int count = ptx::uniform(*kv_major_.task_count(kv_head));
       const float factor = problem_.score_scale(kv_head) * problem_.cache.a.global.of(kv_head) * kLog2E;
-      for (; index < count; index += static_cast<int>(gridDim.x), ++stops) {
-        const Stop stop = inversion_.stops[int64_t{kv_head} * inversion_.max_stops + index];
-        const Band band{stops, factor, load_block(stop, kv_head, stops % 2, ends[0])};
-        for (int row = 0; row < ptx::uniform(stop.rows); row += kBandRows) {
-          load_queries(stop, kv_head, row);
+      for (; index < count; index += static_cast<int>(gridDim.x), ++tasks) {
+        const BlockTask task = kv_major_.tasks[int64_t{kv_head} * kv_major_.max_tasks + index];
+        const Band band{tasks, factor, load_block(task, kv_head, tasks % 2, ends[0])};
+        for (int row = 0; row < ptx::uniform(task.rows); row += kBandRows) {
+          load_queries(task, kv_head, row);
           send(band);
         }
         ends[0] = ends[1];
@@ -70,7 +70,7 @@ class Loader {
       }
       index -= count;
     }
-    for (int worker = 0; worker < kWorkers; ++worker) {
+    for (int consumer = 0; consumer < kConsumers; ++consumer) {
       await_bands(sent_ + 1 - kSlots);
       send({kEnd, 0, 0});
     }
@@ -91,50 +91,50 @@ class Loader {
   }
 
   // Waits until `readers` bands have ended. Returns Band::gathers.
-  __device__ int load_block(const Stop& stop, int kv_head, int stage, int readers) {
-    const Selection& selection = inversion_.selection;
+  __device__ int load_block(const BlockTask& task, int kv_head, int stage, int readers) {
+    const Selection& selection = kv_major_.selection;
     const CacheView& cache = problem_.cache;
     Item item{};
-    item.request = stop.request;
-    item.key_end = smaller(stop.key_begin + selection.block,
-                           smaller(selection.step.length_of(stop.request), selection.step.max_keys));
-    const int first_key = stop.key_begin + 32 * warp_;
+    item.request = task.request;
+    item.key_end = smaller(task.key_begin + selection.block,
+                           smaller(selection.step.length_of(task.request), selection.step.max_keys));
+    const int first_key = task.key_begin + 32 * warp_;
     ptx::Barrier& loaded = shared_.loaded[stage];
-    if (tile::is_16_bit(cache.format())) {
-      const tile::Fetch<32> fetch(problem_, source_, item, first_key);
+    if (common::is_16_bit(cache.format())) {
+      const common::Fetch<32> fetch(problem_, tma_, item, first_key);
       await_bands(readers);
       const uint32_t to = ptx::shared_address(shared_.blocks[stage]) + 32 * warp_ * Keys::kSpan;
       fetch.rows<Keys>(to, cache.a.codes, 0, kv_head, loaded);
       fetch.rows<Keys>(to + Keys::kBytes, cache.b.codes, 1, kv_head, loaded);
       fetch.commit<Keys>(loaded, 2);
-      return source_.box_tokens == 0 || item.key_end - stop.key_begin < kKeys ? 1 : 0;
+      return tma_.box_tokens == 0 || item.key_end - task.key_begin < kKeys ? 1 : 0;
     }
     const int lane = ptx::fresh_lane();
     const bool present = first_key + lane < item.key_end;
-    const Place place = present ? problem_.place_of(stop.request, first_key + lane, kv_head) : Place{};
+    const Place place = present ? problem_.place_of(task.request, first_key + lane, kv_head) : Place{};
     await_bands(readers);
 #pragma unroll 1
     for (int plane = 0; plane < 2; ++plane) {
-      tile::expand_row<kType, Keys>(plane == 0 ? cache.a : cache.b, place, present,
-                                    shared_.blocks[stage][plane], 32 * warp_ + lane);
+      common::dequantize_row<kType, Keys>(plane == 0 ? cache.a : cache.b, place, present,
+                                          shared_.blocks[stage][plane], 32 * warp_ + lane);
     }
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     __syncwarp();
     if (ptx::elect_one()) loaded.arrive();
     return 0;
   }
 
-  __device__ void load_queries(const Stop& stop, int kv_head, int first_row) {
+  __device__ void load_queries(const BlockTask& task, int kv_head, int first_row) {
     const int lane = ptx::fresh_lane();
     const int own_row = 16 * warp_ + lane % 16;
-    const auto [index, member] = problem_.by_group.divide(smaller(first_row + own_row, stop.rows - 1));
-    const Visit visit = inversion_.visits[stop.first_visit + index];
+    const auto [index, member] = problem_.by_group.divide(smaller(first_row + own_row, task.rows - 1));
+    const BlockQuery block_query = kv_major_.block_queries[task.first_query + index];
     await_bands(sent_ + 1 - kSlots);
     const int slot = sent_ % kSlots;
     shared_.rows[slot][own_row] =
-        first_row + own_row < stop.rows ? (visit.partial + member) << 8 | visit.keys : 0;
+        first_row + own_row < task.rows ? (block_query.partial + member) << 8 | block_query.keys : 0;
     const auto own =
-        reinterpret_cast<uintptr_t>(problem_.q.at(visit.token, kv_head * problem_.group + member));
+        reinterpret_cast<uintptr_t>(problem_.q.at(block_query.token, kv_head * problem_.group + member));
 #pragma unroll
     for (int row = 0; row < 16; row += 4) {
       const auto* from =
@@ -148,8 +148,8 @@ class Loader {
   }
 
   const Problem& problem_;
-  const Inversion& inversion_;
-  const tile::Source& source_;
+  const KvMajor& kv_major_;
+  const common::TensorMaps& tma_;
   Shared<kDim>& shared_;
   int warp_;
   int sent_ = 0;  // bands
@@ -157,37 +157,37 @@ class Loader {
 };
 
 template <DType kType, int kDim>
-class Worker {
+class Consumer {
   using Queries = typename Shared<kDim>::Queries;
-  using Row = tile::SoftmaxRow<kType>;
-  using Weights = uint32_t[kKeys / 16][4];
+  using Row = common::SoftmaxRow<kType>;
+  using Probs = uint32_t[kKeys / 16][4];
 
  public:
-  __device__ Worker(const Problem& problem, const Inversion& inversion, Shared<kDim>& shared, int warp)
-      : problem_(problem), inversion_(inversion), shared_(shared), thread_{warp % 4} {}
+  __device__ Consumer(const Problem& problem, const KvMajor& kv_major, Shared<kDim>& shared, int warp)
+      : problem_(problem), kv_major_(kv_major), shared_(shared), thread_{warp % 4} {}
 
-  __device__ void run(int worker) {
+  __device__ void run(int consumer) {
     float sums[kKeys / 2] = {};  // the scores, and then an output of their size
     float shorter[kDim / 2] = {};
     auto& out = *reinterpret_cast<float (*)[kDim / 2]>(kDim == kKeys ? sums : shorter);
-    for (int count = worker;; count += kWorkers) {
+    for (int count = consumer;; count += kConsumers) {
       const int slot = count % kSlots;
       shared_.full[slot].wait(count / kSlots % 2);
       const Band band = shared_.bands[slot];
-      const int stop = ptx::uniform(band.stop);
-      if (stop == kEnd) return;
+      const int task = ptx::uniform(band.task);
+      if (task == kEnd) return;
       const uint32_t* own = shared_.rows[slot] + 16 * thread_.warp + thread_.row;
       const uint32_t records[] = {own[0], own[8]};
-      shared_.loaded[stop % 2].wait(stop / 2 % 2);
-      if (band.gathers != 0) ptx::fence_for_async();
-      multiply_keys(sums, slot, stop % 2);
+      shared_.loaded[task % 2].wait(task / 2 % 2);
+      if (band.gathers != 0) ptx::fence_proxy_async();
+      multiply_keys(sums, slot, task % 2);
       Row rows[2];
-      Weights weights;
-      softmax(sums, band.factor, records, rows, weights);
-      multiply_values(out, weights, stop % 2);
+      Probs probs;
+      softmax(sums, band.factor, records, rows, probs);
+      multiply_values(out, probs, task % 2);
 #pragma unroll
       for (Row& row : rows)
-        row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+        row.reduce([](float part) { return common::across_lanes<1, 4>(part, std::plus{}); });
       ptx::wgmma_wait<0>();
       ptx::pin(out);
       if (ptx::elect_one()) shared_.empty[slot].arrive();
@@ -217,12 +217,12 @@ class Worker {
   }
 
   __device__ void softmax(float (&scores)[kKeys / 2], float factor, const uint32_t (&records)[2],
-                          Row (&rows)[2], Weights& weights) const {
+                          Row (&rows)[2], Probs& probs) const {
     // Only under a positive factor is the largest product the largest score.
     if (problem_.softcap != 0 || !(factor > 0x1p-126F)) [[unlikely]] {
 #pragma unroll
       for (float& score : scores)
-        score = problem_.softcap != 0 ? tile::capped(problem_, score * factor) : score * factor;
+        score = problem_.softcap != 0 ? common::capped(problem_, score * factor) : score * factor;
       factor = 1;
     }
     const int seen[] = {static_cast<int>(records[0] % 256), static_cast<int>(records[1] % 256)};
@@ -233,26 +233,26 @@ class Worker {
       }
     }
     float factors[] = {factor, factor};
-    float shrinks[2];
-    tile::raise_rows(scores, factors, rows, shrinks, [] {});
+    float rescales[2];
+    common::raise_rows(scores, factors, rows, rescales, [] {});
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 2) {
       Row& row = rows[i / 2 % 2];
-      const float pair[] = {row.weight(scores[i], factors[0]), row.weight(scores[i + 1], factors[0])};
+      const float pair[] = {row.prob(scores[i], factors[0]), row.prob(scores[i + 1], factors[0])};
       row.total += pair[0] + pair[1];
-      weights[i / 8][i / 2 % 4] = tile::pack<kType>(pair[0], pair[1]);
+      probs[i / 8][i / 2 % 4] = common::pack<kType>(pair[0], pair[1]);
     }
   }
 
-  __device__ void multiply_values(float (&out)[kDim / 2], Weights& weights, int stage) const {
+  __device__ void multiply_values(float (&out)[kDim / 2], Probs& probs, int stage) const {
     const ptx::Matrix values(ptx::shared_address(shared_.blocks[stage][1]), kKeys * 128, 1024, true);
-    ptx::pin(weights);
+    ptx::pin(probs);
     ptx::pin(out);
     ptx::wgmma_fence();
-    ptx::wgmma<kType, true, true>(out, weights[0], values);
+    ptx::wgmma<kType, true, true>(out, probs[0], values);
 #pragma unroll
     for (int step = 1; step < kKeys / 16; ++step)
-      ptx::wgmma<kType, true>(out, weights[step], values + step * 2048);
+      ptx::wgmma<kType, true>(out, probs[step], values + step * 2048);
     ptx::wgmma_commit();
   }
 
@@ -264,42 +264,43 @@ class Worker {
       const uint32_t partial = records[i] >> 8;
       const float factor = rows[i].normalizer();
       const auto pair = [&](int octet) {
-        return tile::pack<kType>(out[4 * octet + 2 * i] * factor, out[4 * octet + 2 * i + 1] * factor);
+        return common::pack<kType>(out[4 * octet + 2 * i] * factor, out[4 * octet + 2 * i + 1] * factor);
       };
-      uint4* to = reinterpret_cast<uint4*>(inversion_.partial_out) + partial * (kDim / 8) + thread_.quad;
+      uint4* to = reinterpret_cast<uint4*>(kv_major_.partial_out) + partial * (kDim / 8) + thread_.quad;
 #pragma unroll
       for (int octet = 0; octet < kDim / 8; octet += 4)
         __stcs(to + octet, uint4{pair(octet), pair(octet + 1), pair(octet + 2), pair(octet + 3)});
-      if (thread_.quad == 0) inversion_.partial_lse[partial] = rows[i].lse();
+      if (thread_.quad == 0) kv_major_.partial_lse[partial] = rows[i].lse();
     }
   }
 
   const Problem& problem_;
-  const Inversion& inversion_;
+  const KvMajor& kv_major_;
   Shared<kDim>& shared_;
-  const tile::Thread thread_;
+  const common::Thread thread_;
 };
 
 template <DType kType, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
-    inverted_attention(const __grid_constant__ Problem problem, const __grid_constant__ Inversion inversion,
-                       const __grid_constant__ tile::Source source) {
-  auto& shared = tile::shared_memory<Shared<kDim>>();
+    sparse_prefill_attention(const __grid_constant__ Problem problem,
+                             const __grid_constant__ KvMajor kv_major,
+                             const __grid_constant__ common::TensorMaps tma) {
+  auto& shared = common::shared_memory<Shared<kDim>>();
   if (threadIdx.x < kSlots) {
     shared.full[threadIdx.x].init(4);
     shared.empty[threadIdx.x].init(4);
     if (threadIdx.x < 2) shared.loaded[threadIdx.x].init(4);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
   __syncthreads();
   ptx::wait_for_prior_kernel();
   const int warp = ptx::warp_index();
-  if (warp < 4 * kWorkers) {
+  if (warp < 4 * kConsumers) {
     ptx::grow_registers<144>();
-    Worker<kType, kDim>(problem, inversion, shared, warp).run(warp / 4);
+    Consumer<kType, kDim>(problem, kv_major, shared, warp).run(warp / 4);
   } else {
     ptx::shrink_registers<80>();
-    Loader<kType, kDim>(problem, inversion, source, shared, warp % 4).run();
+    Producer<kType, kDim>(problem, kv_major, tma, shared, warp % 4).run();
   }
 }
 
@@ -311,27 +312,28 @@ bool supports(const Problem& problem) {
 }
 
 template <int kDim>
-void run_at(const Problem& problem, const Inversion& inversion, Stream stream) {
-  const auto kernel = problem.q.dtype == DType::kBFloat16 ? inverted_attention<DType::kBFloat16, kDim>
-                                                          : inverted_attention<DType::kFloat16, kDim>;
-  // A block need not begin a page, so a bulk copy must divide both.
-  const int rows = std::gcd(32, inversion.selection.block);
-  const tile::Source source = tile::is_16_bit(problem.cache.format())
-                                  ? tile::make_source<typename Shared<kDim>::Keys>(problem, rows, false)
-                                  : tile::Source{};
+void run_at(const Problem& problem, const KvMajor& kv_major, Stream stream) {
+  const auto kernel = problem.q.dtype == DType::kBFloat16 ? sparse_prefill_attention<DType::kBFloat16, kDim>
+                                                          : sparse_prefill_attention<DType::kFloat16, kDim>;
+  // A block need not begin a page, so a TMA copy must divide both.
+  const int rows = std::gcd(32, kv_major.selection.block);
+  const common::TensorMaps tma =
+      common::is_16_bit(problem.cache.format())
+          ? common::make_tensor_maps<typename Shared<kDim>::Keys>(problem, rows, false)
+          : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, sizeof(Shared<kDim>));
   const dim3 blocks(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
-  cuda::launch(kernel, {blocks, kThreads, sizeof(Shared<kDim>), stream, true}, problem, inversion, source);
+  cuda::launch(kernel, {blocks, kThreads, sizeof(Shared<kDim>), stream, true}, problem, kv_major, tma);
 }
 
-void run(const Problem& problem, const Inversion& inversion, Stream stream) {
-  (problem.cache.a.dim == 64 ? run_at<64> : run_at<128>)(problem, inversion, stream);
+void run(const Problem& problem, const KvMajor& kv_major, Stream stream) {
+  (problem.cache.a.dim == 64 ? run_at<64> : run_at<128>)(problem, kv_major, stream);
 }
 
 }  // namespace
 
-const InvertedKernel& inverted_kernel() {
-  static constexpr InvertedKernel kKernel{"sm90_inverted", 4 * kWorkers * kBandRows, supports, run};
+const KvMajorKernel& sparse_prefill_kernel() {
+  static constexpr KvMajorKernel kKernel{"sm90_sparse_prefill", 4 * kConsumers * kBandRows, supports, run};
   return kKernel;
 }
 

@@ -21,12 +21,12 @@ bool is_copyable(const CacheView& cache, const Paged& rows, int bytes);
 bool takes(const Problem& problem, Format format, int dim);
 std::string kernel_name(const char* family, Format format, int dim, int rows);
 
-std::vector<AttentionKernel> narrow_mla_kernels();
-std::vector<AttentionKernel> wide_mla_kernels();
+std::vector<AttentionKernel> decode_mla_kernels();
+std::vector<AttentionKernel> mla_kernels();
 std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();
-std::vector<AttentionKernel> tall_16_bit_kernels();
-std::vector<AttentionKernel> tall_quantized_kernels();
-std::vector<AttentionKernel> tall_8_bit_kernels();
+std::vector<AttentionKernel> prefill_16_bit_kernels();
+std::vector<AttentionKernel> prefill_quantized_kernels();
+std::vector<AttentionKernel> prefill_fp8_query_kernels();
 
 }  // namespace latens::sm90

@@ -1,4 +1,4 @@
-// Attention for one token between two products of the same launch. A block takes a split of one query head's
+// Attention for one token between two GEMVs of the same launch. A block takes a split of one query head's
 // keys. There is too little work for tensor cores: what counts is how few trips to memory follow each other.
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace latens::sm90 {
 
-// The team of problems/decoder/layer.h.
+// The Threads of problems/decoder/layer.h.
 struct Warp {
   __device__ static int rank() { return static_cast<int>(threadIdx.x % 32); }
   __device__ static int size() { return 32; }
@@ -28,7 +28,7 @@ struct Warp {
 template <Format kFormat>
 class Channels {
   static constexpr bool kNibbles = kFormat == Format::kNVFP4;
-  static constexpr int kPairs = tile::pairs_per_word(kFormat);
+  static constexpr int kPairs = common::pairs_per_word(kFormat);
   using Words = Pack<uint32_t, 4 / kPairs>;
 
  public:
@@ -39,14 +39,14 @@ class Channels {
     if (kNibbles) scale_ = reinterpret_cast<const uint8_t*>(plane.scales.at(0, key, head))[octet / 2];
   }
 
-  // Calls visit(channel, value), which lacks the global scale and tile::expansion_factor.
+  // Calls visit(channel, value), which lacks the global scale and common::dequantize_factor.
   template <class Visit>
   __device__ void decode(Visit visit) const {
-    const __half2 scale = tile::both(tile::e4m3_pair(scale_, 0), 0);
+    const __half2 scale = common::both(common::e4m3_pair(scale_, 0), 0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 two = tile::unpack<tile::operand_type(kFormat)>(
-          tile::expand<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
+      const float2 two = common::unpack<common::operand_type(kFormat)>(
+          common::dequantize<kFormat>(words_.at[i / kPairs], i % kPairs, scale));
       visit(kNibbles ? i : 2 * i, two.x);
       visit(kNibbles ? i + 4 : 2 * i + 1, two.y);
     }
@@ -65,15 +65,14 @@ __device__ __forceinline__ int head_splits(const Layer& layer, int position) {
 
 // Awaits an octet of all heads' results.
 __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int octet, float (&values)[8]) {
-  const MatrixView& x = layer.products[1].x;
-  const auto* weight =
-      reinterpret_cast<const uint32_t*>(layer.weights) + 8 * octet / layer.rotate.cache.a.dim;
+  const MatrixView& x = layer.gemms[1].x;
+  const auto* lse = reinterpret_cast<const uint32_t*>(layer.lses) + 8 * octet / layer.rotate.cache.a.dim;
   uint4 parts[kMostHeadSplits] = {};
-  float weights[kMostHeadSplits];
+  float lses[kMostHeadSplits];
   bool awaited[kMostHeadSplits];
 #pragma unroll
   for (int i = 0; i < kMostHeadSplits; ++i) {
-    weights[i] = -kInfinity;
+    lses[i] = -kInfinity;
     awaited[i] = i < splits;
   }
   for (bool any = true; any;) {
@@ -81,30 +80,30 @@ __device__ __forceinline__ void merge_splits(const Layer& layer, int splits, int
     for (int i = 0; i < kMostHeadSplits; ++i) {
       if (!awaited[i]) continue;
       parts[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + i * (x.columns / 8) + octet);
-      weights[i] = float_of(ptx::load_relaxed(weight + i * layer.rotate.query_heads));
+      lses[i] = float_of(ptx::load_relaxed(lse + i * layer.rotate.query_heads));
     }
     any = false;
 #pragma unroll
     for (int i = 0; i < kMostHeadSplits; ++i)
-      any |= awaited[i] = mail::lacks_half(parts[i]) || bits_of(weights[i]) == mail::kBlank;
-    if (any) mail::pause();
+      any |= awaited[i] = handoff::lacks_half(parts[i]) || bits_of(lses[i]) == handoff::kBlank;
+    if (any) handoff::pause();
   }
   float largest = -kInfinity;
-  for (const float of_split : weights) largest = fmaxf(largest, of_split);
+  for (const float of_split : lses) largest = fmaxf(largest, of_split);
   float total = 0;
-  for (float& of_split : weights) total += of_split = ptx::exp2(of_split - largest);
+  for (float& of_split : lses) total += of_split = ptx::exp2(of_split - largest);
 #pragma unroll
   for (int i = 0; i < kMostHeadSplits; ++i) {
     float part[8];
-    vector::unpack(parts[i], dtype_of(x.encoding), part);
-    const float share = __fdividef(weights[i], total);
+    gemv::unpack(parts[i], dtype_of(x.encoding), part);
+    const float share = __fdividef(lses[i], total);
 #pragma unroll
     for (int j = 0; j < 8; ++j) values[j] = fmaf(share, part[j], values[j]);
   }
 }
 
 class HeadAttention {
-  static constexpr int kWarps = vector::kWarps;
+  static constexpr int kWarps = gemv::kWarps;
   static constexpr int kAtOnce = 4;  // keys that a thread loads
 
  public:
@@ -135,7 +134,7 @@ class HeadAttention {
   // `scratch` is free again after the next sync.
   __device__ void run(Scratch& scratch, const rowwise::Turn* turns) const {
     if (begin_ == end_) return;
-    // The first warps are still writing the product's results, so the last ones await the token's heads. Each
+    // The first warps are still writing the GEMV's results, so the last ones await the token's heads. Each
     // block that needs its key and value appends them, so a group's heads write the same bytes.
     const int which = kWarps - 1 - ptx::warp_index();
     if (which < (end_ > position_ ? 3 : 1)) {
@@ -144,19 +143,19 @@ class HeadAttention {
       if (8 * Warp::rank() < dim()) {
         const uint4* from = reinterpret_cast<const uint4*>(rotate_.heads.at(0, index)) + Warp::rank();
         uint4 octet = ptx::load_relaxed(from);
-        while (mail::lacks_half(octet)) octet = ptx::load_relaxed(from);
+        while (handoff::lacks_half(octet)) octet = ptx::load_relaxed(from);
         scratch.heads[which][Warp::rank()] = octet;
       }
       __syncwarp();
       rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
     }
-    vector::sync();
+    gemv::sync();
     const Format format = rotate_.cache.format();
     if (format == Format::kNVFP4) attend<Format::kNVFP4>(scratch);
     if (format == Format::kFP8) attend<Format::kFP8>(scratch);
     if (format == Format::kBF16) attend<Format::kBF16>(scratch);
     if (format == Format::kFP16) attend<Format::kFP16>(scratch);
-    vector::sync();
+    gemv::sync();
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
   }
 
@@ -164,24 +163,25 @@ class HeadAttention {
   [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
 
   __device__ void post(const Scratch& scratch, int channel) const {
-    float reference = -kInfinity;
+    float running_max = -kInfinity;
 #pragma unroll
-    for (const float2& of_warp : scratch.totals) reference = fmaxf(reference, of_warp.x);
+    for (const float2& of_warp : scratch.totals) running_max = fmaxf(running_max, of_warp.x);
     float sum = 0;
     float total = 0;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      const float weight = ptx::exp2(scratch.totals[i].x - reference);
-      sum = fmaf(weight, scratch.sums[i][channel], sum);
-      total = fmaf(weight, scratch.totals[i].y, total);
+      const float coefficient = ptx::exp2(scratch.totals[i].x - running_max);
+      sum = fmaf(coefficient, scratch.sums[i][channel], sum);
+      total = fmaf(coefficient, scratch.totals[i].y, total);
     }
-    const float factor = tile::expansion_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
+    const float factor =
+        common::dequantize_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
     const int part = split_ * rotate_.query_heads + head_;
-    mail::post(layer_.products[1].x.codes, rotate_.heads.dtype, part * dim() + channel,
-               __fdividef(sum, total) * factor);
+    handoff::post(layer_.gemms[1].x.codes, rotate_.heads.dtype, part * dim() + channel,
+                  __fdividef(sum, total) * factor);
     if (channel == 0)
-      mail::post(reinterpret_cast<std::byte*>(layer_.weights), DType::kFloat32, part,
-                 reference + __log2f(total));
+      handoff::post(reinterpret_cast<std::byte*>(layer_.lses), DType::kFloat32, part,
+                    running_max + __log2f(total));
   }
 
   // Neighbouring lanes share a key, and keep a softmax of their own. It leaves each warp's sums in `scratch`.
@@ -192,20 +192,20 @@ class HeadAttention {
     const bool idle = 8 * (Warp::rank() & (lanes - 1)) >= dim();
     const int octet = idle ? 0 : Warp::rank() & (lanes - 1);
     const float factor = idle ? 0
-                              : kLog2E * rsqrtf(static_cast<float>(dim())) * tile::expansion_factor(kFormat) *
-                                    rotate_.cache.a.global.of(kv_head_);
+                              : kLog2E * rsqrtf(static_cast<float>(dim())) *
+                                    common::dequantize_factor(kFormat) * rotate_.cache.a.global.of(kv_head_);
     float query[8];
-    vector::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
+    gemv::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
     for (float& channel : query) channel *= factor;
     float sums[8] = {};
-    float reference = -0x1p126F;
+    float running_max = -0x1p126F;
     float total = 0;
     const auto raise = [&](float to) {
-      const float shrink = ptx::exp2(reference - to);
-      reference = to;
-      total *= shrink;
+      const float rescale = ptx::exp2(running_max - to);
+      running_max = to;
+      total *= rescale;
 #pragma unroll
-      for (float& sum : sums) sum *= shrink;
+      for (float& sum : sums) sum *= rescale;
     };
     const int apart = 32 >> lane_bits;
 #pragma unroll 1
@@ -228,7 +228,7 @@ class HeadAttention {
 #pragma unroll
         for (float& score : scores) score += __shfl_xor_sync(~0U, score, distance);
       }
-      float largest = reference;
+      float largest = running_max;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (key(i) >= end_) scores[i] = -kInfinity;
@@ -237,19 +237,19 @@ class HeadAttention {
       raise(largest);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const float weight = ptx::exp2(scores[i] - reference);
-        total += weight;
-        values[i].decode([&](int j, float value) { sums[j] = fmaf(weight, value, sums[j]); });
+        const float prob = ptx::exp2(scores[i] - running_max);
+        total += prob;
+        values[i].decode([&](int j, float value) { sums[j] = fmaf(prob, value, sums[j]); });
       }
     }
 #pragma unroll 1
     for (int distance = lanes; distance < 32; distance *= 2) {
-      raise(fmaxf(reference, __shfl_xor_sync(~0U, reference, distance)));
+      raise(fmaxf(running_max, __shfl_xor_sync(~0U, running_max, distance)));
       total += __shfl_xor_sync(~0U, total, distance);
 #pragma unroll
       for (float& sum : sums) sum += __shfl_xor_sync(~0U, sum, distance);
     }
-    if (Warp::rank() == 0) scratch.totals[threadIdx.x / 32] = {reference, total};
+    if (Warp::rank() == 0) scratch.totals[threadIdx.x / 32] = {running_max, total};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (8 * Warp::rank() < dim()) scratch.sums[threadIdx.x / 32][8 * octet + i] = sums[i];

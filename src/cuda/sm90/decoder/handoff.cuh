@@ -8,7 +8,7 @@
 #include "cuda/common/pairs.cuh"
 #include "cuda/ptx/grid.cuh"
 
-namespace latens::sm90::mail {
+namespace latens::sm90::handoff {
 
 inline constexpr uint32_t kBlank = ~0U;
 
@@ -17,8 +17,8 @@ __device__ __forceinline__ void post(std::byte* row, DType dtype, int index, flo
     ptx::store_relaxed(reinterpret_cast<uint32_t*>(row) + index, min(bits_of(value), kBlank - 1));
   } else {
     // Both turn any NaN into 0x7FFF.
-    const uint32_t pair = dtype == DType::kBFloat16 ? tile::pack<DType::kBFloat16>(value, 0)
-                                                    : tile::pack<DType::kFloat16>(value, 0);
+    const uint32_t pair = dtype == DType::kBFloat16 ? common::pack<DType::kBFloat16>(value, 0)
+                                                    : common::pack<DType::kFloat16>(value, 0);
     ptx::store_relaxed(reinterpret_cast<uint16_t*>(row) + index, static_cast<uint16_t>(pair));
   }
 }
@@ -37,4 +37,4 @@ __device__ __forceinline__ bool lacks_half(const uint4& octet) {
   return max(most >> 16, most & 0xFFFF) == 0xFFFF;
 }
 
-}  // namespace latens::sm90::mail
+}  // namespace latens::sm90::handoff

@@ -1,6 +1,6 @@
-// A token's way through the layers, in one launch. Separate kernels leave memory idle while each ends and the
-// next starts. Here the weights of all products are one stream, and the rings fill while blocks wait for each
-// other.
+// The megakernel: a token's way through the layers, in one launch. Separate kernels leave memory idle while
+// each ends and the next starts. Here the weights of all GEMVs are loaded back to back, and the rings fill
+// while blocks wait for each other.
 #include <algorithm>
 #include <functional>
 #include <vector>
@@ -16,22 +16,23 @@ enum class Role : uint8_t { kQkv, kOutput, kGateAndUp, kDown };
 struct Shared {
   Layer layers[2];  // this one and the next
   rowwise::Turn turns[HeadAttention::kMaxDim / 2];
-  float squares[vector::kWarps];
-  vector::Control control;
+  float squares[gemv::kWarps];
+  gemv::Control control;
 };
 
 // Takes the residual stream times the gains, and returns this thread's squares of it.
-template <class Team>
-__device__ __forceinline__ float take_stream(const Team& team, const MatrixView& x, const float* gain) {
+template <class Consumer>
+__device__ __forceinline__ float take_residual(const Consumer& consumer, const MatrixView& x,
+                                               const float* gain) {
   float squares = 0;
-  team.take(x.columns, [&](int octet, float (&values)[8]) {
+  consumer.take(x.columns, [&](int octet, float (&values)[8]) {
     const auto gains = reinterpret_cast<const Pack<float, 8>*>(gain)[octet];
     uint4 fours[2];
     while (true) {
       for (int i = 0; i < 2; ++i)
         fours[i] = ptx::load_relaxed(reinterpret_cast<const uint4*>(x.codes) + 2 * octet + i);
-      if (!mail::lacks_float(fours[0]) && !mail::lacks_float(fours[1])) break;
-      mail::pause();
+      if (!handoff::lacks_float(fours[0]) && !handoff::lacks_float(fours[1])) break;
+      handoff::pause();
     }
     const auto& in = reinterpret_cast<const Pack<float, 8>&>(fours);
 #pragma unroll
@@ -44,13 +45,12 @@ __device__ __forceinline__ float take_stream(const Team& team, const MatrixView&
 }
 
 // The MLP's x is long, so a thread awaits several octets at once.
-template <class Team>
-__device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x) {
+template <class Consumer>
+__device__ __forceinline__ void take_gated(const Consumer& consumer, const MatrixView& x) {
   constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8;
-       first += kAtOnce * vector::kThreads) {
-    const auto index = [&](int i) { return first + i * vector::kThreads; };
+  for (auto first = static_cast<int>(threadIdx.x); first < x.columns / 8; first += kAtOnce * gemv::kThreads) {
+    const auto index = [&](int i) { return first + i * gemv::kThreads; };
     uint4 octets[kAtOnce] = {};
     bool awaited[kAtOnce];
 #pragma unroll
@@ -62,21 +62,21 @@ __device__ __forceinline__ void take_gated(const Team& team, const MatrixView& x
       }
       any = false;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) any |= awaited[i] = mail::lacks_half(octets[i]);
-      if (any) mail::pause();
+      for (int i = 0; i < kAtOnce; ++i) any |= awaited[i] = handoff::lacks_half(octets[i]);
+      if (any) handoff::pause();
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (index(i) < x.columns / 8) team.octets()[index(i)] = octets[i];
+      if (index(i) < x.columns / 8) consumer.octets()[index(i)] = octets[i];
     }
   }
-  team.take_in_place(x);
+  consumer.take_in_place(x);
 }
 
 template <Encoding kEncoding>
-__device__ __forceinline__ void compute(const Layers& job, Shared& shared, const vector::Ring& ring,
+__device__ __forceinline__ void compute(const MegakernelJob& job, Shared& shared, const gemv::Ring& ring,
                                         int warp) {
-  vector::Multiplier<kEncoding> team(ring, warp);
+  gemv::Consumer<kEncoding> consumer(ring, warp);
   const int thread = static_cast<int>(threadIdx.x);
   const auto copy_layer = [&](int index) {
     if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
@@ -88,14 +88,14 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
   const int position = rotate.cursor->done;
   if (thread < rotate.cache.a.dim / 2) shared.turns[thread] = rotate.turns[thread];
   ptx::wait_for_async_copies();
-  vector::sync();
+  gemv::sync();
 
-  // As one loop, the products share their code.
+  // As one loop, the GEMVs share their code.
 #pragma unroll 1
   for (int step = 0; step < 4 * job.count; ++step) {
     const auto role = static_cast<Role>(step % 4);
     const Layer& layer = shared.layers[step / 4 % 2];
-    const Product& product = layer.products[step % 4];
+    const Gemm& gemm = layer.gemms[step % 4];
     const bool normalizes = role == Role::kQkv || role == Role::kGateAndUp;
     if (role == Role::kOutput) {
       copy_layer(step / 4 + 1);  // all are done with the last one
@@ -104,16 +104,16 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
     }
     if (role == Role::kDown) ptx::wait_for_async_copies();
     const auto take = [&] {
-      vector::sync();  // frees the scratch, and keeps readers from polling while this block still posts
+      gemv::sync();  // frees the scratch, and keeps readers from polling while this block still posts
       if (normalizes) {
-        const float squares = take_stream(team, product.x, layer.gains[step % 4 / 2]);
+        const float squares = take_residual(consumer, gemm.x, layer.gains[step % 4 / 2]);
         shared.squares[warp] = Warp::reduce(squares, std::plus{});
       } else if (role == Role::kOutput) {
         const int splits = head_splits(layer, position);
-        team.take(product.x.columns,
-                  [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
+        consumer.take(gemm.x.columns,
+                      [&](int octet, float (&values)[8]) { merge_splits(layer, splits, octet, values); });
       } else {
-        take_gated(team, product.x);
+        take_gated(consumer, gemm.x);
       }
     };
     // RMSNorm's division is left to the sums.
@@ -122,37 +122,37 @@ __device__ __forceinline__ void compute(const Layers& job, Shared& shared, const
       float squares = 0;
 #pragma unroll
       for (const float of_warp : shared.squares) squares += of_warp;
-      return rsqrtf(__fdividef(squares, static_cast<float>(product.w.columns)) + layer.rotate.epsilon);
+      return rsqrtf(__fdividef(squares, static_cast<float>(gemm.w.columns)) + layer.rotate.epsilon);
     };
-    team.multiply(product, take, factor);
+    consumer.multiply(gemm, take, factor);
   }
 }
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1)
-    layers_kernel(const __grid_constant__ Layers job) {
-  Shared& shared = tile::shared_memory<Shared>();
-  const vector::Ring ring{&shared.control, job.stages, job.scratch_bytes};
+__global__ void __launch_bounds__(gemv::kBlockThreads, 1)
+    megakernel(const __grid_constant__ MegakernelJob job) {
+  Shared& shared = common::shared_memory<Shared>();
+  const gemv::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
   const int warp = ptx::warp_index();
-  if (warp < vector::kWarps) return compute<kEncoding>(job, shared, ring, warp);
+  if (warp < gemv::kWarps) return compute<kEncoding>(job, shared, ring, warp);
   if (!ptx::elect_one()) return;
-  vector::Fetcher<kEncoding> fetcher(ring);
-  const auto* maps = reinterpret_cast<const vector::Maps*>(job.maps);
-  // Each product is looked up one turn ahead.
+  gemv::Producer<kEncoding> producer(ring);
+  const auto* maps = reinterpret_cast<const gemv::TensorMaps*>(job.maps);
+  // Each GEMV is looked up one turn ahead.
   const auto look_up = [&](int index) {
     for (const CUtensorMap* map : {&maps[index].codes, &maps[index].scales}) {
       ptx::acquire_tensor_map(map);
       if (is_4_bit(kEncoding) || map == &maps[index].codes) ptx::prefetch_tensor_map(map);
     }
-    return job.layers[index / 4].products[index % 4];
+    return job.layers[index / 4].gemms[index % 4];
   };
-  Product next = look_up(0);
+  Gemm next = look_up(0);
 #pragma unroll 1
   for (int index = 0; index < 4 * job.count; ++index) {
-    const Product product = next;
+    const Gemm gemm = next;
     next = look_up(min(index + 1, 4 * job.count - 1));
-    fetcher.fetch(product, maps[index]);
+    producer.fetch(gemm, maps[index]);
   }
 }
 
@@ -175,28 +175,26 @@ bool suits(const Layer& layer, Encoding encoding) {
            is_one_page(cache, plane.scales) &&
            is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
   };
-  const auto streams = [&](const Product& product) {
-    return product.w.encoding == encoding && vector::suits(product);
-  };
+  const auto streams = [&](const Gemm& gemm) { return gemm.w.encoding == encoding && gemv::suits(gemm); };
   return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= blocks() &&
          is_aligned(layer.gains[0]) && is_aligned(layer.gains[1]) &&
-         std::ranges::all_of(layer.products, streams);
+         std::ranges::all_of(layer.gemms, streams);
 }
 
 // The launch is cooperative, so it waits until all its blocks fit the GPU at once.
-cudaError_t launch(Layers job, Stream stream) {
+cudaError_t launch(MegakernelJob job, Stream stream) {
   cudaError_t status = cudaSuccess;
-  vector::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
-    cuda::prepare(layers_kernel<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
+  gemv::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
+    cuda::prepare(megakernel<kEncoding>, gemv::kBlockThreads, common::kSharedBytes);
     void* arguments[] = {&job};
-    status = cudaLaunchCooperativeKernel(layers_kernel<kEncoding>, blocks(), vector::kBlockThreads, arguments,
-                                         tile::kSharedBytes, static_cast<cudaStream_t>(stream));
+    status = cudaLaunchCooperativeKernel(megakernel<kEncoding>, blocks(), gemv::kBlockThreads, arguments,
+                                         common::kSharedBytes, static_cast<cudaStream_t>(stream));
   });
   return status;
 }
 
 // Under MPS or in a green context, they may never. Only a launch tells, so `job` has no layers yet.
-bool fits(const Layers& job, Stream stream) {
+bool fits(const MegakernelJob& job, Stream stream) {
   const cudaError_t status = launch(job, stream);
   if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorNotSupported) {
     cudaGetLastError();
@@ -208,25 +206,26 @@ bool fits(const Layers& job, Stream stream) {
 
 }  // namespace
 
-void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
-  static_assert(kMapBytes == 4 * sizeof(vector::Maps));
-  std::vector<vector::Maps> maps;
-  job.encoding = layers[0].products[0].w.encoding;
+void prepare(MegakernelJob& job, std::span<const Layer> layers, Stream stream) {
+  static_assert(kMapBytes == 4 * sizeof(gemv::TensorMaps));
+  std::vector<gemv::TensorMaps> maps;
+  job.encoding = layers[0].gemms[0].w.encoding;
   job.scratch_bytes = sizeof(HeadAttention::Scratch);
   int64_t partials = 0;
   for (const Layer& layer : layers) {
     if (!suits(layer, job.encoding)) return;
-    for (const Product& product : layer.products) {
-      job.scratch_bytes = std::max(job.scratch_bytes, 2 * product.x.columns);
-      partials = std::max(partials, vector::partial_bytes(product, blocks()));
-      maps.emplace_back(product.w);
+    for (const Gemm& gemm : layer.gemms) {
+      job.scratch_bytes = std::max(job.scratch_bytes, 2 * gemm.x.columns);
+      partials = std::max(partials, gemv::partial_bytes(gemm, blocks()));
+      maps.emplace_back(gemm.w);
     }
   }
-  const int64_t room = (tile::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
-                       int64_t{sizeof(vector::Stage)};
+  const int64_t room = (common::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
+                       int64_t{sizeof(gemv::Stage)};
   job.stages =
-      static_cast<int>(std::min<int64_t>(room, vector::kMaxStages)) / vector::kTeams * vector::kTeams;
-  if (job.stages < vector::kLeastStages || reinterpret_cast<uintptr_t>(job.maps) % alignof(vector::Maps) != 0)
+      static_cast<int>(std::min<int64_t>(room, gemv::kMaxStages)) / gemv::kPartitions * gemv::kPartitions;
+  if (job.stages < gemv::kLeastStages ||
+      reinterpret_cast<uintptr_t>(job.maps) % alignof(gemv::TensorMaps) != 0)
     return;
   // From pageable memory, a copy has read its source when it returns.
   const auto upload = [&](void* to, auto from) {
@@ -239,10 +238,10 @@ void prepare(Layers& job, std::span<const Layer> layers, Stream stream) {
   if (fits(job, stream)) job.count = static_cast<int>(layers.size());
 }
 
-void run(const Layers& job, Stream stream) {
-  cuda::check(
-      cudaMemsetAsync(job.mail, mail::kBlank & 0xFF, job.mail_bytes, static_cast<cudaStream_t>(stream)),
-      "cudaMemsetAsync");
+void run(const MegakernelJob& job, Stream stream) {
+  cuda::check(cudaMemsetAsync(job.handoffs, handoff::kBlank & 0xFF, job.handoff_bytes,
+                              static_cast<cudaStream_t>(stream)),
+              "cudaMemsetAsync");
   cuda::check(launch(job, stream), "kernel launch");
 }
 

@@ -1,4 +1,4 @@
-// All of a decoder's layers for one token, in one launch. This header needs no CUDA.
+// The megakernel: all of a decoder's layers for one token, in one launch. This header needs no CUDA.
 #pragma once
 
 #include <span>
@@ -11,23 +11,23 @@ namespace latens::sm90 {
 inline constexpr int kMostHeadSplits = 4;
 inline constexpr int kMapBytes = 1024;
 
-// Every activation lies in the mail, apart from the first layer's input and the last one's result.
+// Every activation lies among the handoffs, apart from the first layer's input and the last one's result.
 struct alignas(16) Layer {
   // QKV, output, gate and up, down. The first and the third take the residual stream as x. The second takes
   // each split's attention, as [kMostHeadSplits][query heads * head dim].
-  Product products[4];
-  float* weights;         // [kMostHeadSplits][query heads]: log2 of each split's total
-  const float* gains[2];  // of the norms before the first product and the third
+  Gemm gemms[4];
+  float* lses;            // [kMostHeadSplits][query heads]: each split's, in base 2
+  const float* gains[2];  // of the norms before the first GEMM and the third
   rowwise::Rotate rotate;
   int window;
 };
 
 // These point to the device.
-struct Layers {
+struct MegakernelJob {
   Layer* layers = nullptr;
   std::byte* maps = nullptr;  // kMapBytes for each layer
-  std::byte* mail = nullptr;
-  std::size_t mail_bytes = 0;
+  std::byte* handoffs = nullptr;
+  std::size_t handoff_bytes = 0;
 
   // `prepare` sets these.
   int count = 0;
@@ -37,7 +37,7 @@ struct Layers {
 };
 
 // Copies the layers to the device, unless the kernel cannot take them. `count` then stays 0.
-void prepare(Layers& job, std::span<const Layer> layers, Stream stream);
-void run(const Layers& job, Stream stream);
+void prepare(MegakernelJob& job, std::span<const Layer> layers, Stream stream);
+void run(const MegakernelJob& job, Stream stream);
 
 }  // namespace latens::sm90

@@ -1,6 +1,7 @@
-// FP8 tokens times FP8 features on the FP8 tensor cores, for large products. A persistent block takes tiles
-// of 256 features by 128 tokens, and the two blocks of a cluster share the features. One warp fetches, and
-// two warpgroups take turns to multiply and to add their short sums to float32 ones, as in DeepGEMM.
+// FP8 tokens times FP8 features on the FP8 tensor cores, for large GEMMs. A persistent block takes tiles
+// of 256 features by 128 tokens, and the two blocks of a cluster share the features. One producer warp loads
+// by TMA, and two consumer warpgroups take turns to multiply and to add their short sums to float32 ones, as
+// in DeepGEMM.
 #include "cuda/common/gemm/epilogue.cuh"
 #include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
@@ -35,7 +36,7 @@ struct Shared {
 struct Job {
   CUtensorMap features;
   CUtensorMap tokens;
-  Product product;  // without the tokens' scales
+  Gemm gemm;  // without the tokens' scales
   const float* token_scales;
   int token_pairs;  // of tiles
   int feature_tiles;
@@ -49,7 +50,7 @@ __device__ __forceinline__ void for_each_tile(const Job& job, Visit visit) {
 #pragma unroll 1
   for (int index = block / 2; index < job.token_pairs * job.feature_tiles;
        index += static_cast<int>(gridDim.x / 2)) {
-    const tile::TilePlace place(index, job.token_pairs, job.feature_tiles);
+    const common::TilePlace place(index, job.token_pairs, job.feature_tiles);
     visit((2 * place.token_tile + block % 2) * kTokens, place.feature_tile * kGroups);
   }
 }
@@ -57,20 +58,21 @@ __device__ __forceinline__ void for_each_tile(const Job& job, Visit visit) {
 // Each block brings its own tokens, and half of the features for both.
 __device__ __forceinline__ void fetch(const Job& job, Shared& shared) {
   const int half = static_cast<int>(blockIdx.x % 2);
-  tile::RingCursor<kStages> cursor;
+  common::RingCursor<kStages> cursor;
   for_each_tile(job, [&](int first_token, int first_group) {
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, cursor.advance()) {
       Stage& stage = shared.stages[cursor.stage];
       ptx::Barrier& full = shared.full[cursor.stage];
-      shared.empty[cursor.stage].wait(cursor.lap ^ 1);
+      shared.empty[cursor.stage].wait(cursor.phase ^ 1);
       full.arrive_expecting(sizeof(Stage));
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
-        ptx::copy_box_to_pair(ptx::shared_address(stage.features[half][warp]), &job.features,
-                              {step * kDepth, first_group + 8 * warp, 0, half}, full, ptx::Eviction::kNormal);
+        ptx::tma_load_multicast(ptx::shared_address(stage.features[half][warp]), &job.features,
+                                {step * kDepth, first_group + 8 * warp, 0, half}, full,
+                                ptx::Eviction::kNormal);
       }
-      ptx::copy_box(ptx::shared_address(stage.tokens), &job.tokens, {step * kDepth, first_token, 0, 0}, full,
+      ptx::tma_load(ptx::shared_address(stage.tokens), &job.tokens, {step * kDepth, first_token, 0, 0}, full,
                     ptx::Eviction::kNormal);
     }
   });
@@ -78,21 +80,21 @@ __device__ __forceinline__ void fetch(const Job& job, Shared& shared) {
 
 __device__ __forceinline__ void write(const Job& job, const float (&sums)[2][kTokens / 2], int first_token,
                                       int group) {
-  if (group >= job.product.tiles(2)) return;
-  const tile::Epilogue epilogue(job.product, group, 1.0F);
+  if (group >= job.gemm.tiles(2)) return;
+  const common::Epilogue epilogue(job.gemm, group, 1.0F);
   float scales[kTokens / 4];
 #pragma unroll
   for (int i = 0; i < kTokens / 4; ++i)
-    scales[i] = job.token_scales[min(first_token + tile::held_token(i), job.product.x.rows - 1)];
+    scales[i] = job.token_scales[min(first_token + common::held_token(i), job.gemm.x.rows - 1)];
 #pragma unroll
   for (int first = 0; first < kTokens / 4; first += 4) {
     int tokens[4];
     float4 fours[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float4 four = tile::held_sums(sums, first + i);
+      const float4 four = common::held_sums(sums, first + i);
       const float scale = scales[first + i];
-      tokens[i] = first_token + tile::held_token(first + i);
+      tokens[i] = first_token + common::held_token(first + i);
       fours[i] = {four.x * scale, four.y * scale, four.z * scale, four.w * scale};
     }
     epilogue.write(tokens, fours);
@@ -103,14 +105,14 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared, int war
   const auto swizzled = [](const void* rows) {
     return ptx::Matrix(ptx::shared_address(rows), 16, 8 * kDepth, true);
   };
-  tile::RingCursor<kStages> cursor;
+  common::RingCursor<kStages> cursor;
   for_each_tile(job, [&](int first_token, int first_group) {
     float sums[2][kTokens / 2] = {};
     float short_sums[kTokens / 2] = {};
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, cursor.advance()) {
       const Stage& stage = shared.stages[cursor.stage];
-      shared.full[cursor.stage].wait(cursor.lap);
+      shared.full[cursor.stage].wait(cursor.phase);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const ptx::Matrix features = swizzled(stage.features[half][warp / 4 * 4]);
@@ -135,12 +137,12 @@ __device__ __forceinline__ void multiply(const Job& job, Shared& shared, int war
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 1) fp8_product(const __grid_constant__ Job job) {
-  Shared& shared = tile::shared_memory<Shared>();
+__global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ Job job) {
+  Shared& shared = common::shared_memory<Shared>();
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(2 * kWarps);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
   ptx::cluster_sync();
   ptx::wait_for_prior_kernel();
@@ -157,36 +159,36 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_product(const __grid_constant
   ptx::cluster_sync();  // a block's barriers must outlive the other's arrivals
 }
 
-int token_pairs(const Product& product) { return ceil_div(product.x.rows, 2 * kTokens); }
+int token_pairs(const Gemm& gemm) { return ceil_div(gemm.x.rows, 2 * kTokens); }
 int clusters() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / 2; }
 
 }  // namespace
 
-bool suits_fp8_cores(const Product& product) {
+bool suits_fp8_cores(const Gemm& gemm) {
   const auto copyable = [](const MatrixView& matrix) {
-    return matrix.encoding == Encoding::kFP8 && tile::has_maps(matrix);
+    return matrix.encoding == Encoding::kFP8 && common::suits_tma(matrix);
   };
   // With half of the GPU idle, 16-bit tensor cores and splits are as fast.
-  return copyable(product.x) && copyable(product.w) && product.w.rows % 4 == 0 && product.x.rows > kTokens &&
-         2 * int64_t{token_pairs(product)} * product.tiles(2 * kGroups) >= clusters();
+  return copyable(gemm.x) && copyable(gemm.w) && gemm.w.rows % 4 == 0 && gemm.x.rows > kTokens &&
+         2 * int64_t{token_pairs(gemm)} * gemm.tiles(2 * kGroups) >= clusters();
 }
 
-void multiply_fp8(const Product& product, Stream stream) {
-  const MatrixView& w = product.w;
-  const MatrixView& x = product.x;
-  const int width = product.gated() ? 2 : 4;
-  const int half = product.gated() ? product.out.columns : 2;
-  Job job{tile::matrix_map(w, {{w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 1}}),
-          tile::matrix_map(x, {{x.rows, 1, kTokens}}),
-          product,
-          product.x.row_scales,
-          token_pairs(product),
-          product.tiles(2 * kGroups),
-          ceil_div(product.w.columns, kDepth)};
-  job.product.x.row_scales = nullptr;
-  cuda::prepare(fp8_product, kThreads, sizeof(Shared));
+void multiply_fp8(const Gemm& gemm, Stream stream) {
+  const MatrixView& w = gemm.w;
+  const MatrixView& x = gemm.x;
+  const int width = gemm.gated() ? 2 : 4;
+  const int half = gemm.gated() ? gemm.out.columns : 2;
+  Job job{common::make_matrix_tensor_map(w, {{w.rows / 4, width, 8}, {2, 1, 2}, {2, half, 1}}),
+          common::make_matrix_tensor_map(x, {{x.rows, 1, kTokens}}),
+          gemm,
+          gemm.x.row_scales,
+          token_pairs(gemm),
+          gemm.tiles(2 * kGroups),
+          ceil_div(gemm.w.columns, kDepth)};
+  job.gemm.x.row_scales = nullptr;
+  cuda::prepare(fp8_gemm, kThreads, sizeof(Shared));
   const dim3 grid(2 * std::min(clusters(), job.token_pairs * job.feature_tiles));
-  cuda::launch(fp8_product, {grid, kThreads, sizeof(Shared), stream, /*overlap=*/true, /*cluster=*/2}, job);
+  cuda::launch(fp8_gemm, {grid, kThreads, sizeof(Shared), stream, /*pdl=*/true, /*cluster=*/2}, job);
 }
 
 }  // namespace latens::sm90

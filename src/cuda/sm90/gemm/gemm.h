@@ -5,14 +5,14 @@
 
 namespace latens::sm90 {
 
-// Whether there is one plain token, and bulk copies can read w.
-bool suits_vector(const Product& product);
-void multiply_vector(const Product& product, Stream stream);
+// Whether there is one plain token, and TMA can read w.
+bool suits_gemv(const Gemm& gemm);
+void multiply_gemv(const Gemm& gemm, Stream stream);
 
-TiledKernel tiled_kernel(const Product& product);
+TiledKernel tiled_kernel(const Gemm& gemm);
 
-// Whether both operands are FP8, laid out for bulk copies, and large enough.
-bool suits_fp8_cores(const Product& product);
-void multiply_fp8(const Product& product, Stream stream);
+// Whether both operands are FP8, laid out for TMA, and large enough.
+bool suits_fp8_cores(const Gemm& gemm);
+void multiply_fp8(const Gemm& gemm, Stream stream);
 
 }  // namespace latens::sm90

@@ -1,4 +1,4 @@
-// `linear` for one token.
+// GEMV: `linear` for one token.
 #include "cuda/runtime.h"
 #include "cuda/sm90/gemm/gemm.h"
 #include "cuda/sm90/gemm/gemv.cuh"
@@ -10,67 +10,66 @@ constexpr int kMostStages = 6;
 constexpr int kEarlyStages = 2;  // with more, x would queue behind them
 
 template <Encoding kEncoding>
-__global__ void __launch_bounds__(vector::kBlockThreads, 1)
-    vector_product(const __grid_constant__ vector::Maps maps, const __grid_constant__ Product product,
-                   int stages) {
+__global__ void __launch_bounds__(gemv::kBlockThreads, 1)
+    gemv_kernel(const __grid_constant__ gemv::TensorMaps maps, const __grid_constant__ Gemm gemm,
+                int stages) {
   const int warp = ptx::warp_index();
-  const int x_bytes = 2 * product.x.columns;
-  const vector::Ring ring{&tile::shared_memory<vector::Control>(), stages, x_bytes};
+  const int x_bytes = 2 * gemm.x.columns;
+  const gemv::Ring ring{&common::shared_memory<gemv::Control>(), stages, x_bytes};
   ring.initialize();
-  if (warp >= vector::kWarps) {
+  if (warp >= gemv::kWarps) {
     if (!ptx::elect_one()) return;
-    vector::Fetcher<kEncoding> fetcher(ring);
+    gemv::Producer<kEncoding> producer(ring);
     ptx::prefetch_tensor_map(&maps.codes);
     if (is_4_bit(kEncoding)) ptx::prefetch_tensor_map(&maps.scales);
-    if (blockIdx.x == 0) ptx::prefetch_bytes(product.x.codes, x_bytes);
-    fetcher.prefetch(product, maps, kEarlyStages);
+    if (blockIdx.x == 0) ptx::tma_prefetch_1d(gemm.x.codes, x_bytes);
+    producer.prefetch(gemm, maps, kEarlyStages);
     ptx::wait_for_prior_kernel();
     // Behind the weights, x would wait for all of them.
     ring.control->token.arrive_expecting(x_bytes);
-    ptx::copy_bytes(ptx::shared_address(ring.scratch()), product.x.codes, x_bytes, ring.control->token,
-                    ptx::Eviction::kNormal);
-    fetcher.fetch(product, maps);
+    ptx::tma_load_1d(ptx::shared_address(ring.scratch()), gemm.x.codes, x_bytes, ring.control->token,
+                     ptx::Eviction::kNormal);
+    producer.fetch(gemm, maps);
   } else {
-    vector::Multiplier<kEncoding> multiplier(ring, warp);
+    gemv::Consumer<kEncoding> consumer(ring, warp);
     ptx::wait_for_prior_kernel();
     ptx::let_next_kernel_start();
     const auto take = [&] {
       ring.control->token.wait(0);
-      multiplier.take_in_place(product.x);
+      consumer.take_in_place(gemm.x);
     };
-    multiplier.multiply(product, take, [] { return 1.0F; });
+    consumer.multiply(gemm, take, [] { return 1.0F; });
   }
 }
 
-int blocks_for(const Product& product) {
-  return std::min(product.tiles(vector::kFeatures / 2),
+int blocks_for(const Gemm& gemm) {
+  return std::min(gemm.tiles(gemv::kFeatures / 2),
                   cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
 }
 
 // All but the stages.
-int64_t fixed_bytes(const Product& product) {
-  return int64_t{sizeof(vector::Control)} + 2 * product.x.columns +
-         vector::partial_bytes(product, blocks_for(product));
+int64_t fixed_bytes(const Gemm& gemm) {
+  return int64_t{sizeof(gemv::Control)} + 2 * gemm.x.columns + gemv::partial_bytes(gemm, blocks_for(gemm));
 }
 
 }  // namespace
 
-bool suits_vector(const Product& product) {
-  return vector::suits(product) &&
-         fixed_bytes(product) + vector::kLeastStages * sizeof(vector::Stage) <= tile::kSharedBytes;
+bool suits_gemv(const Gemm& gemm) {
+  return gemv::suits(gemm) &&
+         fixed_bytes(gemm) + gemv::kLeastStages * sizeof(gemv::Stage) <= common::kSharedBytes;
 }
 
-void multiply_vector(const Product& product, Stream stream) {
-  const auto fixed = static_cast<int>(fixed_bytes(product));
-  constexpr int kStage = sizeof(vector::Stage);
+void multiply_gemv(const Gemm& gemm, Stream stream) {
+  const auto fixed = static_cast<int>(fixed_bytes(gemm));
+  constexpr int kStage = sizeof(gemv::Stage);
   const int stages =
-      std::min(kMostStages, (tile::kSharedBytes - fixed) / kStage / vector::kTeams * vector::kTeams);
+      std::min(kMostStages, (common::kSharedBytes - fixed) / kStage / gemv::kPartitions * gemv::kPartitions);
   const int bytes = fixed + stages * kStage;
-  vector::with_encoding(product.w.encoding, [&]<Encoding kEncoding>() {
-    cuda::prepare(vector_product<kEncoding>, vector::kBlockThreads, tile::kSharedBytes);
-    cuda::launch(vector_product<kEncoding>,
-                 {dim3(blocks_for(product)), vector::kBlockThreads, bytes, stream, /*overlap=*/true},
-                 vector::Maps(product.w), product, stages);
+  gemv::with_encoding(gemm.w.encoding, [&]<Encoding kEncoding>() {
+    cuda::prepare(gemv_kernel<kEncoding>, gemv::kBlockThreads, common::kSharedBytes);
+    cuda::launch(gemv_kernel<kEncoding>,
+                 {dim3(blocks_for(gemm)), gemv::kBlockThreads, bytes, stream, /*pdl=*/true},
+                 gemv::TensorMaps(gemm.w), gemm, stages);
   });
 }
 

@@ -1,4 +1,4 @@
-// A product with one token, whose pace memory sets. An SM's block takes tiles of 16 features, which stream
+// GEMV: a GEMM with one token, whose pace memory sets. An SM's block takes tiles of 16 features, which pass
 // through a ring that needs nothing of x. So a ring can fill while x is still being made.
 //
 // With one token, the MMA's eight columns are free to keep a step's eight half chunks apart. Each thread then
@@ -13,59 +13,60 @@
 #include "cuda/sm90/decoder/handoff.cuh"
 #include "cuda/sm90/gemm/ring.cuh"
 
-namespace latens::sm90::vector {
+namespace latens::sm90::gemv {
 
 inline constexpr int kFeatures = 16;
-inline constexpr int kTeams = 2;  // that take turns at the stages, of which each has as many
-inline constexpr int kTeamWarps = 8;
-inline constexpr int kWarps = kTeams * kTeamWarps;
+inline constexpr int kPartitions = 2;  // of K: they take turns at the stages, and each has as many
+inline constexpr int kPartitionWarps = 8;
+inline constexpr int kWarps = kPartitions * kPartitionWarps;
 inline constexpr int kThreads = 32 * kWarps;
-inline constexpr int kBlockThreads = kThreads + 32;  // one more warp fetches
+inline constexpr int kBlockThreads = kThreads + 32;  // with the producer warp
 inline constexpr int kPieceBytes = 2 * kStepBytes;   // of a row, for a warp
-inline constexpr int kLeastStages = 2 * kTeams;
+inline constexpr int kLeastStages = 2 * kPartitions;
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxColumns = 48 << 10;
 inline constexpr int kRunValues = 256;  // of x, under one power of two
 
 // Each half of a tile comes by itself, as a gate lies far from its partners. Rows are swizzled.
 struct Stage {
-  uint4 codes[2][kTeamWarps][kFeatures / 2][kPieceBytes / kChunkBytes];
+  uint4 codes[2][kPartitionWarps][kFeatures / 2][kPieceBytes / kChunkBytes];
   uint8_t scales[kFeatures * 128];
 };
 
-constexpr int scale_span(Encoding w) { return kTeamWarps * 2 * step_scales(w); }
+constexpr int scale_span(Encoding w) { return kPartitionWarps * 2 * step_scales(w); }
 
 // In shared memory, this is followed by the stages, the scratch, which holds x, and the partial sums.
 struct alignas(1024) Control {
   ptx::Barrier full[kMaxStages];
   ptx::Barrier empty[kMaxStages];
-  ptx::Barrier token;  // for a bulk copy of x
+  ptx::Barrier token;  // for a TMA copy of x
   float factors[kMaxColumns / kRunValues];
 };
 
-inline bool suits(const Product& product) {
-  const MatrixView& x = product.x;
+inline bool suits(const Gemm& gemm) {
+  const MatrixView& x = gemm.x;
   return x.rows == 1 && !is_quantized(x.encoding) && codes_of(x).is_aligned(kChunkBytes) &&
-         x.columns <= kMaxColumns && product.w.row_bytes() % kPieceBytes == 0 && tile::has_maps(product.w);
+         x.columns <= kMaxColumns && gemm.w.row_bytes() % kPieceBytes == 0 && common::suits_tma(gemm.w);
 }
 
-struct Maps {
+struct TensorMaps {
   CUtensorMap codes;
   CUtensorMap scales{};
 
-  explicit Maps(const MatrixView& w)
-      : codes(tile::map_of(w.codes, kPieceBytes, kPieceBytes,
-                           {{w.rows, w.stride, kFeatures / 2},
-                            {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kTeamWarps}})) {
+  explicit TensorMaps(const MatrixView& w)
+      : codes(common::make_tensor_map(
+            w.codes, kPieceBytes, kPieceBytes,
+            {{w.rows, w.stride, kFeatures / 2},
+             {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kPartitionWarps}})) {
     if (is_4_bit(w.encoding))
-      scales = tile::map_of(w.block_scales, scales_of(w).bytes, scale_span(w.encoding),
-                            {{w.rows, w.scale_stride, kFeatures / 2}});
+      scales = common::make_tensor_map(w.block_scales, scales_of(w).bytes, scale_span(w.encoding),
+                                       {{w.rows, w.scale_stride, kFeatures / 2}});
   }
 };
 
 // Of each warp's sums, for each of a block's tiles.
-inline int64_t partial_bytes(const Product& product, int blocks) {
-  return int64_t{ceil_div(product.tiles(kFeatures / 2), blocks)} * kWarps * kFeatures * 4;
+inline int64_t partial_bytes(const Gemm& gemm, int blocks) {
+  return int64_t{ceil_div(gemm.tiles(kFeatures / 2), blocks)} * kWarps * kFeatures * 4;
 }
 
 template <class Visit>
@@ -92,9 +93,9 @@ struct Ring {
     static_assert(kMaxStages <= kWarps);
     if (const auto i = static_cast<int>(threadIdx.x / 32); threadIdx.x % 32 == 0 && i < size) {
       control->full[i].init(1);
-      control->empty[i].init(kTeamWarps);
+      control->empty[i].init(kPartitionWarps);
       if (i == 0) control->token.init(1);
-      ptx::fence_for_async();
+      ptx::fence_proxy_async();
     }
     __syncthreads();
   }
@@ -102,33 +103,33 @@ struct Ring {
 
 // One thread's work.
 template <Encoding kEncoding>
-class Fetcher {
+class Producer {
   static constexpr int kScaleSpan = scale_span(kEncoding);
   static constexpr int kWindow = is_4_bit(kEncoding) ? 2 : 3;
 
  public:
-  __device__ explicit Fetcher(const Ring& ring) : ring_(ring) {}
+  __device__ explicit Producer(const Ring& ring) : ring_(ring) {}
 
   // Asks L2 for the first stages.
-  __device__ static void prefetch(const Product& product, const Maps& maps, int stages) {
-    for_each_stage(product, [&](int tile, int stage) {
+  __device__ static void prefetch(const Gemm& gemm, const TensorMaps& maps, int stages) {
+    for_each_stage(gemm, [&](int tile, int stage) {
       if (stages-- <= 0) return false;
-      for_each_box(product, maps, tile, stage, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) {
-        ptx::prefetch_box(&map, box);
+      for_each_box(gemm, maps, tile, stage, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) {
+        ptx::tma_prefetch(&map, box);
       });
       return true;
     });
   }
 
   // Weights are read once, and must not push all else out of L2.
-  __device__ void fetch(const Product& product, const Maps& maps) {
-    for_each_stage(product, [&](int tile, int stage) {
+  __device__ void fetch(const Gemm& gemm, const TensorMaps& maps) {
+    for_each_stage(gemm, [&](int tile, int stage) {
       window_.admit(ring_.control->full, ring_.size);
-      ring_.control->empty[next_.stage].wait(next_.lap ^ 1);
+      ring_.control->empty[next_.stage].wait(next_.phase ^ 1);
       ptx::Barrier& full = ring_.control->full[next_.stage];
       full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
-      for_each_box(product, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
-        ptx::copy_box(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full,
+      for_each_box(gemm, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
+        ptx::tma_load(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full,
                       ptx::Eviction::kFirst);
       });
       next_.advance(1, ring_.size);
@@ -139,9 +140,9 @@ class Fetcher {
  private:
   // Until `visit` returns false.
   template <class Visit>
-  __device__ static void for_each_stage(const Product& product, Visit visit) {
-    const int stages = ceil_div(product.w.columns, kTeamWarps * 2 * step_values(kEncoding));
-    const int tiles = product.tiles(kFeatures / 2);
+  __device__ static void for_each_stage(const Gemm& gemm, Visit visit) {
+    const int stages = ceil_div(gemm.w.columns, kPartitionWarps * 2 * step_values(kEncoding));
+    const int tiles = gemm.tiles(kFeatures / 2);
 #pragma unroll 1
     for (auto tile = static_cast<int>(blockIdx.x); tile < tiles; tile += static_cast<int>(gridDim.x)) {
 #pragma unroll 1
@@ -152,12 +153,12 @@ class Fetcher {
   }
 
   template <class Visit>
-  __device__ static void for_each_box(const Product& product, const Maps& maps, int tile, int stage,
+  __device__ static void for_each_box(const Gemm& gemm, const TensorMaps& maps, int tile, int stage,
                                       Visit visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = product.first_feature(tile, kFeatures / 2, half);
-      visit(maps.codes, {0, row, stage * kTeamWarps, 0}, half * sizeof(Stage::codes[0]));
+      const int row = gemm.first_feature(tile, kFeatures / 2, half);
+      visit(maps.codes, {0, row, stage * kPartitionWarps, 0}, half * sizeof(Stage::codes[0]));
       if (kScaleSpan > 0)
         visit(maps.scales, {stage * kScaleSpan, row, 0, 0},
               sizeof(Stage::codes) + half * (kFeatures / 2) * kScaleSpan);
@@ -173,8 +174,8 @@ __device__ __forceinline__ void unpack(const uint4& octet, DType dtype, float (&
   const uint32_t pairs[] = {octet.x, octet.y, octet.z, octet.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 two = dtype == DType::kBFloat16 ? tile::unpack<DType::kBFloat16>(pairs[i])
-                                                 : tile::unpack<DType::kFloat16>(pairs[i]);
+    const float2 two = dtype == DType::kBFloat16 ? common::unpack<DType::kBFloat16>(pairs[i])
+                                                 : common::unpack<DType::kFloat16>(pairs[i]);
     values[2 * i] = two.x;
     values[2 * i + 1] = two.y;
   }
@@ -185,25 +186,23 @@ class Result {
  public:
   Result() = default;
 
-  __device__ Result(const Product& product, int index) {
+  __device__ Result(const Gemm& gemm, int index) {
     const int tile = static_cast<int>(index / kFeatures * gridDim.x + blockIdx.x);
     const int row = index % kFeatures;
-    const int feature = product.feature(tile, kFeatures / 2, row);
-    column_ = product.gated() && row >= kFeatures / 2 ? product.out.columns
-                                                      : product.column(tile, kFeatures / 2, row);
-    scale_ = product.w.row_scale(feature);
-    if (product.bias.rows != 0) bias_ = bits_at(product.bias, 0, feature);
-    if (product.residual.rows != 0 && column_ < product.out.columns)
-      residual_ = bits_at(product.residual, 0, column_);
+    const int feature = gemm.feature(tile, kFeatures / 2, row);
+    column_ = gemm.gated() && row >= kFeatures / 2 ? gemm.out.columns : gemm.column(tile, kFeatures / 2, row);
+    scale_ = gemm.w.row_scale(feature);
+    if (gemm.bias.rows != 0) bias_ = bits_at(gemm.bias, 0, feature);
+    if (gemm.residual.rows != 0 && column_ < gemm.out.columns) residual_ = bits_at(gemm.residual, 0, column_);
   }
 
   // Whole warps call it.
-  __device__ void write(const Product& product, float sum) const {
-    const float value = fmaf(sum, scale_, decode(product.bias, bias_));
+  __device__ void write(const Gemm& gemm, float sum) const {
+    const float value = fmaf(sum, scale_, decode(gemm.bias, bias_));
     const float up = __shfl_down_sync(~0U, value, kFeatures / 2);
-    if (column_ < product.out.columns)
-      mail::post(product.out.codes, dtype_of(product.out.encoding), column_,
-                 product.activated(value, up) + decode(product.residual, residual_));
+    if (column_ < gemm.out.columns)
+      handoff::post(gemm.out.codes, dtype_of(gemm.out.encoding), column_,
+                    gemm.activated(value, up) + decode(gemm.residual, residual_));
   }
 
  private:
@@ -217,15 +216,15 @@ class Result {
 __device__ __forceinline__ void sync() { ptx::warpgroup_sync(1, kWarps / 4); }
 
 template <Encoding kEncoding>
-class Multiplier {
+class Consumer {
   static constexpr DType kType = kEncoding == Encoding::kBF16 ? DType::kBFloat16 : DType::kFloat16;
   static constexpr int kOctets = step_values(kEncoding) / 32;  // in a chunk
   static constexpr int kPieceValues = 2 * step_values(kEncoding);
   static constexpr int kScaleSpan = scale_span(kEncoding);
 
  public:
-  __device__ Multiplier(const Ring& ring, int warp)
-      : ring_(ring), thread_{warp}, cursor_{warp / kTeamWarps}, lead_(warp / kTeamWarps) {}
+  __device__ Consumer(const Ring& ring, int warp)
+      : ring_(ring), thread_{warp}, cursor_{warp / kPartitionWarps}, lead_(warp / kPartitionWarps) {}
 
   // Takes x from read(octet, values). Only FP16 meets quantized codes at little cost, so runs of x are scaled
   // to its range.
@@ -247,8 +246,8 @@ class Multiplier {
         for (float& value : values) value *= power_of_two(shift);
       }
       const auto pair = [&](int i) {
-        return is_4_bit(kEncoding) ? tile::pack<kType>(values[i], values[i + 4])
-                                   : tile::pack<kType>(values[2 * i], values[2 * i + 1]);
+        return is_4_bit(kEncoding) ? common::pack<kType>(values[i], values[i + 4])
+                                   : common::pack<kType>(values[2 * i], values[2 * i + 1]);
       };
       if (octet < columns / 8) octets()[octet] = {pair(0), pair(1), pair(2), pair(3)};
     }
@@ -265,15 +264,15 @@ class Multiplier {
 
   // take_x() calls one of the above. The sums are multiplied by factor(), which is called after a sync.
   template <class Take, class Factor>
-  __device__ void multiply(const Product& product, Take take_x, Factor factor) {
+  __device__ void multiply(const Gemm& gemm, Take take_x, Factor factor) {
     const int index = static_cast<int>(threadIdx.x);
     const int turns =
-        ceil_div(product.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-    const int pieces = product.w.columns / kPieceValues;
-    const int stages = ceil_div(pieces, kTeamWarps);
+        ceil_div(gemm.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+    const int pieces = gemm.w.columns / kPieceValues;
+    const int stages = ceil_div(pieces, kPartitionWarps);
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
     Result result;
-    if (32 * thread_.warp < turns * kFeatures) result = Result(product, index);
+    if (32 * thread_.warp < turns * kFeatures) result = Result(gemm, index);
     const Offsets offsets = find_offsets();
     if (turns > 0) take_x();
     sync();
@@ -282,9 +281,9 @@ class Multiplier {
     for (int turn = 0; turn < turns; ++turn, lead_ -= stages) {
       float sums[2] = {};
 #pragma unroll 1
-      for (; lead_ < stages; lead_ += kTeams, cursor_.advance(kTeams, ring_.size)) {
-        const int piece = lead_ * kTeamWarps + slot();
-        ring_.control->full[cursor_.stage].wait(cursor_.lap);
+      for (; lead_ < stages; lead_ += kPartitions, cursor_.advance(kPartitions, ring_.size)) {
+        const int piece = lead_ * kPartitionWarps + slot();
+        ring_.control->full[cursor_.stage].wait(cursor_.phase);
         if (piece < pieces) add_piece(sums, columns, offsets, piece);
         __syncwarp();
         if (thread_.lane == 0) ring_.control->empty[cursor_.stage].arrive();
@@ -298,18 +297,18 @@ class Multiplier {
     sync();
 #pragma unroll 1
     for (int i = index; i - thread_.lane < turns * kFeatures; i += kThreads) {
-      if (i != index) result = Result(product, i);
+      if (i != index) result = Result(gemm, i);
       float sum = 0;
 #pragma unroll
       for (const auto& of_warp : partials[min(i / kFeatures, turns - 1)]) sum += of_warp[i % kFeatures];
-      result.write(product, sum * (is_4_bit(kEncoding) ? 0x1p14F : 1.0F) * factor());
+      result.write(gemm, sum * (is_4_bit(kEncoding) ? 0x1p14F : 1.0F) * factor());
     }
   }
 
  private:
   using Columns = Pack<uint32_t, 2 * kOctets>;  // x for half a chunk
 
-  [[nodiscard]] __device__ int slot() const { return thread_.warp % kTeamWarps; }  // in its team
+  [[nodiscard]] __device__ int slot() const { return thread_.warp % kPartitionWarps; }  // in its partition
 
   // Where a thread reads, in bytes.
   struct Offsets {
@@ -325,7 +324,7 @@ class Multiplier {
                              ((2 * thread_.quad + step) ^ thread_.row) * kChunkBytes;
     if constexpr (kScaleSpan > 0)
       offsets.scales =
-          tile::Swizzled<kScaleSpan>::at(thread_.row, (4 * slot() + thread_.quad) * (kScaleSpan / 32));
+          common::Swizzled<kScaleSpan>::at(thread_.row, (4 * slot() + thread_.quad) * (kScaleSpan / 32));
     offsets.columns = (4 * thread_.quad + thread_.row % 2) * sizeof(Columns);
     // Or they are worked out anew for each piece.
     ptx::pin(offsets.chunks);
@@ -334,7 +333,8 @@ class Multiplier {
     return offsets;
   }
 
-  // Pair `index` of a chunk. 4-bit codes come out as in tile::expand, over 2^14 and without their scale.
+  // Pair `index` of a chunk. 4-bit codes come out as in common::dequantize, over 2^14 and without their
+  // scale.
   __device__ static uint32_t pair(const Pack<uint32_t, 4>& chunk, int index) {
     if constexpr (is_4_bit(kEncoding)) {
       const uint32_t word = chunk.at[index / 4];
@@ -342,7 +342,7 @@ class Multiplier {
       const uint32_t nibbles = index % 2 == 0 ? even : ptx::multiply_add(even, ~0U, word);
       constexpr uint32_t kCarry = 0x70007000;
       return (index % 4 == 3 ? (nibbles >> 3) + kCarry
-                             : ptx::multiply_add(nibbles, tile::nibble_shifts[index % 4], kCarry)) &
+                             : ptx::multiply_add(nibbles, common::nibble_shifts[index % 4], kCarry)) &
              0x8E008E00;
     } else {
       return kEncoding == Encoding::kFP8 ? ptx::e4m3_to_fp16(chunk.at[index / 2], index % 2)
@@ -356,7 +356,7 @@ class Multiplier {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if constexpr (kEncoding == Encoding::kNVFP4) {
-          scales[i] = __half22float2(tile::e4m3_pair(*reinterpret_cast<const uint32_t*>(from), i));
+          scales[i] = __half22float2(common::e4m3_pair(*reinterpret_cast<const uint32_t*>(from), i));
         } else {
           scales[i].x = scales[i].y =
               float_of(max(uint32_t{from[i]} << 23, 1U << 22));  // the least is subnormal
@@ -406,9 +406,9 @@ class Multiplier {
   }
 
   Ring ring_;
-  tile::Thread thread_;
+  common::Thread thread_;
   StageCursor cursor_;
-  int lead_;  // the team's next stage, counted from the first of the tile
+  int lead_;  // the partition's next stage, counted from the first of the tile
 };
 
-}  // namespace latens::sm90::vector
+}  // namespace latens::sm90::gemv

@@ -5,16 +5,16 @@
 
 namespace latens::sm90 {
 
-// A stage, and the parity of its lap.
+// A stage, and the parity of its mbarrier's phase.
 struct StageCursor {
   int stage = 0;
-  uint32_t lap = 0;
+  uint32_t phase = 0;
 
   __device__ void advance(int by, int stages) {
     stage += by;
     if (stage < stages) return;
     stage -= stages;
-    lap ^= 1;
+    phase ^= 1;
   }
 };
 
@@ -29,7 +29,7 @@ struct StageWindow {
     if (spare > 0) {
       --spare;
     } else {
-      full[oldest.stage].wait(oldest.lap);
+      full[oldest.stage].wait(oldest.phase);
       oldest.advance(1, stages);
     }
   }

@@ -1,6 +1,6 @@
-// `linear` for more than a few tokens, on wgmma. One warpgroup fetches, and up to four each expand 64
-// features into registers, as operand A. Where there are too few tiles for the GPU, K is shared out among
-// warpgroups and among the blocks of a cluster, which then add their sums through shared memory.
+// `linear` for more than a few tokens, on wgmma. One warpgroup is the producer, and up to four consumers each
+// dequantize 64 features into registers, as operand A. Where there are too few tiles for the GPU, K is shared
+// out among warpgroups and among the blocks of a cluster, which then add their sums through shared memory.
 #include <array>
 #include <bit>
 #include <map>
@@ -48,24 +48,24 @@ struct StageShape {
   }
 };
 
-// Warpgroups form teams that take turns at the stages.
-constexpr int teams_for(int features) { return kWarpgroups * kRows / features; }
+// Consumer warpgroups form partitions of K, which take turns at the stages.
+constexpr int partitions_for(int features) { return kWarpgroups * kRows / features; }
 
 int stages_for(int tokens, int features, Encoding w) {
   const int room = static_cast<int>(sizeof(Shared::ring)) / StageShape(tokens, w).bytes(features);
-  return std::min(room, kMaxStages) / teams_for(features) * teams_for(features);
+  return std::min(room, kMaxStages) / partitions_for(features) * partitions_for(features);
 }
 
 struct Job {
   CUtensorMap codes;
   CUtensorMap scales;
-  TiledProduct tiled;
-  int teams;
-  int stages;      // in the ring. A stage always falls to the same team
+  TiledGemm tiled;
+  int partitions;
+  int stages;      // in the ring. A stage always falls to the same partition
   int window = 0;  // stages under way
   int early = 0;   // stages asked of L2 while the prior kernel runs
   int clusters = 0;
-  bool scales_boxed = false;  // whether the copy engine brings them
+  bool scales_by_tma = false;  // whether TMA brings them
 };
 
 template <int kTokens, class Weights>
@@ -76,7 +76,7 @@ class Tiles {
   static constexpr int kSpan = kShape.span;
   static constexpr int kScales = step_scales(kEncoding);
   static constexpr int kFours = kTokens / 8;  // tokens for which a thread ends with a group's sums
-  using Tokens = tile::Operand<kTokens, kSteps * step_values(kEncoding)>;
+  using Tokens = common::Operand<kTokens, kSteps * step_values(kEncoding)>;
 
  public:
   __device__ Tiles(const Job& job, Shared& shared)
@@ -91,21 +91,21 @@ class Tiles {
 
   // One thread calls it.
   __device__ void fetch_weights() const {
-    const tile::TilePlace first = place_of(first_tile());
+    const common::TilePlace first = place_of(first_tile());
 #pragma unroll 1
     for (int step = begin_; step < min(end_, begin_ + job_.early * kSteps); step += kSteps)
       for_each_box(first, step, [](const CUtensorMap& map, ptx::Box box, int /*offset*/) {
-        ptx::prefetch_box(&map, box);
+        ptx::tma_prefetch(&map, box);
       });
     ptx::wait_for_prior_kernel();
     StageWindow window{job_.window};
-    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+    for_each_stage([&](const common::TilePlace& place, int step, int stage) {
       window.admit(shared_.full, job_.stages);
-      shared_.full[stage].arrive_expecting(features_ * (kSpan + (job_.scales_boxed ? kScaleSpan : 0)));
+      shared_.full[stage].arrive_expecting(features_ * (kSpan + (job_.scales_by_tma ? kScaleSpan : 0)));
       for_each_box(place, step, [&](const CUtensorMap& map, ptx::Box box, int offset) {
         // The next stages want the rest of a line of scales.
         const bool once = job_.tiled.token_tiles == 1 && &map == &job_.codes;
-        ptx::copy_box(ptx::shared_address(codes_in(stage)) + offset, &map, box, shared_.full[stage],
+        ptx::tma_load(ptx::shared_address(codes_in(stage)) + offset, &map, box, shared_.full[stage],
                       once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
       });
     });
@@ -114,26 +114,26 @@ class Tiles {
 
   // So does another.
   __device__ void fetch_tokens() const {
-    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+    for_each_stage([&](const common::TilePlace& place, int step, int stage) {
       const uint32_t* image = job_.tiled.image_of(place.token_tile, step);
       shared_.full[stage].arrive_expecting(sizeof(Tokens));
       ptx::wait_for_prior_kernel();  // only now, with the first copy worked out
-      ptx::copy_bytes(ptx::shared_address(&tokens_in(stage)), image, sizeof(Tokens), shared_.full[stage],
-                      ptx::Eviction::kNormal);
+      ptx::tma_load_1d(ptx::shared_address(&tokens_in(stage)), image, sizeof(Tokens), shared_.full[stage],
+                       ptx::Eviction::kNormal);
     });
   }
 
-  // Two warps call it, where the copy engine cannot read the scales. Those outside w become zeros.
+  // Two warps call it, where TMA cannot read the scales. Those outside w become zeros.
   __device__ void fetch_scales() const {
-    const MatrixView& w = job_.tiled.product.w;
+    const MatrixView& w = job_.tiled.gemm.w;
     const int rows = features_ / 2;
     ptx::wait_for_prior_kernel();
-    for_each_stage([&](const tile::TilePlace& place, int step, int stage) {
+    for_each_stage([&](const common::TilePlace& place, int step, int stage) {
       const int column = (in_pass(step) + static_cast<int>(threadIdx.x % kSteps)) * kScales;
       const int bytes = max(min(w.columns / block_of(kEncoding) - column, kScales), 0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
+        const int first = job_.tiled.gemm.first_feature(place.feature_tile, rows, half);
         const uint32_t to =
             ptx::shared_address(scales_in(stage)) + half * rows * kScaleSpan + column % kScaleSpan;
 #pragma unroll 1
@@ -149,51 +149,51 @@ class Tiles {
 
   // `warp` counts among those that multiply.
   __device__ void multiply(int warp) const {
-    const tile::Thread thread{warp % (features_ / 16)};
-    const int team = warp / (features_ / 16);
+    const common::Thread thread{warp % (features_ / 16)};
+    const int partition = warp / (features_ / 16);
     // Two quads, 8 lanes apart, share a group. This choice of rows keeps their loads free of bank conflicts.
-    const bool gated = job_.tiled.product.gated();
+    const bool gated = job_.tiled.gemm.gated();
     const int half = thread.row / 2 % 2;
     const int group =
         4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
-    StageCursor cursor{team};
-    for_each_tile([&](const tile::TilePlace& place) {
+    StageCursor cursor{partition};
+    for_each_tile([&](const common::TilePlace& place) {
       ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
-        return tile::Epilogue(job_.tiled.product, place.feature_tile * (features_ / 4) + group,
-                              Weights::kFactor);
+        return common::Epilogue(job_.tiled.gemm, place.feature_tile * (features_ / 4) + group,
+                                Weights::kFactor);
       };
       float sums[kTokens / 2] = {};
       const auto add_all = [&] {
 #pragma unroll 1
-        for (int step = begin_ + team * kSteps; step < end_; step += job_.teams * kSteps) {
-          shared_.full[cursor.stage].wait(cursor.lap);
+        for (int step = begin_ + partition * kSteps; step < end_; step += job_.partitions * kSteps) {
+          shared_.full[cursor.stage].wait(cursor.phase);
           add_stage(sums, cursor.stage, step, row, thread.quad);
           if (thread.lane == 0) shared_.empty[cursor.stage].arrive();
           __syncwarp();
-          cursor.advance(job_.teams, job_.stages);
+          cursor.advance(job_.partitions, job_.stages);
         }
       };
       // The epilogue's loads come early where there are registers for them.
       if constexpr (kTokens <= 64) {
-        const tile::Epilogue epilogue = make_epilogue();
+        const common::Epilogue epilogue = make_epilogue();
         add_all();
-        write(epilogue, sums, place.token_tile, thread, team);
+        write(epilogue, sums, place.token_tile, thread, partition);
       } else {
         add_all();
-        write(make_epilogue(), sums, place.token_tile, thread, team);
+        write(make_epilogue(), sums, place.token_tile, thread, partition);
       }
     });
   }
 
  private:
   [[nodiscard]] __device__ int first_tile() const { return static_cast<int>(blockIdx.x / job_.tiled.splits); }
-  [[nodiscard]] __device__ tile::TilePlace place_of(int tile) const {
+  [[nodiscard]] __device__ common::TilePlace place_of(int tile) const {
     return {tile, job_.tiled.token_tiles, job_.tiled.feature_tiles};
   }
 
-  // A block has several tiles only if it sums all of K by itself, in one team.
+  // A block has several tiles only if it sums all of K by itself, in one partition.
   template <class Visit>
   __device__ void for_each_tile(Visit visit) const {
 #pragma unroll 1
@@ -206,10 +206,10 @@ class Tiles {
   template <class Visit>
   __device__ void for_each_stage(Visit visit) const {
     StageCursor cursor;
-    for_each_tile([&](const tile::TilePlace& place) {
+    for_each_tile([&](const common::TilePlace& place) {
 #pragma unroll 1
       for (int step = begin_; step < end_; step += kSteps, cursor.advance(1, job_.stages)) {
-        shared_.empty[cursor.stage].wait(cursor.lap ^ 1);
+        shared_.empty[cursor.stage].wait(cursor.phase ^ 1);
         visit(place, step, cursor.stage);
       }
     });
@@ -234,19 +234,19 @@ class Tiles {
   // Calls visit(map, box, offset in the stage). Each half of a tile has its own, as a gate lies far from its
   // partners.
   template <class Visit>
-  __device__ void for_each_box(const tile::TilePlace& place, int step, Visit visit) const {
+  __device__ void for_each_box(const common::TilePlace& place, int step, Visit visit) const {
     const int rows = features_ / 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int first = job_.tiled.product.first_feature(place.feature_tile, rows, half);
+      const int first = job_.tiled.gemm.first_feature(place.feature_tile, rows, half);
       visit(job_.codes, {in_pass(step) * kStepBytes, first, 0, 0}, half * rows * kSpan);
-      if (kScales > 0 && job_.scales_boxed)
+      if (kScales > 0 && job_.scales_by_tma)
         visit(job_.scales, {in_pass(step) * kScales / kScaleSpan * kScaleSpan, first, 0, 0},
               features_ * kSpan + half * rows * kScaleSpan);
     }
   }
 
-  // Each batch of slices is expanded while the one before it multiplies.
+  // Each batch of slices is dequantized while the one before it multiplies.
   __device__ void add_stage(float (&sums)[kTokens / 2], int stage, int step, int row, int quad) const {
     constexpr int kSlices = 2 * Weights::kOctets;  // of 16 columns, in a step
     constexpr int kBatch = smaller(kSlices, 128 / larger(kTokens, 32));
@@ -255,7 +255,7 @@ class Tiles {
     const auto load = [&](int part) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const uint32_t at = tile::Swizzled<kSpan>::at(row + i, quad * kChunkBytes) ^ part * kStepBytes;
+        const uint32_t at = common::Swizzled<kSpan>::at(row + i, quad * kChunkBytes) ^ part * kStepBytes;
         *reinterpret_cast<uint4*>(chunks[part][i]) = *reinterpret_cast<const uint4*>(codes_in(stage) + at);
         const int scale = (row + i) * kScaleSpan + in_pass(step) * kScales % kScaleSpan + part * kScales +
                           quad * Weights::kScaleBytes;
@@ -286,8 +286,8 @@ class Tiles {
     ptx::pin(sums);
   }
 
-  __device__ void write(const tile::Epilogue& epilogue, const float (&sums)[kTokens / 2], int token_tile,
-                        const tile::Thread& thread, int team) const {
+  __device__ void write(const common::Epilogue& epilogue, const float (&sums)[kTokens / 2], int token_tile,
+                        const common::Thread& thread, int partition) const {
     // A thread has two features of two tokens, and trades with its partner for four of one.
     const int half = thread.row / 2 % 2;
     float4 fours[kFours];
@@ -298,29 +298,30 @@ class Tiles {
       const float high = __shfl_xor_sync(~0U, half == 0 ? own[3] : own[2], 8);
       fours[i] = half == 0 ? float4{own[0], own[2], low, high} : float4{low, high, own[1], own[3]};
     }
-    const int parts = job_.tiled.splits * job_.teams;
-    const int members = 2 * features_;  // of a team
+    const int parts = job_.tiled.splits * job_.partitions;
+    const int members = 2 * features_;  // of a partition
     auto* parked = reinterpret_cast<float4*>(shared_.ring) + 32 * thread.warp + thread.lane;
     if (parts > 1) {
-      ptx::warpgroup_sync(1, job_.teams * features_ / kRows);
+      ptx::warpgroup_sync(1, job_.partitions * features_ / kRows);
 #pragma unroll
-      for (int i = 0; i < kFours; ++i) parked[(team * kFours + i) * members] = fours[i];
+      for (int i = 0; i < kFours; ++i) parked[(partition * kFours + i) * members] = fours[i];
       ptx::release_shared_memory();
       ptx::cluster_meet();
     }
     constexpr int kAtOnce = kTokens < 64 ? 1 : 2;
-    const int count = min(kFours, ceil_div(job_.tiled.product.x.rows - token_tile * kTokens, 8));
+    const int count = min(kFours, ceil_div(job_.tiled.gemm.x.rows - token_tile * kTokens, 8));
 #pragma unroll 1
-    for (int first = (team * job_.tiled.splits + split_) * kAtOnce; first < count; first += parts * kAtOnce) {
+    for (int first = (partition * job_.tiled.splits + split_) * kAtOnce; first < count;
+         first += parts * kAtOnce) {
       int tokens[kAtOnce];
       float4 taken[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         tokens[i] = token_tile * kTokens + 8 * (first + i) + 2 * thread.quad + half;
-        taken[i] = parts == 1 ? fours[i] : tile::sum_parts(parts, [&](int part) {
-          const int shift = job_.teams / 2;  // there are 1, 2 or 4
-          return ptx::load_from_block(parked + ((part & (job_.teams - 1)) * kFours + first + i) * members,
-                                      part >> shift);
+        taken[i] = parts == 1 ? fours[i] : common::sum_parts(parts, [&](int part) {
+          const int shift = job_.partitions / 2;  // there are 1, 2 or 4
+          return ptx::load_from_block(
+              parked + ((part & (job_.partitions - 1)) * kFours + first + i) * members, part >> shift);
         });
       }
       // Registers have no addresses, so the rest move down. That keeps the loop rolled.
@@ -341,13 +342,13 @@ class Tiles {
 };
 
 template <int kTokens, class Weights>
-__global__ void __launch_bounds__(kThreads, 1) tiled_product(const __grid_constant__ Job job) {
-  Shared& shared = tile::shared_memory<Shared>();
-  const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_boxed;
+__global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Job job) {
+  Shared& shared = common::shared_memory<Shared>();
+  const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_by_tma;
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
     shared.full[threadIdx.x / 32].init(scales_apart ? 4 : 2);    // the warps that fetch
     shared.empty[threadIdx.x / 32].init(job.tiled.tile_features / 16);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
   __syncthreads();
   const int warp = ptx::warp_index();
@@ -371,7 +372,7 @@ const std::array<int, kMaxCluster + 1>& resident_clusters() {
   int device = 0;
   cuda::check(cudaGetDevice(&device), "cudaGetDevice");
   if (known.contains(device)) return known[device];
-  const auto kernel = tiled_product<16, tile::Expansion<Encoding::kBF16, DType::kBFloat16>>;
+  const auto kernel = tiled_gemm<16, common::WeightDequantizer<Encoding::kBF16, DType::kBFloat16>>;
   cuda::prepare(kernel, kThreads, sizeof(Shared));
   std::array<int, kMaxCluster + 1> counts{};
   for (unsigned size = 1; size <= kMaxCluster; ++size) {
@@ -390,37 +391,38 @@ struct Tiling {
   int splits;
 };
 
-// About the cycles that a product takes. The constants were fitted to an H100's times for 27 shapes.
-int64_t cost_of(const Product& product, const Tiling& tiling) {
-  constexpr int kExpansion = 20;  // of a slice, on top of its wgmma
+// About the cycles that a GEMM takes. The constants were fitted to an H100's times for 27 shapes.
+int64_t cost_of(const Gemm& gemm, const Tiling& tiling) {
+  constexpr int kDequantize = 20;  // of a slice, on top of its wgmma
   constexpr int kStage = 200;
   constexpr int kFetchedBytes = 40;  // by an SM in a cycle
   constexpr int kWrittenSums = 8;
   constexpr int kTile = 2000;
   constexpr int kMeeting = 2000;
   constexpr int kSplit = 500;
-  const Encoding w = product.w.encoding;
+  const Encoding w = gemm.w.encoding;
   const StageShape shape(tiling.tokens, w);
   const int columns = shape.steps * step_values(w);
   const int slices = columns / 16 * tiling.features / kRows;
-  const int stage = std::max(slices * (tiling.tokens / 2 + kExpansion) + kStage,
+  const int stage = std::max(slices * (tiling.tokens / 2 + kDequantize) + kStage,
                              shape.bytes(tiling.features) / kFetchedBytes);
-  const int64_t stages = ceil_div(passes_of(product) * ceil_div(product.w.columns, columns), tiling.splits);
-  const int meeting = teams_for(tiling.features) * tiling.splits > 1 ? kMeeting + kSplit * tiling.splits : 0;
-  const int64_t tiles = int64_t{ceil_div(product.x.rows, tiling.tokens)} * product.tiles(tiling.features / 2);
+  const int64_t stages = ceil_div(passes_of(gemm) * ceil_div(gemm.w.columns, columns), tiling.splits);
+  const int meeting =
+      partitions_for(tiling.features) * tiling.splits > 1 ? kMeeting + kSplit * tiling.splits : 0;
+  const int64_t tiles = int64_t{ceil_div(gemm.x.rows, tiling.tokens)} * gemm.tiles(tiling.features / 2);
   return ceil_div<int64_t>(tiles, resident_clusters()[tiling.splits]) *
          (stages * stage + kTile + meeting + tiling.features * tiling.tokens / kWrittenSums);
 }
 
-Tiling best_tiling(const Product& product) {
+Tiling best_tiling(const Gemm& gemm) {
   Tiling best{};
   int64_t least = INT64_MAX;
   for (int tokens = 16; tokens <= kMaxTileTokens; tokens *= 2) {
     for (int features = kWarpgroups * kRows; features > 0; features -= kRows) {
-      if (stages_for(tokens, features, product.w.encoding) < 2 * teams_for(features)) continue;
+      if (stages_for(tokens, features, gemm.w.encoding) < 2 * partitions_for(features)) continue;
       for (int splits = 1; splits <= kMaxCluster && resident_clusters()[splits] > 0; ++splits) {
         const Tiling tiling{tokens, features, splits};
-        const int64_t cost = cost_of(product, tiling);
+        const int64_t cost = cost_of(gemm, tiling);
         if (cost < least) best = tiling;
         least = std::min(least, cost);
       }
@@ -430,35 +432,34 @@ Tiling best_tiling(const Product& product) {
 }
 
 template <int kTokens, class Weights>
-void run(const TiledProduct& tiled, Stream stream) {
-  const MatrixView& w = tiled.product.w;
+void run(const TiledGemm& tiled, Stream stream) {
+  const MatrixView& w = tiled.gemm.w;
   const int features = tiled.tile_features;
   const StageShape shape(kTokens, w.encoding);
-  Job job{{}, {}, tiled, teams_for(features), stages_for(kTokens, features, w.encoding)};
+  Job job{{}, {}, tiled, partitions_for(features), stages_for(kTokens, features, w.encoding)};
   const auto map = [&](const ByteRows& rows, int span) {
-    return tile::map_of(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}});
+    return common::make_tensor_map(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}});
   };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
-  job.scales_boxed = scales_of(w).bytes > 0 && tile::has_maps(w);
-  if (job.scales_boxed) job.scales = map(scales_of(w), kScaleSpan);
+  job.scales_by_tma = scales_of(w).bytes > 0 && common::suits_tma(w);
+  if (job.scales_by_tma) job.scales = map(scales_of(w), kScaleSpan);
   const auto stages_in = [&](int kib) { return ceil_div(kib * 1024, features * shape.span); };  // of codes
   job.window = std::min(job.stages, stages_in(is_4_bit(w.encoding) ? 32 : 64));
   job.early = stages_in(32);  // more would hold up the staging of x
   job.clusters = tiled.token_tiles * tiled.feature_tiles;
-  if (job.teams * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);
-  const int threads = ptx::kWarpgroup + job.teams * 2 * features;
-  cuda::prepare(tiled_product<kTokens, Weights>, threads, sizeof(Shared));
+  if (job.partitions * tiled.splits == 1) job.clusters = std::min(job.clusters, resident_clusters()[1]);
+  const int threads = ptx::kWarpgroup + job.partitions * 2 * features;
+  cuda::prepare(tiled_gemm<kTokens, Weights>, threads, sizeof(Shared));
   cuda::launch(
-      tiled_product<kTokens, Weights>,
-      {dim3(job.clusters * tiled.splits), threads, sizeof(Shared), stream, /*overlap=*/true, tiled.splits},
-      job);
+      tiled_gemm<kTokens, Weights>,
+      {dim3(job.clusters * tiled.splits), threads, sizeof(Shared), stream, /*pdl=*/true, tiled.splits}, job);
 }
 
 }  // namespace
 
-TiledKernel tiled_kernel(const Product& product) {
-  const Tiling tiling = best_tiling(product);
-  return tile::with_expansion(product, [&]<class Weights>(Weights) {
+TiledKernel tiled_kernel(const Gemm& gemm) {
+  const Tiling tiling = best_tiling(gemm);
+  return common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
     const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<kMaxTileTokens, Weights>};
     return TiledKernel{tiling.tokens,
                        tiling.features,

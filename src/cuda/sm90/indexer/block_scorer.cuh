@@ -12,7 +12,7 @@ template <DType kType>
 class Band {
  public:
   __device__ Band(const Scoring& scoring, const ScoringTask& task, int first_row,
-                  const tile::Thread& thread) {
+                  const common::Thread& thread) {
     const Item& item = task.item;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -64,8 +64,8 @@ class Band {
   }
 
  private:
-  template <class Product>
-  __device__ static void take_maxima(float (&largest)[2][kKeys / 16], Product product) {
+  template <class Score>
+  __device__ static void take_maxima(float (&largest)[2][kKeys / 16], Score product) {
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
       const int first = i / 2 * 8 + i % 2 * 2;
@@ -83,18 +83,18 @@ template <DType kType>
 struct BlockScorer {
   Ring ring;
 
-  __device__ void run(const Scoring& scoring, const tile::Source& source, const ScoringTask& task,
+  __device__ void run(const Scoring& scoring, const common::TensorMaps& tma, const ScoringTask& task,
                       Cursor& cursor, int warp) {
     const Item& item = task.item;
     const int shift = __ffs(scoring.block.value) - 1;
     const int first_row = item.row_begin + warp / 4 * 128;
-    const tile::Thread thread{warp % 4, ptx::fresh_lane()};
+    const common::Thread thread{warp % 4, ptx::fresh_lane()};
     Band<kType> first(scoring, task, first_row, thread);
     Band<kType> second(scoring, task, first_row + 64, thread);
     const int unmasked = ptx::uniform(scoring.keys_of_row(item, first_row));
     const float factor = scoring.cache.a.global.of(task.kv_head);
     for (int key = item.key_begin; key < item.key_end; key += kKeys, cursor.advance()) {
-      const ptx::Matrix keys = ring.await(cursor, source, key + kKeys <= item.key_end);
+      const ptx::Matrix keys = ring.await(cursor, tma, key + kKeys <= item.key_end);
       if (first_row < item.row_end) {
         const float* scales =
             scoring.cache.format() == Format::kFP8Block ? ring.scales[cursor.stage] : nullptr;

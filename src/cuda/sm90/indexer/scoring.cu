@@ -1,5 +1,5 @@
-// An indexer's scores for prefill. One warpgroup feeds two from a ring of key tiles. While one of those folds
-// its products, the other has the tensor cores.
+// An indexer's scores for prefill. A producer warpgroup feeds two consumers from a ring of key tiles. While
+// one of those folds its products, the other has the tensor cores.
 #include "cuda/sm90/attention/table.h"
 #include "cuda/sm90/indexer/block_scorer.cuh"
 #include "cuda/sm90/indexer/scoring.h"
@@ -14,12 +14,12 @@ constexpr int kThreads = 3 * ptx::kWarpgroup;
 
 template <template <DType> class Scorer, DType kType>
 __global__ void __launch_bounds__(kThreads, 1)
-    tall_scores(const __grid_constant__ Scoring scoring, const __grid_constant__ tile::Source source) {
-  auto& scorer = tile::shared_memory<Scorer<kType>>();
+    prefill_scores(const __grid_constant__ Scoring scoring, const __grid_constant__ common::TensorMaps tma) {
+  auto& scorer = common::shared_memory<Scorer<kType>>();
   if (threadIdx.x < kStages) {
     scorer.ring.full[threadIdx.x].init(4);
     scorer.ring.empty[threadIdx.x].init(8);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
   __syncthreads();
   ptx::wait_for_prior_kernel();
@@ -28,10 +28,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 8) {
     ptx::grow_registers<224>();
     Cursor cursor;
-    for_each_task(scoring, [&](const ScoringTask& task) { scorer.run(scoring, source, task, cursor, warp); });
+    for_each_task(scoring, [&](const ScoringTask& task) { scorer.run(scoring, tma, task, cursor, warp); });
   } else {
     ptx::shrink_registers<56>();
-    load_keys<kType>(scoring, source, scorer.ring, warp - 8);
+    load_keys<kType>(scoring, tma, scorer.ring, warp - 8);
   }
 }
 
@@ -45,14 +45,14 @@ const char* why_not(const Scoring& scoring) {
   if ((reinterpret_cast<intptr_t>(q.data) | q.token_stride | q.head_stride) % 16 != 0) {
     return "index_q's address and strides must be multiples of 16 bytes";
   }
-  return !tile::is_16_bit(cache.format()) || is_copyable(cache, cache.a.codes, 16)
+  return !common::is_16_bit(cache.format()) || is_copyable(cache, cache.a.codes, 16)
              ? nullptr
              : "the cache's address and strides must be positive multiples of 16 bytes";
 }
 
 int multiprocessors() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
 
-// Tasks are dealt out in turn, so each block needs many for the last to cost little.
+// Blocks take tasks round-robin, so each block needs many for the last to cost little.
 Tiling tiling(const Scoring& scoring) {
   const auto padded = static_cast<int>(std::bit_ceil<unsigned>(std::max(scoring.group, 16)));
   return {scoring.sums_heads ? padded : scoring.group, kRows, kKeys, 16 * kKeys, 64 * multiprocessors()};
@@ -61,14 +61,14 @@ Tiling tiling(const Scoring& scoring) {
 template <template <DType> class Scorer>
 void run_with(const Scoring& scoring, Stream stream) {
   constexpr int kBytes = sizeof(Scorer<DType::kBFloat16>);
-  const auto kernel = scoring.q.dtype == DType::kBFloat16 ? tall_scores<Scorer, DType::kBFloat16>
-                                                          : tall_scores<Scorer, DType::kFloat16>;
-  const tile::Source source = tile::is_16_bit(scoring.cache.format())
-                                  ? tile::make_source<Layout>(scoring, kWarpKeys, false)
-                                  : tile::Source{};
+  const auto kernel = scoring.q.dtype == DType::kBFloat16 ? prefill_scores<Scorer, DType::kBFloat16>
+                                                          : prefill_scores<Scorer, DType::kFloat16>;
+  const common::TensorMaps tma = common::is_16_bit(scoring.cache.format())
+                                     ? common::make_tensor_maps<Layout>(scoring, kWarpKeys, false)
+                                     : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, kBytes);
   const dim3 grid(static_cast<unsigned>(std::min<int64_t>(scoring.max_tasks(), multiprocessors())));
-  cuda::launch(kernel, {grid, kThreads, kBytes, stream, /*overlap=*/true}, scoring, source);
+  cuda::launch(kernel, {grid, kThreads, kBytes, stream, /*pdl=*/true}, scoring, tma);
 }
 
 void run(const Scoring& scoring, Stream stream) {

@@ -1,4 +1,5 @@
-// What the two kinds of scorer share: the ring of keys, its loader, and the folding of products into scores.
+// What the two kinds of scorer share: the ring of keys, its producer, and the folding of products into
+// scores.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +14,9 @@ inline constexpr int kDim = 128;
 inline constexpr int kKeys = 128;
 inline constexpr int kRows = 256;
 inline constexpr int kStages = 4;
-inline constexpr int kWarpKeys = kKeys / 4;  // that each loading warp brings
-using Layout = tile::Swizzled<2 * kDim, kKeys>;
-using Cursor = tile::RingCursor<kStages>;
+inline constexpr int kWarpKeys = kKeys / 4;  // that each producer warp brings
+using Layout = common::Swizzled<2 * kDim, kKeys>;
+using Cursor = common::RingCursor<kStages>;
 
 struct Ring {
   alignas(1024) std::byte keys[kStages][Layout::kBytes];  // in the queries' type
@@ -23,9 +24,9 @@ struct Ring {
   ptx::Barrier full[kStages];
   ptx::Barrier empty[kStages];
 
-  __device__ ptx::Matrix await(Cursor cursor, const tile::Source& source, bool is_whole) {
-    full[cursor.stage].wait(cursor.lap);
-    if (source.box_tokens == 0 || !is_whole) ptx::fence_for_async();  // it came by no bulk copy
+  __device__ ptx::Matrix await(Cursor cursor, const common::TensorMaps& tma, bool is_whole) {
+    full[cursor.stage].wait(cursor.phase);
+    if (tma.box_tokens == 0 || !is_whole) ptx::fence_proxy_async();  // it came without TMA
     return {ptx::shared_address(keys[cursor.stage]), 16, 1024, true};
   }
 
@@ -52,7 +53,7 @@ __device__ __forceinline__ void for_each_task(const Scoring& scoring, Visit visi
 }
 
 template <DType kType>
-__device__ __forceinline__ void load_keys(const Scoring& scoring, const tile::Source& source, Ring& ring,
+__device__ __forceinline__ void load_keys(const Scoring& scoring, const common::TensorMaps& tma, Ring& ring,
                                           int warp) {
   const Plane& plane = scoring.cache.a;
   Cursor cursor;
@@ -60,9 +61,9 @@ __device__ __forceinline__ void load_keys(const Scoring& scoring, const tile::So
     const Item& item = task.item;
     for (int key = item.key_begin; key < item.key_end; key += kKeys, cursor.advance()) {
       ptx::Barrier& full = ring.full[cursor.stage];
-      if (tile::is_16_bit(plane.format)) {
-        const tile::Fetch<kWarpKeys> fetch(scoring, source, item, key + kWarpKeys * warp);
-        ring.empty[cursor.stage].wait(cursor.lap ^ 1);
+      if (common::is_16_bit(plane.format)) {
+        const common::Fetch<kWarpKeys> fetch(scoring, tma, item, key + kWarpKeys * warp);
+        ring.empty[cursor.stage].wait(cursor.phase ^ 1);
         const uint32_t to = ptx::shared_address(ring.keys[cursor.stage]) + kWarpKeys * warp * Layout::kSpan;
         fetch.rows<Layout>(to, plane.codes, 0, task.kv_head, full);
         fetch.commit<Layout>(full, 1);
@@ -72,8 +73,8 @@ __device__ __forceinline__ void load_keys(const Scoring& scoring, const tile::So
       const bool present = key + own < item.key_end;
       const Place place = present ? scoring.place_of(item.request, key + own, task.kv_head) : Place{};
       const float scale = present && plane.format == Format::kFP8Block ? fp8_scale(plane, place, 0) : 1;
-      ring.empty[cursor.stage].wait(cursor.lap ^ 1);
-      tile::expand_row<kType, Layout>(plane, place, present, ring.keys[cursor.stage], own);
+      ring.empty[cursor.stage].wait(cursor.phase ^ 1);
+      common::dequantize_row<kType, Layout>(plane, place, present, ring.keys[cursor.stage], own);
       ring.scales[cursor.stage][own] = scale;
       __syncwarp();
       if (ptx::elect_one()) full.arrive();

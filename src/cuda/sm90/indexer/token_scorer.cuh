@@ -11,19 +11,19 @@ namespace latens::sm90::scores {
 
 template <DType kType>
 struct TokenScorer {
-  using Queries = tile::Swizzled<2 * kDim, kRows>;
+  using Queries = common::Swizzled<2 * kDim, kRows>;
 
   Ring ring;
   alignas(1024) std::byte queries[Queries::kBytes];
   float weights[kRows / 16][4][4];  // of each 16 rows, the four that are a quad's columns
 
-  __device__ void run(const Scoring& scoring, const tile::Source& source, const ScoringTask& task,
+  __device__ void run(const Scoring& scoring, const common::TensorMaps& tma, const ScoringTask& task,
                       Cursor& cursor, int warp) {
     const Item& item = task.item;
     stage(scoring, item);
     const ptx::Matrix columns(ptx::shared_address(queries), 16, 1024, true);
     for (int key = item.key_begin; key < item.key_end; key += kKeys, cursor.advance()) {
-      ptx::Matrix keys = ring.await(cursor, source, key + kKeys <= item.key_end);
+      ptx::Matrix keys = ring.await(cursor, tma, key + kKeys <= item.key_end);
       keys.low += warp / 4 * 64 * Layout::kSpan / 16;
       const int own = 16 * warp + ptx::fresh_lane() / 4;
       const bool scaled = scoring.cache.format() == Format::kFP8Block;
@@ -64,7 +64,7 @@ struct TokenScorer {
       ptx::copy_async_or_zero<16>(ptx::shared_address(queries) + Queries::at(row, byte), from + byte, exists);
     weights[row / 16][row / 2 % 4][row / 8 % 2 * 2 + row % 2] = weight;
     ptx::wait_for_async_copies();
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     ptx::warpgroup_sync(kBarrier, 2);
   }
 

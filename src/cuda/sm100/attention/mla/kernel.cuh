@@ -9,49 +9,50 @@ namespace latens::sm100 {
 // With `paired`, blocks come in clusters of two that take neighbouring row tiles, and each fetches half of a
 // tile for both.
 template <class Shared>
-__global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
+__global__ void __launch_bounds__(WarpRoles<Shared::kFormat>::kThreads, 1)
     mla_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
-                  const __grid_constant__ tile::Source source, bool paired) {
-  using Warps = Crew<Shared::kFormat>;
+                  const __grid_constant__ common::TensorMaps tma, bool paired) {
+  using Warps = WarpRoles<Shared::kFormat>;
   using Layout = typename Shared::Layout;
   constexpr int kKeys = Shared::kKeys;
   constexpr int kHalf = kKeys / 2;
-  if (tile::leaves_at_once(problem, work)) return;
-  auto& shared = tile::shared_memory<Shared>();
+  if (common::leaves_at_once(problem, work)) return;
+  auto& shared = common::shared_memory<Shared>();
   run_block(shared, paired, [&](int warp, uint32_t columns) {
-    tile::start_kernel();
+    common::start_kernel();
     const int row_tile = static_cast<int>(blockIdx.x);
     const int rank = paired ? row_tile % 2 : 0;
-    const tile::Member member{static_cast<int>(blockIdx.y), 0, row_tile * Shared::kRows,
-                              (row_tile - rank) * Shared::kRows};
-    tile::Tasks tasks(problem, work, member, /*one_head=*/true);
-    tile::Task task;
+    const common::Member member{static_cast<int>(blockIdx.y), 0, row_tile * Shared::kRows,
+                                (row_tile - rank) * Shared::kRows};
+    common::Tasks tasks(problem, work, member, /*one_head=*/true);
+    common::Task task;
     Progress progress;
-    if (warp < Warps::kFirstScorer) {
-      MlaWeigher<Shared> weigher(problem, work, shared, columns, warp);
-      while (tasks.next(task)) weigher.run(tasks, task);
-    } else if (warp < Warps::kFirstSummer) {
-      MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstScorer);
-      while (tasks.next(task))
-        progress.for_each_tile<kKeys>(task.item, [&](int) { products.score(progress); });
-      products.finish(0);
-    } else if (warp < Warps::kFirstFetcher) {
-      MlaProducts<Shared> products(shared, columns, warp - Warps::kFirstSummer);
+    if (warp < Warps::kFirstQk) {
+      MlaSoftmaxWarpgroup<Shared> softmax(problem, work, shared, columns, warp);
+      while (tasks.next(task)) softmax.run(tasks, task);
+    } else if (warp < Warps::kFirstPv) {
+      MlaMmas<Shared> mmas(shared, columns, warp - Warps::kFirstQk);
+      while (tasks.next(task)) progress.for_each_tile<kKeys>(task.item, [&](int) { mmas.score(progress); });
+      mmas.finish(0);
+    } else if (warp < Warps::kFirstProducer) {
+      MlaMmas<Shared> mmas(shared, columns, warp - Warps::kFirstPv);
       while (tasks.next(task)) {
         progress.for_each_tile<kKeys>(
-            task.item, [&](int key) { products.sum(progress.tiles, key == task.item.key_begin, paired); });
+            task.item, [&](int key) { mmas.sum(progress.tiles, key == task.item.key_begin, paired); });
       }
-      products.finish(1);
+      mmas.finish(1);
     } else {
-      const int half = warp - Warps::kFirstFetcher;
-      const tile::Twin twin = half == rank ? tile::Twin::kReceives : tile::Twin::kSends;
+      const int half = warp - Warps::kFirstProducer;
+      const common::Multicast multicast =
+          half == rank ? common::Multicast::kReceives : common::Multicast::kSends;
       while (tasks.next(task)) {
         progress.for_each_tile<kKeys>(task.item, [&](int key) {
-          const tile::Fetch<kHalf> fetch(problem, source, task.item, key + half * kHalf);
+          const common::Fetch<kHalf> fetch(problem, tma, task.item, key + half * kHalf);
           const std::byte* to = shared.stages[shared.records.wait_empty(progress.tiles)];
           ptx::Barrier& full = shared.records.full(progress.tiles);
           fetch.template rows<Layout>(ptx::shared_address(to) + half * kHalf * Layout::kSpan,
-                                      problem.cache.a.codes, 0, 0, full, paired ? twin : tile::Twin::kNone);
+                                      problem.cache.a.codes, 0, 0, full,
+                                      paired ? multicast : common::Multicast::kNone);
           fetch.template commit<Layout>(full, 1);
         });
       }
@@ -64,12 +65,13 @@ template <Format kFormat, int kRows>
 AttentionKernel mla_kernel() {
   using Shared = MlaShared<kFormat, kRows>;
   static constexpr CacheKind kKind{true, kFormat, {kLatent, kRope}};
-  static constexpr int kThreads = Crew<kFormat>::kThreads;
+  static constexpr int kThreads = WarpRoles<kFormat>::kThreads;
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
     Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
                                       multiprocessors(), 1, rows);
-    geometry.flush_floats = geometry.teams * geometry.row_tiles * MlaWeigher<Shared>::FlushRoom::kBlockFloats;
+    geometry.flush_floats =
+        geometry.teams * geometry.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{geometry,
                          {geometry.teams * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
@@ -81,7 +83,8 @@ AttentionKernel mla_kernel() {
     cuda::launch(
         mla_attention<Shared>,
         {dim3(geometry.row_tiles, geometry.teams), kThreads, kBlockBytes<Shared>, stream, true, cluster},
-        problem, work, tile::make_source<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
+        problem, work,
+        common::make_tensor_maps<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
         cluster == 2);
   };
   return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};

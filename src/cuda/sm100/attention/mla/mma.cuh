@@ -1,6 +1,6 @@
-// MLA's two products. The MMA reads a 16-bit record where it lies, and at few rows NVFP4 keys too. Other
-// codes are expanded, as keys and again as transposed values, and go from registers to tensor memory a slab
-// at a time: so they cross shared memory only as codes, and leave it room for more stages.
+// MLA's two MMAs, QK and PV. The MMA reads a 16-bit record where it lies, and at few rows NVFP4 keys too.
+// Other codes are dequantized, as keys and again as transposed values, and go from registers to tensor memory
+// a slab at a time: so they cross shared memory only as codes, and leave it room for more stages.
 #pragma once
 
 #include "cuda/sm100/attention/mla/stage.cuh"
@@ -19,28 +19,28 @@ struct PairScale {
 
   // With `rest`, what that rounding lost.
   template <Format kFormat>
-  [[nodiscard]] __device__ uint32_t expand(uint32_t word, int index, bool rest = false) const {
+  [[nodiscard]] __device__ uint32_t dequantize(uint32_t word, int index, bool rest = false) const {
     if constexpr (kFormat == Format::kFP8Block) {
-      const __half2 codes = tile::e4m3_pair(word, index);
+      const __half2 codes = common::e4m3_pair(word, index);
       __half2 values = __hfma2(codes, high, __hmul2_rn(codes, low));
       if (rest) values = __hfma2(codes, low, __hfma2(codes, high, __hneg2(values)));
       return reinterpret_cast<const uint32_t&>(values);
     } else {
-      return tile::expand<kFormat>(word, index, high);
+      return common::dequantize<kFormat>(word, index, high);
     }
   }
 };
 
-// A warp of those that score or of those that sum. The first of each issues the MMAs.
+// One of the QK warps or of the PV warps. The first of each issues the MMAs.
 template <class Shared>
-class MlaProducts {
+class MlaMmas {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr MlaRecord kRecord = Shared::kRecord;
   static constexpr int kRows = Shared::kRows;
   static constexpr int kKeys = Shared::kKeys;
 
  public:
-  __device__ MlaProducts(Shared& shared, uint32_t columns, int warp)
+  __device__ MlaMmas(Shared& shared, uint32_t columns, int warp)
       : shared_(shared), columns_(columns), warp_(warp) {}
 
   __device__ void score(const Progress& progress) {
@@ -65,24 +65,24 @@ class MlaProducts {
       uint32_t words[Shared::kSlabColumns];
       gather_scales(words, stage);
       pass_slab(0, words, [&](auto scales) { multiply_codes(scores, stage, scales(0)); });
-      expand_rope(words, stage);
+      dequantize_rope(words, stage);
       pass_slab(0, words, [&](auto keys) { multiply(Shared::kType, 0, false, keys); });
     } else if constexpr (Shared::kQuantized) {
-      constexpr Format kRopeFormat = tile::rope_format(kFormat);
+      constexpr Format kRopeFormat = common::rope_format(kFormat);
       uint32_t pairs[16];
-      const int slabs = expands_exactly(stage) ? kLatentPanels : 2 * kLatentPanels;
+      const int slabs = dequantizes_exactly(stage) ? kLatentPanels : 2 * kLatentPanels;
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
         const int panel = slab % kLatentPanels;
-        expand_keys<kFormat>(pairs, stage, tile::code_bytes(kFormat, 64) * panel, panel,
-                             slab >= kLatentPanels);
+        dequantize_keys<kFormat>(pairs, stage, common::code_bytes(kFormat, 64) * panel, panel,
+                                 slab >= kLatentPanels);
         pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, slab > 0, keys); });
       }
-      expand_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0, false);
+      dequantize_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0, false);
       pass_slab<Shared::kRopeLanes>(0, pairs, [&](auto keys) {
 #pragma unroll
         for (int term = 0; term < Shared::kRopeTerms; ++term)
-          multiply(tile::operand_type(kRopeFormat), kLatentPanels + term, !Shared::kRopeApart || term > 0,
+          multiply(common::operand_type(kRopeFormat), kLatentPanels + term, !Shared::kRopeApart || term > 0,
                    keys);
       });
     } else {
@@ -101,14 +101,14 @@ class MlaProducts {
   // Every other use of the tile's stage comes before its sums, so their end frees it.
   __device__ void sum(unsigned use, bool is_first, bool paired) {
     const unsigned stage = await(use);
-    auto& weights = shared_.handoffs.weights;
-    if (warp_ == 0) weights.wait_full(use);
+    auto& probs = shared_.handoffs.probs;
+    if (warp_ == 0) probs.wait_full(use);
 #pragma unroll 1
     for (int step = 0; step < kKeys / 16; ++step) {
       // values(block) gives 128 channels of this step's keys.
       const auto multiply = [&](auto values) {
         constexpr ptx::MmaShape kShape{128, kRows, !Shared::kQuantized, true};
-        const uint64_t rows = ptx::SharedMatrix::plain(&shared_.weights, 128, 16 * kKeys).at(256 * step);
+        const uint64_t rows = ptx::SharedMatrix::plain(&shared_.probs, 128, 16 * kKeys).at(256 * step);
 #pragma unroll
         for (int block = 0; block < 4; ++block)
           ptx::mma(Shared::kType, kShape, columns_ + block * kRows, values(block), rows,
@@ -116,7 +116,7 @@ class MlaProducts {
       };
       if constexpr (Shared::kQuantized) {
         uint32_t pairs[32];
-        expand_values(pairs, stage, 16 * step);
+        dequantize_values(pairs, stage, 16 * step);
         pass_slab(1, pairs, multiply);
       } else {
         const auto values = ptx::SharedMatrix::swizzled(shared_.stages[stage], kPanelBytes);
@@ -126,10 +126,10 @@ class MlaProducts {
       }
     }
     if (warp_ != 0) return;
-    if constexpr (Shared::kQuantized) ptx::fence_for_async();  // a bulk copy follows these warps' reads
+    if constexpr (Shared::kQuantized) ptx::fence_proxy_async();  // a TMA copy follows these warps' reads
     in_one_lane([&] {
       paired ? ptx::commit_to_pair(shared_.records.empty(use)) : ptx::commit(shared_.records.empty(use));
-      ptx::commit(weights.empty(use));
+      ptx::commit(probs.empty(use));
     });
   }
 
@@ -140,7 +140,7 @@ class MlaProducts {
  private:
   __device__ unsigned await(unsigned use) {
     const unsigned stage = shared_.records.wait_full(use);
-    if constexpr (!Shared::kExpandsKeys) ptx::fence_for_async();  // it may have come by cp.async
+    if constexpr (!Shared::kDequantizesKeys) ptx::fence_proxy_async();  // it may have come by cp.async
     return stage;
   }
 
@@ -196,7 +196,7 @@ class MlaProducts {
   }
 
   // A thread takes a key.
-  __device__ void expand_rope(uint32_t (&pairs)[32], unsigned stage) const {
+  __device__ void dequantize_rope(uint32_t (&pairs)[32], unsigned stage) const {
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
       const auto four = shared_.template read<uint4>(stage, 32 * warp_ + lane(), kRecord.rope + 16 * chunk);
@@ -208,7 +208,7 @@ class MlaProducts {
 
   // A rounded key would show in lse. So fp8_block's take two terms unless all the tile's scales are powers of
   // two, as Latens writes them. Every warp comes to the same answer.
-  [[nodiscard]] __device__ bool expands_exactly([[maybe_unused]] unsigned stage) const {
+  [[nodiscard]] __device__ bool dequantizes_exactly([[maybe_unused]] unsigned stage) const {
     uint32_t bits = 0;
     if constexpr (kFormat == Format::kFP8Block) {
 #pragma unroll
@@ -228,9 +228,9 @@ class MlaProducts {
 
   // A thread takes 16 neighbouring channels of two keys. The queries are staged in the order that results.
   template <Format kPart>
-  __device__ void expand_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel,
-                              bool rest) const {
-    constexpr int kPairs = tile::pairs_per_word(kPart);
+  __device__ void dequantize_keys(uint32_t (&pairs)[16], unsigned stage, int first_byte, int panel,
+                                  bool rest) const {
+    constexpr int kPairs = common::pairs_per_word(kPart);
     struct alignas(kPairs == 4 ? 8 : 16) Words {
       uint32_t at[8 / kPairs];
     };
@@ -242,18 +242,18 @@ class MlaProducts {
       PairScale scale;
       if constexpr (kPart == Format::kNVFP4) {
         const auto byte = shared_.template read<uint8_t>(stage, key, kRecord.scales + 8 * quad + panel);
-        scale.high = tile::e4m3_pair(byte * 0x101U, 0);
+        scale.high = common::e4m3_pair(byte * 0x101U, 0);
       } else if constexpr (kPart == Format::kFP8Block) {
         scale = PairScale::of(block_scale(stage, key, panel / 2), block_scale(stage, key, panel / 2));
       }
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        pairs[i / 2 * 4 + 2 * half + i % 2] = scale.expand<kPart>(words.at[i / kPairs], i % kPairs, rest);
+        pairs[i / 2 * 4 + 2 * half + i % 2] = scale.dequantize<kPart>(words.at[i / kPairs], i % kPairs, rest);
     }
   }
 
   // Thread t takes channels 4t to 4t + 3 of 16 keys, one for each block of the sums. A pair is of two keys.
-  __device__ void expand_values(uint32_t (&pairs)[32], unsigned stage, int first_key) const {
+  __device__ void dequantize_values(uint32_t (&pairs)[32], unsigned stage, int first_key) const {
     const int thread = 32 * warp_ + lane();
     [[maybe_unused]] PairScale own;  // each of eight lanes works out one pair's
     if constexpr (kFormat == Format::kFP8Block) {
@@ -270,7 +270,7 @@ class MlaProducts {
       uint32_t words[2];
       if constexpr (kFormat == Format::kNVFP4) {
         scale.high =
-            tile::e4m3_pair(join(uint8_t{}, kRecord.scales + thread / 4 % 4 * 8 + thread / 16, 0x40), 0);
+            common::e4m3_pair(join(uint8_t{}, kRecord.scales + thread / 4 % 4 * 8 + thread / 16, 0x40), 0);
         words[0] = join(uint16_t{}, 2 * thread, 0x5410);
       } else {
         if constexpr (kFormat == Format::kFP8Block)
@@ -278,10 +278,10 @@ class MlaProducts {
         words[0] = join(uint32_t{}, 4 * thread, 0x5140);
         words[1] = join(uint32_t{}, 4 * thread, 0x7362);
       }
-      constexpr int kPairs = tile::pairs_per_word(kFormat);
+      constexpr int kPairs = common::pairs_per_word(kFormat);
 #pragma unroll
       for (int block = 0; block < 4; ++block)
-        pairs[8 * block + i] = scale.expand<kFormat>(words[block / kPairs], block % kPairs);
+        pairs[8 * block + i] = scale.dequantize<kFormat>(words[block / kPairs], block % kPairs);
     }
   }
 

@@ -1,6 +1,6 @@
 // MLA's softmax. A thread has two or four keys of a quarter of the rows, so a row lies across the whole
-// warpgroup. Its threads agree on references through shared memory, which they need to change only when one
-// is outgrown.
+// warpgroup. Its threads agree on running maxes through shared memory, which they need to change only when
+// one is outgrown.
 #pragma once
 
 #include "cuda/sm100/attention/mla/queries.cuh"
@@ -8,44 +8,44 @@
 namespace latens::sm100 {
 
 template <class Shared>
-class MlaWeigher {
+class MlaSoftmaxWarpgroup {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr int kRows = Shared::kRows;
   static constexpr int kKeys = Shared::kKeys;
   static constexpr int kHeld = kRows / 4;      // rows
   static constexpr int kFragment = 2 * kHeld;  // scores, from 16 lanes
   static constexpr int kCount = kFragment * (kKeys / 64);
-  using Row = tile::CarefulRow<kFormat>;
+  using Row = common::CarefulRow<kFormat>;
   using Scores = float[kCount];
 
  public:
-  // A thread's sums, its rows' two totals, and the reference of the row that has its number.
+  // A thread's sums, its rows' two totals, and the running max of the row that has its number.
   static constexpr int kFlushedTotals = 4 * kRows;
-  static constexpr int kFlushedReference = kFlushedTotals + 2 * kHeld;
-  using FlushRoom = tile::FlushRoom<4, kFlushedReference + 1>;
+  static constexpr int kFlushedMax = kFlushedTotals + 2 * kHeld;
+  using FlushRoom = common::FlushRoom<4, kFlushedMax + 1>;
 
-  __device__ MlaWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
-                        int warp)
+  __device__ MlaSoftmaxWarpgroup(const Problem& problem, const WorkList& work, Shared& shared,
+                                 uint32_t columns, int warp)
       : problem_(problem),
         work_(work),
         shared_(shared),
         columns_(ptx::in_quarter(columns, warp)),
         warp_(warp) {}
 
-  __device__ void run(const tile::Tasks& tasks, const tile::Task& task) {
+  __device__ void run(const common::Tasks& tasks, const common::Task& task) {
     const int index = task.index;
     const int first_key = task.item.key_begin;
     stage_queries(shared_, problem_, task);
-    if (threadIdx.x < kRows) shared_.references[threadIdx.x] = Row{}.reference;
+    if (threadIdx.x < kRows) shared_.running_maxes[threadIdx.x] = Row{}.running_max;
     synchronize();
     if constexpr (Shared::kNative) shared_.terms.store_scales(columns_ + Shared::kTermScalesAt);
     if (first_key < task.item.key_end) shared_.handoffs.queries.fill(progress_.tasks);
 
     const KeyRange unmasked =
         problem_.seen_by_all(task.item, task.row_begin, smaller(task.row_end, task.row_begin + kRows));
-    const float latent_factor = tile::factors_for<kFormat, true>(problem_, 0).latent;
+    const float latent_factor = common::factors_for<kFormat, true>(problem_, 0).latent;
     Row rows[kHeld];
-    tile::FlushClock clock(ptx::uniform(first_key));
+    common::FlushClock clock(ptx::uniform(first_key));
     const auto end = [&] { return ptx::uniform(tasks.at(index).item.key_end); };
     progress_.for_each_tile<kKeys>(task.item, [&](int key) {
       if (clock.is_due(key)) [[unlikely]] {
@@ -56,12 +56,12 @@ class MlaWeigher {
       int exponents[2] = {};
       read_scores(scores, exponents, latent_factor);
       if (!unmasked.holds(key, kKeys)) {
-        const tile::Task again = tasks.at(index);
-        tile::mask_by_tree(scores, problem_, again.item, [&](int i) {
+        const common::Task again = tasks.at(index);
+        common::mask_by_tree(scores, problem_, again.item, [&](int i) {
           return int2{again.row_begin + row_of(held_of(i)), key + key_of(i)};
         });
       }
-      weigh(rows, scores, exponents, key == first_key, [&] { clock.hasten(key, end()); });
+      online_softmax(rows, scores, exponents, key == first_key, [&] { clock.hasten(key, end()); });
     });
     finish(rows, tasks.at(index));
   }
@@ -122,7 +122,7 @@ class MlaWeigher {
     for (int i = 0; i < kCount; ++i) scores[i] *= shared_.factors[row_of(held_of(i))];
     if (problem_.softcap != 0) {
 #pragma unroll
-      for (float& score : scores) score = tile::capped(problem_, score);
+      for (float& score : scores) score = common::capped(problem_, score);
     }
   }
 
@@ -130,12 +130,12 @@ class MlaWeigher {
     const FlushRoom room(work_, warp_);
     synchronize();  // the last tile has read all that is written here
     if (const int own = ptx::fresh_thread(); own < kRows) {
-      Row row{shared_.references[own]};
-      const float2 factors = row.absorb({has_flushed ? room[kFlushedReference] : Row::kUnset});
+      Row row{shared_.running_maxes[own]};
+      const float2 factors = row.absorb({has_flushed ? room[kFlushedMax] : Row::kUnset});
       shared_.multipliers[own] = factors.x;
       shared_.largest[0][own] = factors.y;
-      room[kFlushedReference] = row.reference;
-      shared_.references[own] = is_last ? row.reference : Row::kUnset;
+      room[kFlushedMax] = row.running_max;
+      shared_.running_maxes[own] = is_last ? row.running_max : Row::kUnset;
     }
     synchronize();
     const auto factors = [&](int row) { return float2{shared_.multipliers[row], shared_.largest[0][row]}; };
@@ -143,57 +143,57 @@ class MlaWeigher {
     for (int held = 0; held < kHeld; ++held) {
       float totals[1 + int{Row::kRounded}] = {rows[held].total};
       if constexpr (Row::kRounded) totals[1] = rows[held].exact_total;
-      tile::flush_sums(room.from(kFlushedTotals + 2 * held), has_flushed, is_last, totals,
-                       [&](int) { return factors(row_of(held)); });
+      common::flush_sums(room.from(kFlushedTotals + 2 * held), has_flushed, is_last, totals,
+                         [&](int) { return factors(row_of(held)); });
       rows[held].total = totals[0];
       if constexpr (Row::kRounded) rows[held].exact_total = totals[1];
     }
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
     flush_columns(room, has_flushed, is_last, columns_, 4 * kRows, [&](int i) { return factors(i % kRows); });
   }
 
-  template <class OnSheer>
-  __device__ void weigh(Row (&rows)[kHeld], Scores& scores, const int (&exponents)[2], bool is_first,
-                        OnSheer on_sheer) {
+  template <class OnUnderflow>
+  __device__ void online_softmax(Row (&rows)[kHeld], Scores& scores, const int (&exponents)[2], bool is_first,
+                                 OnUnderflow on_underflow) {
     bool outgrown = false;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      // An fp8_block key's weight carries the power of two that its values lack.
+      // An fp8_block key's probability carries the power of two that its values lack.
       if constexpr (kFormat == Format::kFP8Block) scores[i] += static_cast<float>(exponents[i / 2 % 2]);
-      outgrown |= Row{shared_.references[row_of(held_of(i))]}.outgrown_by(scores[i]);
+      outgrown |= Row{shared_.running_maxes[row_of(held_of(i))]}.outgrown_by(scores[i]);
     }
     const bool raised = ptx::warpgroup_sync_any(2, outgrown);
-    if (raised && raise(rows, scores)) on_sheer();
+    if (raised && raise(rows, scores)) on_underflow();
 
     uint32_t pairs[kCount / 2];
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int held = held_of(2 * i);
       const float inverse = power_of_two(-exponents[i % 2]);
-      const auto weight = [&](int j) {
-        return Row{shared_.references[row_of(held + j)]}.weight(scores[2 * i + j]);
+      const auto prob = [&](int j) {
+        return Row{shared_.running_maxes[row_of(held + j)]}.prob(scores[2 * i + j]);
       };
-      const float2 exact{weight(0), weight(1)};
-      pairs[i] = tile::pack<Shared::kType>(exact.x, exact.y);
-      const float2 rounded = tile::unpack<Shared::kType>(pairs[i]);
+      const float2 exact{prob(0), prob(1)};
+      pairs[i] = common::pack<Shared::kType>(exact.x, exact.y);
+      const float2 rounded = common::unpack<Shared::kType>(pairs[i]);
       rows[held].add(exact.x, rounded.x, inverse);
       rows[held + 1].add(exact.y, rounded.y, inverse);
     }
 
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
 #pragma unroll
     for (int i = 0; i < kCount; i += 2)
-      shared_.weights.pairs[held_of(i) / 2][key_of(i)][lane() % 4] = pairs[i / 2];
-    ptx::fence_for_async();
+      shared_.probs.pairs[held_of(i) / 2][key_of(i)][lane() % 4] = pairs[i / 2];
+    ptx::fence_proxy_async();
     if (raised && !is_first) {
 #pragma unroll 1
       for (int first = 0; first < 4 * kRows; first += 16)
-        rescale(columns_ + first, [&](int i) { return shared_.multipliers[first % kRows + i]; });
+        rescale_columns(columns_ + first, [&](int i) { return shared_.multipliers[first % kRows + i]; });
     }
-    shared_.handoffs.weights.fill(progress_.tiles);
+    shared_.handoffs.probs.fill(progress_.tiles);
   }
 
-  // Returns whether any row's relief is sheer.
+  // Returns whether any row's spread exceeds FP16's range.
   __device__ bool raise(Row (&rows)[kHeld], const Scores& scores) {
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
@@ -201,49 +201,49 @@ class MlaWeigher {
 #pragma unroll
       for (int i = held / 2 * 4 + held % 2; i < kCount; i += kFragment)
         largest = fmaxf(largest, fmaxf(scores[i], scores[i + 2]));
-      largest = tile::across_lanes<4, 32>(largest, tile::Larger{});
+      largest = common::across_lanes<4, 32>(largest, common::Larger{});
       if (lane() < 4) shared_.largest[warp_][row_of(held)] = largest;
     }
     synchronize();
-    bool sheer = false;
+    bool underflows = false;
     if (const unsigned own = threadIdx.x; own < kRows) {
       const auto& largest = shared_.largest;
-      const auto relief =
-          tile::Relief::of(largest[0][own], largest[1][own], largest[2][own], largest[3][own]);
-      Row row{shared_.references[own]};
-      shared_.multipliers[own] = row.raise(relief);
-      shared_.references[own] = row.reference;
-      sheer = Row::kUnderflows && relief.is_sheer();
+      const auto spread =
+          common::ScoreSpread::of(largest[0][own], largest[1][own], largest[2][own], largest[3][own]);
+      Row row{shared_.running_maxes[own]};
+      shared_.multipliers[own] = row.raise(spread);
+      shared_.running_maxes[own] = row.running_max;
+      underflows = Row::kUnderflows && spread.exceeds_range();
     }
-    sheer = ptx::warpgroup_sync_any(2, sheer);
+    underflows = ptx::warpgroup_sync_any(2, underflows);
 #pragma unroll
     for (int held = 0; held < kHeld; ++held)
       rows[held].reduce([&](float total) { return total * shared_.multipliers[row_of(held)]; });
-    return sheer;
+    return underflows;
   }
 
-  __device__ void finish(Row (&rows)[kHeld], const tile::Task& task) {
+  __device__ void finish(Row (&rows)[kHeld], const common::Task& task) {
     auto& ending = shared_.ending;
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
 #pragma unroll
     for (int held = 0; held < kHeld; ++held) {
       rows[held].reduce([](float total) {
-        return tile::across_lanes<4, 32>(total, [](float a, float b) { return a + b; });
+        return common::across_lanes<4, 32>(total, [](float a, float b) { return a + b; });
       });
       if (lane() < 4) ending.totals[warp_][row_of(held)] = {rows[held].total, rows[held].exact_total};
     }
     synchronize();
     const int count = smaller(task.row_end - task.row_begin, kRows);
     if (const int own = static_cast<int>(threadIdx.x); own < count) {
-      Row row{shared_.references[own]};
+      Row row{shared_.running_maxes[own]};
 #pragma unroll
       for (const auto& of_warp : ending.totals) {
         row.total += of_warp[own].x;
         row.exact_total += of_warp[own].y;
       }
-      const float shrink = row.add_sink(problem_.sink(task.item, 0, task.row_begin + own));
+      const float rescale = row.add_sink(problem_.sink(task.item, 0, task.row_begin + own));
       shared_.multipliers[own] =
-          shrink * row.normalizer() * tile::factors_for<kFormat, true>(problem_, 0).out;
+          rescale * row.normalizer() * common::factors_for<kFormat, true>(problem_, 0).out;
       const Destination to = problem_.destination(work_, task.item, 0, task.row_begin + own);
       ending.destinations[own] = to;
       to.write_lse(row.lse());
@@ -270,9 +270,9 @@ class MlaWeigher {
         };
         const Destination to = shared_.ending.destinations[first + i];
         if constexpr (Shared::kQuantized) {
-          tile::store_runs<1, 4>(to, 4 * thread, 0, value);
+          common::store_runs<1, 4>(to, 4 * thread, 0, value);
         } else {
-          tile::store_runs<4, 1>(to, thread, 128, value);
+          common::store_runs<4, 1>(to, thread, 128, value);
         }
       }
     }

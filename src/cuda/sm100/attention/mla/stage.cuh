@@ -13,9 +13,9 @@ inline constexpr int kLatent = 512;
 inline constexpr int kRope = 64;
 inline constexpr int kLatentPanels = kLatent / 64;
 
-// Swizzled panels of records whose size is no multiple of a panel's. A bulk copy pads the last with zeros.
+// Swizzled panels of records whose size is no multiple of a panel's. A TMA copy pads the last with zeros.
 template <int kRecordBytes, int kKeys>
-struct SwizzledRecords : tile::Swizzled<round_up(kRecordBytes, 128), kKeys> {
+struct SwizzledRecords : common::Swizzled<round_up(kRecordBytes, 128), kKeys> {
   static constexpr int kRowBytes = kRecordBytes;
 };
 
@@ -23,16 +23,16 @@ template <Format kFormat_, int kRows_>
 struct MlaShared {
   static constexpr Format kFormat = kFormat_;
   static constexpr int kRows = kRows_;
-  static constexpr DType kType = tile::operand_type(kFormat);
-  static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
+  static constexpr DType kType = common::operand_type(kFormat);
+  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
   // At few rows the block-scaled MMA reads NVFP4 keys where they lie. It needs 128 of them.
   static constexpr bool kNative = kFormat == Format::kNVFP4 && kRows <= 16;
-  static constexpr bool kExpandsKeys = kQuantized && !kNative;
+  static constexpr bool kDequantizesKeys = kQuantized && !kNative;
   static constexpr int kKeys = kNative ? 128 : kTileKeys;
   using Terms = std::conditional_t<kNative, QueryTerms<kRows, kLatent>, std::monostate>;
   static constexpr int kRopePanel = kNative ? 0 : kLatentPanels;           // of `queries`
-  static constexpr int kRopeTerms = kFormat == Format::kFP8Block ? 2 : 1;  // see tile::bf16_terms
+  static constexpr int kRopeTerms = kFormat == Format::kFP8Block ? 2 : 1;  // see common::bf16_terms
 
   // Tensor memory: the sums, the terms' scales, two buffers of scores, and a ring of slabs for each product.
   static constexpr int kTermScalesAt = 4 * kRows;
@@ -43,16 +43,16 @@ struct MlaShared {
   static constexpr int kSlabs = (ptx::kTensorColumns - kSlabsAt) / kSlabColumns / 2;
   // Where only the latent has a scale, RoPE's scores are summed apart: after the terms', or in the lanes that
   // an MMA of 64 keys leaves free.
-  static constexpr bool kRopeApart = tile::kScalesLatent<kFormat, true>;
+  static constexpr bool kRopeApart = common::kScalesLatent<kFormat, true>;
   static constexpr uint32_t kRopeLanes = kRopeApart && !kNative ? ptx::kUpperLanes : 0;
   static constexpr uint32_t kRopeOffset = kNative ? kQueryTerms * kRows : kRopeLanes;
 
-  using Layout =
-      std::conditional_t<kExpandsKeys, tile::Padded<kRecord.size>, SwizzledRecords<kRecord.size, kKeys>>;
-  using QueryLayout = tile::Swizzled<128 * (kRopePanel + kRopeTerms), kRows>;
-  using Weights = tile::Operand<kKeys, kRows>;
+  using Layout = std::conditional_t<kDequantizesKeys, common::Padded<kRecord.size>,
+                                    SwizzledRecords<kRecord.size, kKeys>>;
+  using QueryLayout = common::Swizzled<128 * (kRopePanel + kRopeTerms), kRows>;
+  using Probs = common::Operand<kKeys, kRows>;
   static constexpr int kStages =
-      (tile::kSharedBytes - QueryLayout::kBytes - sizeof(Terms) - sizeof(Weights) - 3000) / Layout::kBytes;
+      (common::kSharedBytes - QueryLayout::kBytes - sizeof(Terms) - sizeof(Probs) - 3000) / Layout::kBytes;
 
   // What the rows' threads tell each other when a task ends.
   struct Ending {
@@ -63,12 +63,12 @@ struct MlaShared {
   alignas(1024) std::byte queries[QueryLayout::kBytes];
   alignas(1024) std::byte stages[kStages][Layout::kBytes];
   union {
-    Weights weights;
+    Probs probs;
     Ending ending;
   };
   Terms terms;
   alignas(16) float factors[kRows];  // from a row's products to its scores
-  float references[kRows];
+  float running_maxes[kRows];
   float multipliers[kRows];  // of a row's sums
   float largest[4][kRows];   // by warp
   Channel<kStages> records;
@@ -87,9 +87,9 @@ struct MlaShared {
     return *reinterpret_cast<const T*>(stages[stage] + Layout::at(key, byte));
   }
 
-  // Of an fp8_block key: the power of two that is left out of its expanded values.
+  // Of an fp8_block key: the power of two that is left out of its dequantized values.
   [[nodiscard]] __device__ int exponent(unsigned stage, int key) const {
-    return tile::token_exponent(read<float4>(stage, key, kRecord.scales));
+    return common::token_exponent(read<float4>(stage, key, kRecord.scales));
   }
 };
 

@@ -14,7 +14,7 @@ template <int kRows, int kChannels>
 struct alignas(1024) QueryTerms {
   static constexpr int kColumns = kQueryTerms * kRows;
   static constexpr int kSteps = kChannels / 64;
-  using Layout = tile::Swizzled<kChannels / 2, kColumns>;
+  using Layout = common::Swizzled<kChannels / 2, kColumns>;
   static_assert(32 % kRows == 0 && kColumns <= 128);
 
   std::byte codes[Layout::kBytes];
@@ -32,10 +32,10 @@ struct alignas(1024) QueryTerms {
 #pragma unroll
       for (const uint32_t pair : runs[step]) fields = __vmaxu2(fields, pair >> 10 & 0x001F001F);
       exponents[step] =
-          tile::across_lanes<1, 2>(static_cast<int>(max(fields >> 16, fields & 31)), tile::Larger{});
+          common::across_lanes<1, 2>(static_cast<int>(max(fields >> 16, fields & 31)), common::Larger{});
       top = max(top, exponents[step]);
     }
-    top = tile::across_lanes<2, 8>(top, tile::Larger{});
+    top = common::across_lanes<2, 8>(top, common::Larger{});
     constexpr int kNotFinite = 31;
     if (run == 0) units[row] = top == kNotFinite ? nanf("") : factor * power_of_two(top - 23);
 #pragma unroll
@@ -61,7 +61,7 @@ struct alignas(1024) QueryTerms {
     float rests[8];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float2 values = tile::unpack<DType::kFloat16>(pairs[i]);
+      const float2 values = common::unpack<DType::kFloat16>(pairs[i]);
       rests[2 * i] = values.x * factor;
       rests[2 * i + 1] = values.y * factor;
     }

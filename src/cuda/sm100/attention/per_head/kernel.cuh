@@ -1,5 +1,5 @@
-// Per-head attention, from decode to prefill, and its row of the kernel table. Queries, scores, weights and
-// sums all stay in tensor memory. A thread has a whole row, so its softmax needs no other thread.
+// Per-head attention, from decode to prefill, and its row of the kernel table. Queries, scores, probabilities
+// and sums all stay in tensor memory. A thread has a whole row, so its softmax needs no other thread.
 #pragma once
 
 #include "cuda/sm100/attention/per_head/stage.cuh"
@@ -14,8 +14,8 @@ struct HeadShared {
 
   // Tensor memory begins with the sums.
   static constexpr int kQueriesAt = kValueDim;
-  static constexpr int kWeightsAt = kQueriesAt + kKeyDim / 2;
-  static constexpr int kScoresAt = kWeightsAt + kTileKeys / 2;
+  static constexpr int kProbsAt = kQueriesAt + kKeyDim / 2;
+  static constexpr int kScoresAt = kProbsAt + kTileKeys / 2;
 
   PlaneRing<kFormat, kKeyDim> keys;
   PlaneRing<kFormat, kValueDim> values;
@@ -30,27 +30,27 @@ struct HeadShared {
 };
 
 template <class Shared>
-class HeadWeigher {
+class HeadSoftmaxWarpgroup {
   static constexpr Format kFormat = Shared::kFormat;
-  static constexpr DType kType = tile::operand_type(kFormat);
-  using Row = tile::CarefulRow<kFormat>;
+  static constexpr DType kType = common::operand_type(kFormat);
+  using Row = common::CarefulRow<kFormat>;
 
  public:
-  using FlushRoom = tile::FlushRoom<4, Shared::kValueDim + tile::kRowFloats>;
+  using FlushRoom = common::FlushRoom<4, Shared::kValueDim + common::kRowFloats>;
 
-  __device__ HeadWeigher(const Problem& problem, const WorkList& work, Shared& shared, uint32_t columns,
-                         int warp)
+  __device__ HeadSoftmaxWarpgroup(const Problem& problem, const WorkList& work, Shared& shared,
+                                  uint32_t columns, int warp)
       : problem_(problem), work_(work), shared_(shared), columns_(ptx::in_quarter(columns, warp)) {}
 
-  __device__ void run(const tile::Tasks& tasks, const tile::Task& task) {
+  __device__ void run(const common::Tasks& tasks, const common::Task& task) {
     const int index = task.index;
     const int first_key = task.item.key_begin;
     const int own = task.row_begin + static_cast<int>(threadIdx.x);
-    float factor = tile::factors_for<kFormat, false>(problem_, task.kv_head).score;
+    float factor = common::factors_for<kFormat, false>(problem_, task.kv_head).score;
     if (first_key < task.item.key_end) {
-      const QueryRow source =
+      const QueryRow origin =
           own < task.row_end ? problem_.source_row(task.item, task.kv_head, own) : QueryRow{};
-      const std::byte* query = own < task.row_end ? problem_.q.at(source.token, source.head) : nullptr;
+      const std::byte* query = own < task.row_end ? problem_.q.at(origin.token, origin.head) : nullptr;
       factor *= stage_query<kFormat, Shared::kKeyDim>(columns_ + Shared::kQueriesAt, query, problem_.q.dtype);
       shared_.handoffs.queries.fill(progress_.tasks);
     }
@@ -60,7 +60,7 @@ class HeadWeigher {
 
     Row row;
     const int end = ptx::uniform(task.item.key_end);
-    tile::FlushClock clock(ptx::uniform(first_key));
+    common::FlushClock clock(ptx::uniform(first_key));
     progress_.for_each_tile(task.item, [&](int key) {
       if (clock.is_due(key)) [[unlikely]] {
         flush(row, clock.has_flushed(), key + kTileKeys >= end);
@@ -74,16 +74,16 @@ class HeadWeigher {
       for (float& score : scores) score *= factor;
       if (problem_.softcap != 0) {
 #pragma unroll
-        for (float& score : scores) score = tile::capped(problem_, score);
+        for (float& score : scores) score = common::capped(problem_, score);
       }
       if (problem_.has_tree() && !unmasked.holds(key, kTileKeys)) {
-        tile::mask_by_tree(scores, problem_, tasks.at(index).item,
-                           [&](int i) { return int2{like, key + i}; });
+        common::mask_by_tree(scores, problem_, tasks.at(index).item,
+                             [&](int i) { return int2{like, key + i}; });
       } else if (!unmasked.holds(key, kTileKeys)) {
 #pragma unroll
         for (int i = 0; i < kTileKeys; ++i) scores[i] = unmasked.holds(key + i) ? scores[i] : -kInfinity;
       }
-      weigh(row, scores, key == first_key, [&] { clock.hasten(key, end); });
+      online_softmax(row, scores, key == first_key, [&] { clock.hasten(key, end); });
     });
     finish(row, tasks.at(index));
   }
@@ -91,59 +91,61 @@ class HeadWeigher {
  private:
   __device__ void flush(Row& row, bool has_flushed, bool is_last) {
     const FlushRoom room(work_, ptx::warp_index());
-    const float2 factors = tile::flush_row(room, Shared::kValueDim, has_flushed, is_last, row);
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    const float2 factors = common::flush_row(room, Shared::kValueDim, has_flushed, is_last, row);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
     flush_columns(room, has_flushed, is_last, columns_, Shared::kValueDim, [&](int) { return factors; });
   }
 
-  template <class OnSheer>
-  __device__ void weigh(Row& row, const float (&scores)[kTileKeys], bool is_first, OnSheer on_sheer) {
-    const auto part = [&](int pair, int half) { return tile::largest_of_half(scores, pair, half); };
+  template <class OnUnderflow>
+  __device__ void online_softmax(Row& row, const float (&scores)[kTileKeys], bool is_first,
+                                 OnUnderflow on_underflow) {
+    const auto part = [&](int pair, int half) { return common::largest_of_half(scores, pair, half); };
     const float parts[] = {part(0, 0), part(0, 1), part(1, 0), part(1, 1)};
     const bool raised =
         __any_sync(~0U, row.outgrown_by(fmaxf(fmaxf(parts[0], parts[1]), fmaxf(parts[2], parts[3]))));
-    float shrink = 1;
+    float rescale = 1;
     if (raised) {
-      const auto relief = tile::Relief::of(parts[0], parts[1], parts[2], parts[3]);
-      shrink = row.raise(relief);
-      if (Row::kUnderflows && __any_sync(~0U, relief.is_sheer())) on_sheer();
+      const auto spread = common::ScoreSpread::of(parts[0], parts[1], parts[2], parts[3]);
+      rescale = row.raise(spread);
+      if (Row::kUnderflows && __any_sync(~0U, spread.exceeds_range())) on_underflow();
     }
     uint32_t pairs[kTileKeys / 2];
 #pragma unroll
     for (int i = 0; i < kTileKeys / 2; ++i) {
-      const float2 exact{row.weight(scores[2 * i]), row.weight(scores[2 * i + 1])};
-      pairs[i] = tile::pack<kType>(exact.x, exact.y);
-      const float2 rounded = tile::unpack<kType>(pairs[i]);
+      const float2 exact{row.prob(scores[2 * i]), row.prob(scores[2 * i + 1])};
+      pairs[i] = common::pack<kType>(exact.x, exact.y);
+      const float2 rounded = common::unpack<kType>(pairs[i]);
       row.add(exact.x + exact.y, rounded.x + rounded.y, 1);
     }
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
-    ptx::store_lane(columns_ + Shared::kWeightsAt, pairs);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
+    ptx::store_lane(columns_ + Shared::kProbsAt, pairs);
     if (raised && !is_first) {
 #pragma unroll 1
       for (int first = 0; first < Shared::kValueDim; first += 16)
-        rescale(columns_ + first, [&](int) { return shrink; });
+        rescale_columns(columns_ + first, [&](int) { return rescale; });
     }
-    shared_.handoffs.weights.fill(progress_.tiles);
+    shared_.handoffs.probs.fill(progress_.tiles);
   }
 
-  __device__ void finish(Row& row, const tile::Task& task) {
+  __device__ void finish(Row& row, const common::Task& task) {
     const int own = task.row_begin + static_cast<int>(threadIdx.x);
     const bool has_sums = task.item.key_begin < task.item.key_end;
     Destination to{};
     float multiplier = 0;
     if (own < task.row_end) {
-      const float shrink = row.add_sink(problem_.sink(task.item, task.kv_head, own));
-      multiplier = shrink * row.normalizer() * tile::factors_for<kFormat, false>(problem_, task.kv_head).out;
+      const float rescale = row.add_sink(problem_.sink(task.item, task.kv_head, own));
+      multiplier =
+          rescale * row.normalizer() * common::factors_for<kFormat, false>(problem_, task.kv_head).out;
       to = problem_.destination(work_, task.item, task.kv_head, own);
       to.write_lse(row.lse());
     }
-    shared_.handoffs.weights.wait_empty(progress_.tiles);
+    shared_.handoffs.probs.wait_empty(progress_.tiles);
 #pragma unroll 1
     for (int first = 0; first < Shared::kValueDim; first += 32) {
       float sums[32];
       ptx::load_lane(sums, columns_ + first);
       if (own < task.row_end) {
-        tile::store_runs<4, 8>(to, first, 8, [&](int run, int channel) {
+        common::store_runs<4, 8>(to, first, 8, [&](int run, int channel) {
           const int place = kFormat == Format::kNVFP4 ? channel % 4 * 2 + channel / 4 : channel;
           return has_sums ? sums[8 * run + place] * multiplier : 0;
         });
@@ -164,57 +166,56 @@ __device__ __forceinline__ void sum_tile(Shared& shared, uint32_t columns, unsig
                                          bool is_first) {
   const auto values = ptx::SharedMatrix::swizzled(shared.values.take(use, warp), kPanelBytes);
   if (warp != 0) return;
-  shared.handoffs.weights.wait_full(use);
+  shared.handoffs.probs.wait_full(use);
   in_one_lane([&] {
     constexpr ptx::MmaShape kShape{.m = kHeadRows, .n = Shared::kValueDim, .b_transposed = true};
 #pragma unroll
     for (int step = 0; step < kTileKeys / 16; ++step) {
-      ptx::mma(tile::operand_type(Shared::kFormat), kShape, columns, columns + Shared::kWeightsAt + 8 * step,
+      ptx::mma(common::operand_type(Shared::kFormat), kShape, columns, columns + Shared::kProbsAt + 8 * step,
                values.at(16 * 128 * step), !is_first || step > 0);
     }
     shared.values.commit(use);
-    ptx::commit(shared.handoffs.weights.empty(use));
+    ptx::commit(shared.handoffs.probs.empty(use));
   });
 }
 
 template <class Shared>
-__global__ void __launch_bounds__(Crew<Shared::kFormat>::kThreads, 1)
+__global__ void __launch_bounds__(WarpRoles<Shared::kFormat>::kThreads, 1)
     per_head_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
-                       const __grid_constant__ tile::Source source) {
-  using Warps = Crew<Shared::kFormat>;
-  if (tile::leaves_at_once(problem, work)) return;
-  auto& shared = tile::shared_memory<Shared>();
+                       const __grid_constant__ common::TensorMaps tma) {
+  using Warps = WarpRoles<Shared::kFormat>;
+  if (common::leaves_at_once(problem, work)) return;
+  auto& shared = common::shared_memory<Shared>();
   run_block(shared, false, [&](int warp, uint32_t columns) {
-    tile::start_kernel();
-    tile::Tasks tasks(
+    common::start_kernel();
+    common::Tasks tasks(
         problem, work,
-        tile::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
-    tile::Task task;
+        common::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+    common::Task task;
     Progress progress;
     const auto for_each_tile = [&](auto visit) {
       while (tasks.next(task)) progress.for_each_tile(task.item, visit);
     };
-    if (warp < Warps::kFirstScorer) {
-      HeadWeigher<Shared> weigher(problem, work, shared, columns, warp);
-      while (tasks.next(task)) weigher.run(tasks, task);
-    } else if (warp < Warps::kFirstSummer) {
+    if (warp < Warps::kFirstQk) {
+      HeadSoftmaxWarpgroup<Shared> softmax(problem, work, shared, columns, warp);
+      while (tasks.next(task)) softmax.run(tasks, task);
+    } else if (warp < Warps::kFirstPv) {
       for_each_tile([&](int) {
-        score_tile(shared.keys, shared.handoffs, progress, warp - Warps::kFirstScorer,
+        score_tile(shared.keys, shared.handoffs, progress, warp - Warps::kFirstQk,
                    columns + Shared::kQueriesAt, columns + Shared::kScoresAt);
       });
       shared.keys.drain(progress.tiles);
-    } else if (warp < Warps::kFirstFetcher) {
+    } else if (warp < Warps::kFirstProducer) {
       for_each_tile([&](int key) {
-        sum_tile(shared, columns, progress.tiles, warp - Warps::kFirstSummer, key == task.item.key_begin);
+        sum_tile(shared, columns, progress.tiles, warp - Warps::kFirstPv, key == task.item.key_begin);
       });
       shared.values.drain(progress.tiles);
-    } else if (warp == Warps::kFirstFetcher) {
-      for_each_tile([&](int key) {
-        shared.keys.fetch(problem, source, 0, task.item, task.kv_head, key, progress.tiles);
-      });
+    } else if (warp == Warps::kFirstProducer) {
+      for_each_tile(
+          [&](int key) { shared.keys.fetch(problem, tma, 0, task.item, task.kv_head, key, progress.tiles); });
     } else {
       for_each_tile([&](int key) {
-        shared.values.fetch(problem, source, 1, task.item, task.kv_head, key, progress.tiles);
+        shared.values.fetch(problem, tma, 1, task.item, task.kv_head, key, progress.tiles);
       });
     }
   });
@@ -224,26 +225,26 @@ template <Format kFormat, int kKeyDim, int kValueDim = kKeyDim>
 AttentionKernel per_head_kernel() {
   using Shared = HeadShared<kFormat, kKeyDim, kValueDim>;
   static constexpr CacheKind kKind{false, kFormat, {kKeyDim, kValueDim}};
-  static constexpr int kThreads = Crew<kFormat>::kThreads;
+  static constexpr int kThreads = WarpRoles<kFormat>::kThreads;
   static const std::string name = kKind.kernel_name(kHeadRows);
   const auto configure = [](const Problem& problem, int rows) {
     const int heads = problem.cache.heads;
     Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
                                       multiprocessors(), heads, rows);
     geometry.flush_floats =
-        geometry.teams * heads * geometry.row_tiles * HeadWeigher<Shared>::FlushRoom::kBlockFloats;
+        geometry.teams * heads * geometry.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{
         geometry, {geometry.teams * heads * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     const Geometry& geometry = work.geometry;
-    const auto source =
-        tile::make_source<typename PlaneRing<kFormat, kKeyDim>::Layout,
-                          typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
+    const auto tma =
+        common::make_tensor_maps<typename PlaneRing<kFormat, kKeyDim>::Layout,
+                                 typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
     const dim3 blocks(geometry.teams * problem.cache.heads * geometry.row_tiles);
     cuda::launch(per_head_attention<Shared>, {blocks, kThreads, kBlockBytes<Shared>, stream, true}, problem,
-                 work, source);
+                 work, tma);
   };
   return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem); }, configure,
           run};

@@ -11,27 +11,27 @@ inline constexpr int kHeadRows = 128;
 // One plane's way to the tensor core, in half of shared memory.
 template <Format kFormat, int kDim>
 struct alignas(1024) PlaneRing {
-  static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
+  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
   static constexpr int kScales = kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // bytes in a row
-  using Layout = tile::Swizzled<tile::code_bytes(kFormat, kDim)>;
-  using Expanded = tile::Swizzled<2 * kDim>;
-  static constexpr int kExpandedBytes = kQuantized ? 2 * Expanded::kBytes : 0;
+  using Layout = common::Swizzled<common::code_bytes(kFormat, kDim)>;
+  using Dequantized = common::Swizzled<2 * kDim>;
+  static constexpr int kDequantizedBytes = kQuantized ? 2 * Dequantized::kBytes : 0;
   static constexpr int kStages =
-      smaller((112 * 1024 - kExpandedBytes) / (Layout::kBytes + kTileKeys * kScales), 8);
+      smaller((112 * 1024 - kDequantizedBytes) / (Layout::kBytes + kTileKeys * kScales), 8);
 
-  std::byte bytes[kExpandedBytes + kStages * (Layout::kBytes + kTileKeys * kScales)];
+  std::byte bytes[kDequantizedBytes + kStages * (Layout::kBytes + kTileKeys * kScales)];
   Channel<kStages> fetched;
-  Channel<2> expanded;
+  Channel<2> dequantized;
 
   __device__ void init() {
     fetched.init(1, kQuantized ? 4 : 1);
-    expanded.init(4, 1);
+    dequantized.init(4, 1);
   }
 
-  __device__ void fetch(const Problem& problem, const tile::Source& source, int plane, const Item& item,
+  __device__ void fetch(const Problem& problem, const common::TensorMaps& tma, int plane, const Item& item,
                         int kv_head, int key, unsigned use) {
     const Plane& from = plane == 0 ? problem.cache.a : problem.cache.b;
-    const tile::Fetch<kTileKeys> keys(problem, source, item, key);
+    const common::Fetch<kTileKeys> keys(problem, tma, item, key);
     const unsigned stage = fetched.wait_empty(use);
     keys.rows<Layout>(ptx::shared_address(codes(stage)), from.codes, plane, kv_head, fetched.full(use));
     if constexpr (kScales > 0) keys.scales<kScales>(ptx::shared_address(scales(stage)), from.scales, kv_head);
@@ -43,28 +43,30 @@ struct alignas(1024) PlaneRing {
     const unsigned stage = fetched.wait_full(use);
     std::byte* tile = codes(stage);
     if constexpr (kQuantized) {
-      tile = bytes + expanded.wait_empty(use) * Expanded::kBytes;
-      expand(tile, stage, warp);
+      tile = bytes + dequantized.wait_empty(use) * Dequantized::kBytes;
+      dequantize(tile, stage, warp);
     }
-    ptx::fence_for_async();  // 16-bit rows too, as they may have come by cp.async
+    ptx::fence_proxy_async();  // 16-bit rows too, as they may have come by cp.async
     if constexpr (kQuantized) {
       fetched.release(use);
-      expanded.fill(use);
-      if (warp == 0) expanded.wait_full(use);
+      dequantized.fill(use);
+      if (warp == 0) dequantized.wait_full(use);
     }
     return tile;
   }
 
-  __device__ void commit(unsigned use) { ptx::commit(kQuantized ? expanded.empty(use) : fetched.empty(use)); }
-  __device__ void drain(unsigned uses) { kQuantized ? expanded.drain(uses) : fetched.drain(uses); }
+  __device__ void commit(unsigned use) {
+    ptx::commit(kQuantized ? dequantized.empty(use) : fetched.empty(use));
+  }
+  __device__ void drain(unsigned uses) { kQuantized ? dequantized.drain(uses) : fetched.drain(uses); }
 
  private:
-  __device__ std::byte* codes(unsigned stage) { return bytes + kExpandedBytes + stage * Layout::kBytes; }
+  __device__ std::byte* codes(unsigned stage) { return bytes + kDequantizedBytes + stage * Layout::kBytes; }
   __device__ std::byte* scales(unsigned stage) { return codes(kStages) + stage * kTileKeys * kScales; }
 
   // Two threads take a key. NVFP4 leaves each eight channels in the order 0, 4, 1, 5, 2, 6, 3, 7.
-  __device__ void expand(std::byte* to, unsigned stage, int warp) {
-    constexpr int kPairs = tile::pairs_per_word(kFormat);
+  __device__ void dequantize(std::byte* to, unsigned stage, int warp) {
+    constexpr int kPairs = common::pairs_per_word(kFormat);
     const int key = warp % 2 * 32 + lane();
 #pragma unroll 2
     for (int chunk = warp / 2; chunk < Layout::kRowBytes / 16; chunk += 2) {
@@ -72,15 +74,16 @@ struct alignas(1024) PlaneRing {
       const uint32_t words[] = {four.x, four.y, four.z, four.w};
       __half2 blocks{};
       if constexpr (kScales > 0)
-        blocks = tile::e4m3_pair(reinterpret_cast<const uint16_t*>(scales(stage) + key * kScales)[chunk], 0);
+        blocks =
+            common::e4m3_pair(reinterpret_cast<const uint16_t*>(scales(stage) + key * kScales)[chunk], 0);
 #pragma unroll
       for (int octet = 0; octet < kPairs; ++octet) {
         const auto pair = [&](int i) {
-          return tile::expand<kFormat>(words[(4 * octet + i) / kPairs], i % kPairs,
-                                       tile::both(blocks, octet / 2));
+          return common::dequantize<kFormat>(words[(4 * octet + i) / kPairs], i % kPairs,
+                                             common::both(blocks, octet / 2));
         };
-        *reinterpret_cast<uint4*>(to + Expanded::at(key, 16 * (chunk * kPairs + octet))) = {pair(0), pair(1),
-                                                                                            pair(2), pair(3)};
+        *reinterpret_cast<uint4*>(to + Dequantized::at(key, 16 * (chunk * kPairs + octet))) = {
+            pair(0), pair(1), pair(2), pair(3)};
       }
     }
   }
@@ -92,14 +95,14 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
   uint32_t runs[4][4];
   const auto read = [&](int first) { read_queries<8>(runs, from != nullptr ? from + 2 * first : nullptr); };
   int headroom = 0;
-  if (!tile::is_16_bit(kFormat) && dtype == DType::kBFloat16) {
+  if (!common::is_16_bit(kFormat) && dtype == DType::kBFloat16) {
     uint32_t largest = 0;
 #pragma unroll 1
     for (int first = 0; first < kDim; first += 32) {
       read(first);
-      largest = max(largest, tile::largest_bf16(runs));
+      largest = max(largest, common::largest_bf16(runs));
     }
-    headroom = tile::fp16_headroom(largest);
+    headroom = common::fp16_headroom(largest);
   }
 #pragma unroll 1
   for (int first = 0; first < kDim; first += 32) {
@@ -107,7 +110,7 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
     uint32_t pairs[16];
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
-      if constexpr (!tile::is_16_bit(kFormat)) tile::match_keys<kFormat>(runs[run], dtype, headroom);
+      if constexpr (!common::is_16_bit(kFormat)) common::match_keys<kFormat>(runs[run], dtype, headroom);
       memcpy(&pairs[4 * run], runs[run], sizeof(runs[run]));
     }
     __syncwarp();
@@ -116,7 +119,7 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
   return power_of_two(-headroom);
 }
 
-// A scoring warp's part in one tile. `queries` and `scores` are columns.
+// A QK warp's part in one tile. `queries` and `scores` are columns.
 template <Format kFormat, int kDim, int kBuffers>
 __device__ __forceinline__ void score_tile(PlaneRing<kFormat, kDim>& ring, Handoffs<kBuffers>& handoffs,
                                            const Progress& progress, int warp, uint32_t queries,
@@ -128,7 +131,7 @@ __device__ __forceinline__ void score_tile(PlaneRing<kFormat, kDim>& ring, Hando
   in_one_lane([&] {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      ptx::mma(tile::operand_type(kFormat), {kHeadRows, kTileKeys}, to, queries + 8 * step,
+      ptx::mma(common::operand_type(kFormat), {kHeadRows, kTileKeys}, to, queries + 8 * step,
                keys.at(step / 4 * kPanelBytes + step % 4 * 32), step > 0);
     }
     ring.commit(progress.tiles);

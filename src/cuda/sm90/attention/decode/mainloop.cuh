@@ -1,6 +1,6 @@
-// Attention for few query rows, transposed: S^T = K Q^T, then O^T += V^T P^T. Keys fill the 64-row side of
-// wgmma, so nothing is padded to 64 heads. Each warpgroup is a worker with its own ring of stages, which one
-// warp of a last warpgroup keeps full.
+// The decode kernel's mainloop, for few query rows. It is transposed: S^T = K Q^T, then O^T += V^T P^T. Keys
+// fill the 64-row side of wgmma, so nothing is padded to 64 heads. Each warpgroup is a consumer with its own
+// ring of stages, which a producer warp of its own keeps full.
 #pragma once
 
 #include <functional>
@@ -10,41 +10,41 @@
 
 namespace latens::sm90 {
 
-// A type, because nvcc cannot launch a kernel whose template argument is a struct value. More workers in a
-// block hide the expansion's latency, and fewer leave fewer splits to merge.
-template <Format kFormat_, int kDim_, int kRows_, int kWorkers_>
-struct Narrow {
+// A type, because nvcc cannot launch a kernel whose template argument is a struct value. More consumers in a
+// block hide the dequantization's latency, and fewer leave fewer splits to merge.
+template <Format kFormat_, int kDim_, int kRows_, int kConsumers_>
+struct DecodeConfig {
   static constexpr Format kFormat = kFormat_;
   static constexpr int kDim = kDim_;
   static constexpr int kRows = kRows_;
-  static constexpr int kWorkers = kWorkers_;
-  // The workers that share a task, and take its tiles in turn. A latent's partial results are large, so a
+  static constexpr int kConsumers = kConsumers_;
+  // The consumers that share a task, and take its tiles in turn. A latent's partial results are large, so a
   // block sums its own, where its stages leave room.
-  static constexpr int kCrew = kDim == kLatent && kFormat != Format::kFP8Block ? kWorkers : 1;
+  static constexpr int kCrew = kDim == kLatent && kFormat != Format::kFP8Block ? kConsumers : 1;
 };
 
 template <class Config>
-class NarrowWorker {
+class DecodeConsumer {
   static constexpr Format kFormat = Config::kFormat;
-  static constexpr Format kRopeFormat = tile::rope_format(kFormat);
-  static constexpr DType kType = tile::operand_type(kFormat);
+  static constexpr Format kRopeFormat = common::rope_format(kFormat);
+  static constexpr DType kType = common::operand_type(kFormat);
   static constexpr int kDim = Config::kDim;
   static constexpr int kRows = Config::kRows;
   static constexpr int kCrew = Config::kCrew;
   static constexpr int kColumns = kRows / 4;           // the query rows that one thread sees
-  static constexpr int kStagers = std::min(kCrew, 2);  // the workers that stage the queries
+  static constexpr int kStagers = std::min(kCrew, 2);  // the consumers that stage the queries
   using Values = ValueReader<kFormat, kDim>;
-  using Row = tile::CarefulRow<kFormat>;
+  using Row = common::CarefulRow<kFormat>;
 
  public:
   using Stage = sm90::Stage<kFormat, kDim>;
   static constexpr int kSums = kDim / 64 * kRows / 2;
-  using FlushRoom = tile::FlushRoom<4 * Config::kWorkers, kSums + kColumns * tile::kRowFloats>;
+  using FlushRoom = common::FlushRoom<4 * Config::kConsumers, kSums + kColumns * common::kRowFloats>;
   static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
 
   struct Crew {
-    tile::Operand<kRows, kDim + kRopeTerms * kRope> queries;
-    // One worker's sums and rows, on their way to the same threads of the next.
+    common::Operand<kRows, kDim + kRopeTerms * kRope> queries;
+    // One consumer's sums and rows, on their way to the same threads of the next.
     static constexpr int kRelays = kCrew > 1 ? ptx::kWarpgroup : 1;
     float2 relayed_sums[kColumns][kDim / 64][kRelays];
     float2 relayed_rows[kColumns][kRelays];
@@ -52,17 +52,18 @@ class NarrowWorker {
   };
 
   struct Scratch {
-    tile::Operand<kRows, tile::kTileKeys> weights[2];  // two, so that a tile needs only one barrier
+    common::Operand<kRows, common::kTileKeys> probs[2];  // two, so that a tile needs only one barrier
     float2 by_warp[kRows][4];
     ptx::Barrier full[4];
     ptx::Barrier empty[4];
   };
-  static constexpr int kStages = std::min<int>(
-      4, (tile::kSharedBytes / Config::kWorkers - sizeof(Crew) / kCrew - sizeof(Scratch)) / sizeof(Stage));
+  static constexpr int kStages =
+      std::min<int>(4, (common::kSharedBytes / Config::kConsumers - sizeof(Crew) / kCrew - sizeof(Scratch)) /
+                           sizeof(Stage));
   static_assert(kStages >= 2);
   static_assert(kCrew == 1 || !Row::kRounded, "the relay carries one total");
 
-  __device__ NarrowWorker(const Problem& problem, Stage* stages, Scratch& scratch, Crew& crew, int warp)
+  __device__ DecodeConsumer(const Problem& problem, Stage* stages, Scratch& scratch, Crew& crew, int warp)
       : problem_(problem),
         stages_(stages),
         scratch_(scratch),
@@ -70,36 +71,36 @@ class NarrowWorker {
         thread_{warp % 4},
         barrier_(warp / 4 + 1) {}
 
-  __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
-    tile::Factors factors = tile::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
+  __device__ void run(const WorkList& work, const common::Tasks& tasks, const common::Task& task) {
+    common::Factors factors = common::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head);
     factors.score *= power_of_two(-stage_queries(task));
     const KeyRange plain =
         problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kRows, task.row_end));
     float out[kDim / 64][kRows / 2] = {};
     Row rows[kColumns];
-    constexpr int kStep = kCrew * tile::kTileKeys;
-    tile::FlushClock clock(ptx::uniform(task.item.key_begin));
-    for (int key = task.item.key_begin + turn() * tile::kTileKeys; key < task.item.key_end; key += kStep) {
+    constexpr int kStep = kCrew * common::kTileKeys;
+    common::FlushClock clock(ptx::uniform(task.item.key_begin));
+    for (int key = task.item.key_begin + turn() * common::kTileKeys; key < task.item.key_end; key += kStep) {
       if (clock.is_due(key)) [[unlikely]] {
-        tile::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key, task.item.key_end - kStep,
-                    rows, reinterpret_cast<float (&)[kSums]>(out),
-                    [](int i) { return column_of(i % (kRows / 2)); });
+        common::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key,
+                      task.item.key_end - kStep, rows, reinterpret_cast<float (&)[kSums]>(out),
+                      [](int i) { return column_of(i % (kRows / 2)); });
       }
-      scratch_.full[ring_.stage].wait(ring_.lap);
+      scratch_.full[ring_.stage].wait(ring_.phase);
       Stage& stage = stages_[ring_.stage];
       KeyReader<kFormat, kDim> keys(stage, thread_);
       float scores[kRows / 2] = {};
       multiply_keys(scores, keys, factors);
       if (problem_.softcap > 0) {
 #pragma unroll
-        for (float& score : scores) score = tile::capped(problem_, score);
+        for (float& score : scores) score = common::capped(problem_, score);
       }
       if constexpr (kFormat == Format::kFP8Block) keys.convert_scales(scores);
-      if (!plain.holds(key, tile::kTileKeys)) mask(scores, tasks.at(task.index), key);
+      if (!plain.holds(key, common::kTileKeys)) mask(scores, tasks.at(task.index), key);
       softmax(scores, keys.exponents, rows, out, [&] { clock.hasten(key, task.item.key_end); });
       multiply_values(out, stage);
       ring_.advance();
-      weights_ ^= 1;
+      probs_ ^= 1;
     }
     if constexpr (kCrew > 1) relay(rows, out);
     if (turn() == kCrew - 1) finish(work, tasks.at(task.index), rows, out, factors.out);
@@ -107,7 +108,7 @@ class NarrowWorker {
   }
 
  private:
-  // For code that seldom runs, whose addresses should not hold registers through the main loop.
+  // For code that seldom runs, whose addresses should not hold registers through the mainloop.
   [[nodiscard]] __device__ Thread fresh_thread() const { return {thread_.warp, ptx::fresh_lane()}; }
 
   [[nodiscard]] __device__ int turn() const { return kCrew > 1 ? barrier_ - 1 : 0; }
@@ -124,18 +125,19 @@ class NarrowWorker {
   template <Format kPart, int kRuns>
   __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane,
                                 int headroom) {
-    constexpr int kPairs = tile::pairs_per_word(kPart);
+    constexpr int kPairs = common::pairs_per_word(kPart);
     auto& pairs = crew_.queries.pairs;
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      if constexpr (!tile::is_16_bit(kFormat)) tile::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
+      if constexpr (!common::is_16_bit(kFormat))
+        common::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         // The word of a key's codes that holds this pair.
         const unsigned word = (i * kLanesPerQuery + lane) * (4 / kPairs) + j / kPairs;
         const int octet = first_channel / 8 + word / 4 * kPairs + j % kPairs;
         if constexpr (kPart != kFormat && kRopeTerms == 2) {
-          const uint2 terms = tile::bf16_terms(runs[i][j]);
+          const uint2 terms = common::bf16_terms(runs[i][j]);
           pairs[octet][row][word % 4] = terms.x;
           pairs[octet + kRope / 8][row][word % 4] = terms.y;
         } else {
@@ -146,7 +148,7 @@ class NarrowWorker {
   }
 
   // Returns the exponent of the power of two by which the queries were scaled.
-  __device__ int stage_queries(const tile::Task& task) {
+  __device__ int stage_queries(const common::Task& task) {
     const Thread thread = fresh_thread();
     const unsigned index = turn() % kStagers * ptx::kWarpgroup + 32 * thread.warp + thread.lane;
     const int row = index / 8 / kLanesPerQuery * 8 + index % 8;
@@ -160,27 +162,28 @@ class NarrowWorker {
     uint32_t main[ceil_div(kDim / 8, kLanesPerQuery)][4];
     uint32_t rope[ceil_div(kRope / 8, kLanesPerQuery)][4] = {};
     const auto load = [&]<class Word>() {
-      tile::load_runs<Word, 8 * kLanesPerQuery>(main, main_from);
-      if constexpr (Stage::kMla) tile::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
+      common::load_runs<Word, 8 * kLanesPerQuery>(main, main_from);
+      if constexpr (Stage::kMla) common::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
     };
-    if (tile::is_aligned(main_from, 16) && tile::is_aligned(rope_from, 16)) {
+    if (common::is_aligned(main_from, 16) && common::is_aligned(rope_from, 16)) {
       load.template operator()<uint4>();
     } else {
       load.template operator()<uint16_t>();
     }
     int headroom = 0;
-    if (!tile::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
+    if (!common::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
       uint32_t* largest = crew_.largest_query;
-      const uint32_t own = __reduce_max_sync(~0U, max(tile::largest_bf16(main), tile::largest_bf16(rope)));
+      const uint32_t own =
+          __reduce_max_sync(~0U, max(common::largest_bf16(main), common::largest_bf16(rope)));
       if (thread.lane == 0) largest[4 * turn() + thread.warp] = own;
       sync_crew();
-      headroom = tile::fp16_headroom(__reduce_max_sync(~0U, largest[thread.lane % (4 * kStagers)]));
+      headroom = common::fp16_headroom(__reduce_max_sync(~0U, largest[thread.lane % (4 * kStagers)]));
     }
     if (turn() < kStagers) {
       if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
       if (Stage::kMla && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
     }
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     sync_crew();
     return headroom;
   }
@@ -199,15 +202,15 @@ class NarrowWorker {
     ptx::pin(scores);
   }
 
-  // Each batch is expanded while the tensor cores work on the one before.
+  // Each batch is dequantized while the tensor cores work on the one before.
   __device__ void multiply_keys(float (&scores)[kRows / 2], KeyReader<kFormat, kDim>& keys,
-                                const tile::Factors& factors) const {
+                                const common::Factors& factors) const {
     constexpr int kBatches = kDim / 64;
     Codes<kFormat> codes = keys.template load<kFormat>(0);
     Codes<kRopeFormat> rope;
     uint32_t steps[4][4];
     // Where the latent has scales that its RoPE lacks, it is summed apart, a block at a time.
-    constexpr bool kApart = tile::kScalesLatent<kFormat, Stage::kMla>;
+    constexpr bool kApart = common::kScalesLatent<kFormat, Stage::kMla>;
     constexpr int kBlockBatches = kFormat == Format::kFP8Block ? 2 : kBatches;
     float sums[kRows / 2] = {};
     const auto add_block = [&](int block) {
@@ -221,7 +224,7 @@ class NarrowWorker {
     };
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
-      keys.expand(steps, codes, batch);
+      keys.dequantize(steps, codes, batch);
       if (kApart && batch > 0 && batch % kBlockBatches == 0) add_block(batch / kBlockBatches - 1);
       if (batch % kBlockBatches == 0) ptx::pin(kApart ? sums : scores);
       if (batch + 1 < kBatches) {
@@ -232,27 +235,27 @@ class NarrowWorker {
       multiply_batch<kType>(kApart ? sums : scores, steps, 4 * batch);
       ptx::wgmma_wait<1>();
     }
-    if constexpr (Stage::kMla) keys.expand(steps, rope, 0);
+    if constexpr (Stage::kMla) keys.dequantize(steps, rope, 0);
     if constexpr (kApart) {
       add_block(kBatches / kBlockBatches - 1);
       ptx::pin(scores);
     }
 #pragma unroll
     for (int term = 0; term < kRopeTerms; ++term) {
-      multiply_batch<tile::operand_type(kRopeFormat)>(scores, steps, 4 * (kBatches + term));
+      multiply_batch<common::operand_type(kRopeFormat)>(scores, steps, 4 * (kBatches + term));
     }
     await(scores);
 #pragma unroll
     for (float& score : scores) score = __fmul_rn(score, factors.score);
   }
 
-  __device__ void mask(float (&scores)[kRows / 2], const tile::Task& task, int first_key) const {
+  __device__ void mask(float (&scores)[kRows / 2], const common::Task& task, int first_key) const {
     const Thread thread = fresh_thread();
     const auto place = [&](int i) {
       return int2{task.row_begin + row_of(thread, column_of(i)),
                   first_key + 16 * thread.warp + thread.row + i / 2 % 2 * 8};
     };
-    if (problem_.has_tree()) return tile::mask_by_tree(scores, problem_, task.item, place);
+    if (problem_.has_tree()) return common::mask_by_tree(scores, problem_, task.item, place);
     const KeyRange seeing[] = {problem_.rows_seeing(task.item, place(0).y),
                                problem_.rows_seeing(task.item, place(2).y)};
 #pragma unroll
@@ -261,76 +264,77 @@ class NarrowWorker {
     }
   }
 
-  // Weights are written on the bet that no reference has to move, and the barrier after them takes the vote.
-  template <class OnSheer>
+  // Probabilities are written on the bet that no running max has to move, and the barrier after them takes
+  // the vote.
+  template <class OnUnderflow>
   __device__ void softmax(const float (&scores)[kRows / 2], const int (&exponents)[2], Row (&rows)[kColumns],
-                          float (&out)[kDim / 64][kRows / 2], OnSheer on_sheer) {
-    float weights[kRows / 2];
+                          float (&out)[kDim / 64][kRows / 2], OnUnderflow on_underflow) {
+    float probs[kRows / 2];
     uint32_t pairs[kRows / 4];
-    const auto write_weights = [&] {
+    const auto write_probs = [&] {
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) weights[i] = rows[column_of(i)].weight(scores[i]);
+      for (int i = 0; i < kRows / 2; ++i) probs[i] = rows[column_of(i)].prob(scores[i]);
 #pragma unroll
-      for (int i = 0; i < kRows / 4; ++i) pairs[i] = tile::pack<kType>(weights[2 * i], weights[2 * i + 1]);
-      auto& octet = scratch_.weights[weights_].pairs[2 * thread_.warp + thread_.lane / 8 % 2];
+      for (int i = 0; i < kRows / 4; ++i) pairs[i] = common::pack<kType>(probs[2 * i], probs[2 * i + 1]);
+      auto& octet = scratch_.probs[probs_].pairs[2 * thread_.warp + thread_.lane / 8 % 2];
 #pragma unroll
       for (int i = 0; i < kRows / 8; ++i) {
         ptx::store_matrices_transposed(ptx::shared_address(octet[8 * i + thread_.lane % 8]), pairs[2 * i],
                                        pairs[2 * i + 1]);
       }
-      ptx::fence_for_async();
+      ptx::fence_proxy_async();
     };
     bool outgrown = false;
 #pragma unroll
     for (int i = 0; i < kRows / 2; ++i) outgrown |= rows[column_of(i)].outgrown_by(scores[i]);
-    write_weights();
+    write_probs();
     if (ptx::warpgroup_sync_any(barrier_, outgrown)) {
-      if (raise_references(scores, rows, out)) on_sheer();
-      write_weights();
+      if (raise_running_maxes(scores, rows, out)) on_underflow();
+      write_probs();
       ptx::warpgroup_sync(barrier_);
     }
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
-      const float2 rounded = tile::unpack<kType>(pairs[i]);
+      const float2 rounded = common::unpack<kType>(pairs[i]);
       const float inverse = power_of_two(-exponents[i % 2]);
-      rows[column_of(2 * i)].add(weights[2 * i], rounded.x, inverse);
-      rows[column_of(2 * i + 1)].add(weights[2 * i + 1], rounded.y, inverse);
+      rows[column_of(2 * i)].add(probs[2 * i], rounded.x, inverse);
+      rows[column_of(2 * i + 1)].add(probs[2 * i + 1], rounded.y, inverse);
     }
   }
 
-  // Returns whether any row's relief is sheer.
-  __device__ bool raise_references(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
-                                   float (&out)[kDim / 64][kRows / 2]) {
+  // Returns whether any row's spread exceeds FP16's range.
+  __device__ bool raise_running_maxes(const float (&scores)[kRows / 2], Row (&rows)[kColumns],
+                                      float (&out)[kDim / 64][kRows / 2]) {
     const Thread thread = fresh_thread();
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int i = column / 2 * 4 + column % 2;
-      const float largest = tile::across_lanes<4, 32>(fmaxf(scores[i], scores[i + 2]), tile::Larger{});
+      const float largest = common::across_lanes<4, 32>(fmaxf(scores[i], scores[i + 2]), common::Larger{});
       if (thread.row == 0) scratch_.by_warp[row_of(thread, column)][thread.warp].x = largest;
     }
     ptx::warpgroup_sync(barrier_);
-    bool sheer = false;
+    bool underflows = false;
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int i = column / 2 * 4 + column % 2;
       const float2* warps = scratch_.by_warp[row_of(thread, column)];
-      const auto relief = tile::Relief::of(warps[0].x, warps[1].x, warps[2].x, warps[3].x);
-      const float shrink = rows[column].raise(relief);
-      sheer |= relief.is_sheer();
+      const auto spread = common::ScoreSpread::of(warps[0].x, warps[1].x, warps[2].x, warps[3].x);
+      const float rescale = rows[column].raise(spread);
+      underflows |= spread.exceeds_range();
 #pragma unroll
       for (auto& block : out) {
-        block[i] *= shrink;
-        block[i + 2] *= shrink;
+        block[i] *= rescale;
+        block[i + 2] *= rescale;
       }
     }
-    return Row::kUnderflows && __any_sync(~0U, sheer);
+    return Row::kUnderflows && __any_sync(~0U, underflows);
   }
 
   __device__ void multiply_values(float (&out)[kDim / 64][kRows / 2], Stage& stage) {
     constexpr int kBatches = 2 * Values::kGroups;
     Values values(stage, thread_);
     typename Values::Batch codes = values.load(0, 0);
-    const ptx::Matrix weights = scratch_.weights[weights_].columns(0);
+    const ptx::Matrix probs = scratch_.probs[probs_].columns(0);
     ptx::pin(out);
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
@@ -338,14 +342,14 @@ class NarrowWorker {
       const int group = batch % Values::kGroups;
       uint32_t fragments[Values::kSlices][4];
       if (group == 0) values.read_scales(half);
-      values.expand(fragments, codes, group);
+      values.dequantize(fragments, codes, group);
       if (batch + 1 < kBatches)
         codes = values.load((batch + 1) / Values::kGroups, (batch + 1) % Values::kGroups);
       ptx::pin(fragments);
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < Values::kSlices; ++i) {
-        ptx::wgmma<kType>(out[2 * group + i / 2], fragments[i], weights + (2 * half + i % 2) * 32 * kRows);
+        ptx::wgmma<kType>(out[2 * group + i / 2], fragments[i], probs + (2 * half + i % 2) * 32 * kRows);
       }
       ptx::wgmma_commit();
       if (batch + 1 < kBatches) ptx::wgmma_wait<1>();
@@ -356,7 +360,7 @@ class NarrowWorker {
     ptx::pin(out);
   }
 
-  // Leaves the crew's sums with its last worker. Each adds those of the one before to its own.
+  // Leaves the crew's sums with its last consumer. Each adds those of the one before to its own.
   __device__ void relay(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2]) {
     const int thread = ptx::fresh_thread() % ptx::kWarpgroup;
 #pragma unroll 1
@@ -364,7 +368,7 @@ class NarrowWorker {
       if (turn() == giver) {
 #pragma unroll
         for (int column = 0; column < kColumns; ++column) {
-          crew_.relayed_rows[column][thread] = {rows[column].reference, rows[column].total};
+          crew_.relayed_rows[column][thread] = {rows[column].running_max, rows[column].total};
           const int i = column / 2 * 4 + column % 2;
 #pragma unroll
           for (int block = 0; block < kDim / 64; ++block)
@@ -388,13 +392,13 @@ class NarrowWorker {
     }
   }
 
-  __device__ void finish(const WorkList& work, const tile::Task& task, Row (&rows)[kColumns],
+  __device__ void finish(const WorkList& work, const common::Task& task, Row (&rows)[kColumns],
                          const float (&out)[kDim / 64][kRows / 2], float out_factor) {
     const Thread thread = fresh_thread();
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       Row& row = rows[column];
-      row.reduce([](float part) { return tile::across_lanes<4, 32>(part, std::plus{}); });
+      row.reduce([](float part) { return common::across_lanes<4, 32>(part, std::plus{}); });
       if (thread.row == 0)
         scratch_.by_warp[row_of(thread, column)][thread.warp] = {row.total, row.exact_total};
     }
@@ -407,11 +411,11 @@ class NarrowWorker {
       row.total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
       row.exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
       const int index = task.row_begin + row_of(thread, column);
-      const float shrink = row.add_sink(problem_.sink(task.item, task.kv_head, index));
-      const float factor = row.normalizer() * shrink * out_factor;
+      const float rescale = row.add_sink(problem_.sink(task.item, task.kv_head, index));
+      const float factor = row.normalizer() * rescale * out_factor;
       const Destination to = problem_.destination<false>(work, task.item, task.kv_head, index);
       if (thread.warp == 0 && thread.row == 0) to.write_lse(row.lse());
-      tile::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
+      common::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
           to, Values::first_channel(thread), Values::kRunStride, [&](int run, int i) {
             const int slice = run * Values::kRun + i;
             return out[slice / 2][column / 2 * 4 + slice % 2 * 2 + column % 2] * factor;
@@ -425,8 +429,8 @@ class NarrowWorker {
   Crew& crew_;
   const Thread thread_;
   const int barrier_;
-  tile::RingCursor<kStages> ring_;
-  int weights_ = 0;
+  common::RingCursor<kStages> ring_;
+  int probs_ = 0;
 };
 
 }  // namespace latens::sm90

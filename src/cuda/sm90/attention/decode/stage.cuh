@@ -1,5 +1,5 @@
 // 64 keys and values as they lie in shared memory, and their way into registers as wgmma's A operand.
-// Expanded values never return to shared memory: a latent is expanded twice, as a key and as a value.
+// Dequantized values never return to shared memory: a latent is dequantized twice, as a key and as a value.
 #pragma once
 
 #include <type_traits>
@@ -11,28 +11,28 @@
 
 namespace latens::sm90 {
 
-using tile::Thread;
+using common::Thread;
 
 // `kDim` is kLatent for MLA, and otherwise a head's dimension.
 template <Format kFormat, int kDim>
 struct Stage {
   static constexpr bool kMla = kDim == kLatent;
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  using Records = std::conditional_t<tile::is_16_bit(kFormat), tile::SwizzledLines<kRecord.size>,
-                                     tile::Padded<kRecord.size>>;
-  using Layout = std::conditional_t<kMla, Records, tile::Swizzled<tile::code_bytes(kFormat, kDim)>>;
+  using Records = std::conditional_t<common::is_16_bit(kFormat), common::SwizzledLines<kRecord.size>,
+                                     common::Padded<kRecord.size>>;
+  using Layout = std::conditional_t<kMla, Records, common::Swizzled<common::code_bytes(kFormat, kDim)>>;
 
   static constexpr int kValues = kMla ? 0 : Layout::kBytes;
-  static constexpr int kBulkBytes = kValues + Layout::kBytes;
+  static constexpr int kTmaBytes = kValues + Layout::kBytes;
   static constexpr int kScaleBytes =
       !kMla && kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // apart from the codes
   static constexpr int kScaleStride = kMla ? Layout::kSpan : kScaleBytes;
-  static constexpr int kKeyScales = kMla ? kRecord.scales : kBulkBytes;
-  static constexpr int kValueScales = kKeyScales + tile::kTileKeys * kScaleBytes;
+  static constexpr int kKeyScales = kMla ? kRecord.scales : kTmaBytes;
+  static constexpr int kValueScales = kKeyScales + common::kTileKeys * kScaleBytes;
 
   // A swizzle repeats every 8 rows, counted from address 0.
   alignas(Layout::kSwizzled ? 8 * Layout::kSpan
-                            : 128) std::byte bytes[kBulkBytes + 2 * tile::kTileKeys * kScaleBytes];
+                            : 128) std::byte bytes[kTmaBytes + 2 * common::kTileKeys * kScaleBytes];
 
   [[nodiscard]] __device__ uint32_t address() const { return ptx::shared_address(bytes); }
 
@@ -41,7 +41,7 @@ struct Stage {
     return *reinterpret_cast<T*>(bytes + start + key * kScaleStride + byte);
   }
 
-  __device__ void fill(const tile::Fetch<tile::kTileKeys>& fetch, const CacheView& cache, int head,
+  __device__ void fill(const common::Fetch<common::kTileKeys>& fetch, const CacheView& cache, int head,
                        ptx::Barrier& full) {
     if constexpr (kScaleBytes > 0) {
       fetch.scales<kScaleBytes>(address() + kKeyScales, cache.a.scales, head);
@@ -56,7 +56,7 @@ struct Stage {
 // The codes for one batch of wgmmas, as ldmatrix gives them. They are loaded a batch ahead of their use.
 template <Format kFormat, int kOctets = 4>
 struct Codes {
-  static constexpr int kPairs = tile::pairs_per_word(kFormat);
+  static constexpr int kPairs = common::pairs_per_word(kFormat);
   static constexpr int kLoads = ceil_div(kOctets, kPairs);
   uint32_t words[kLoads][4];
 };
@@ -83,19 +83,19 @@ class KeyReader {
   }
 
   // Then they become FP16 in place, for the ValueReader, and each token's power of two moves into its
-  // weights.
+  // probabilities.
   template <int kCount>
   __device__ void convert_scales(float (&scores)[kCount]) {
 #pragma unroll
     for (int key = 0; key < 2; ++key) {
       const auto four = stage_.template scales<float4>(Stage::kKeyScales, key_ + 8 * key, 0);
-      exponents[key] = tile::token_exponent(four);
+      exponents[key] = common::token_exponent(four);
       const float inverse = power_of_two(-exponents[key]);
       __syncwarp();
       if (threadIdx.x % 4 == 0) {
         stage_.template scales<uint2>(Stage::kKeyScales, key_ + 8 * key, 0) = {
-            tile::pack<DType::kFloat16>(four.x * inverse, four.y * inverse),
-            tile::pack<DType::kFloat16>(four.z * inverse, four.w * inverse)};
+            common::pack<DType::kFloat16>(four.x * inverse, four.y * inverse),
+            common::pack<DType::kFloat16>(four.z * inverse, four.w * inverse)};
       }
     }
 #pragma unroll
@@ -104,7 +104,7 @@ class KeyReader {
 
   template <Format kPart>
   [[nodiscard]] __device__ Codes<kPart> load(int batch) {
-    const int first_byte = batch < kDim / 64 ? tile::code_bytes(kFormat, 64 * batch) : Stage::kRecord.rope;
+    const int first_byte = batch < kDim / 64 ? common::code_bytes(kFormat, 64 * batch) : Stage::kRecord.rope;
     if constexpr (kPart == Format::kNVFP4) read_nvfp4_scales(batch);
     Codes<kPart> codes;
 #pragma unroll
@@ -116,7 +116,7 @@ class KeyReader {
 
   // Gives four steps of 16 channels. The channels come out permuted, and the queries are staged to match.
   template <Format kPart>
-  __device__ void expand(uint32_t (&steps)[4][4], const Codes<kPart>& codes, int batch) const {
+  __device__ void dequantize(uint32_t (&steps)[4][4], const Codes<kPart>& codes, int batch) const {
 #pragma unroll
     for (int octet = 0; octet < 8; ++octet) {
       const int chunk = octet / codes.kPairs;  // of 16 bytes
@@ -124,7 +124,7 @@ class KeyReader {
       for (int key = 0; key < 2; ++key) {
         const uint32_t word = codes.words[chunk / 2][chunk % 2 * 2 + key];
         steps[octet / 2][octet % 2 * 2 + key] =
-            tile::expand<kPart == Format::kFP8Block ? Format::kFP8 : kPart>(
+            common::dequantize<kPart == Format::kFP8Block ? Format::kFP8 : kPart>(
                 word, octet % codes.kPairs,
                 kPart == Format::kNVFP4 ? nvfp4_scale(key, batch, chunk) : __half2{});
       }
@@ -147,8 +147,8 @@ class KeyReader {
 
   [[nodiscard]] __device__ __half2 nvfp4_scale(int key, int batch, int chunk) const {
     if constexpr (Stage::kMla)
-      return tile::both(tile::e4m3_pair(scales_[2 * key + chunk], batch / 2 % 2), batch % 2);
-    return tile::both(tile::e4m3_pair(scales_[0], key), chunk);
+      return common::both(common::e4m3_pair(scales_[2 * key + chunk], batch / 2 % 2), batch % 2);
+    return common::both(common::e4m3_pair(scales_[0], key), chunk);
   }
 
   Stage& stage_;
@@ -164,7 +164,7 @@ template <Format kFormat, int kDim>
 class ValueReader {
   using Stage = sm90::Stage<kFormat, kDim>;
   using Layout = typename Stage::Layout;
-  static constexpr int kPairs = tile::pairs_per_word(kFormat);
+  static constexpr int kPairs = common::pairs_per_word(kFormat);
   // With 64 channels of NVFP4, two warps share a chunk of 16 bytes, and take two nibbles in four each.
   static constexpr bool kSharesChunks = kDim / 32 < kPairs;
   // An NVFP4 record has the scales of every second chunk side by side.
@@ -218,11 +218,11 @@ class ValueReader {
   }
 
   // Fragment 2 * i + j is slices 2 * i and 2 * i + 1 of the batch's 16 tokens number j.
-  __device__ void expand(uint32_t (&fragments)[kSlices][4], const Batch& codes, int group) const {
+  __device__ void dequantize(uint32_t (&fragments)[kSlices][4], const Batch& codes, int group) const {
 #pragma unroll
     for (int octet = 0; octet < 4; ++octet) {
       const __half2 scale = kFormat == Format::kNVFP4
-                                ? tile::e4m3_pair(scales_[octet][group / 2 % 2], group % 2)
+                                ? common::e4m3_pair(scales_[octet][group / 2 % 2], group % 2)
                                 : reinterpret_cast<const __half2&>(scales_[octet][0]);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
@@ -230,7 +230,7 @@ class ValueReader {
         if constexpr (kPairs == 2) word = __byte_perm(word, 0, 0x3120);  // a channel's two tokens together
         if constexpr (kSharesChunks) word >>= thread_.warp % 2 * 8;
         fragments[slice / 2 * 2 + octet / 2][octet % 2 * 2 + slice % 2] =
-            tile::expand<kFormat>(word, slice % kPairs, scale);
+            common::dequantize<kFormat>(word, slice % kPairs, scale);
       }
     }
   }

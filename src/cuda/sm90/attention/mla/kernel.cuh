@@ -1,6 +1,7 @@
-// MLA for 64 query rows, where the tensor cores set the pace. One warpgroup holds the queries in registers
-// and turns keys into weights. Two more each sum half of the output, and between sums they load and expand
-// keys: the registers leave no room for a fourth. With no queries in shared memory, it holds a third tile.
+// MLA for 64 query rows, where the tensor cores set the pace. The softmax warpgroup holds the queries in
+// registers and turns keys into probabilities. Two PV warpgroups each sum half of the output, and between
+// sums they are the producers too, and load and dequantize keys: the registers leave no room for a fourth.
+// With no queries in shared memory, it holds a third tile.
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
@@ -10,30 +11,25 @@ namespace latens::sm90 {
 
 // `pair_rank` is the block's place in its cluster, or -1 if it has none.
 template <Format kFormat>
-class WideSummer {
-  using Shared = WideShared<kFormat>;
+class MlaPvWarpgroup {
+  using Shared = MlaShared<kFormat>;
   using CodeLayout = typename Shared::CodeLayout;
   static constexpr int kStages = Shared::kStages;
   static constexpr int kCodeStages = Shared::kCodeStages;
 
  public:
-  __device__ WideSummer(const Problem& problem, const WorkList& work, const tile::Source& source,
-                        Shared& shared, int warp, int pair_rank)
-      : problem_(problem),
-        work_(work),
-        source_(source),
-        shared_(shared),
-        warp_(warp),
-        pair_rank_(pair_rank) {}
+  __device__ MlaPvWarpgroup(const Problem& problem, const WorkList& work, const common::TensorMaps& tma,
+                            Shared& shared, int warp, int pair_rank)
+      : problem_(problem), work_(work), tma_(tma), shared_(shared), warp_(warp), pair_rank_(pair_rank) {}
 
   // Tiles are numbered across tasks. Step n fetches tile n, and does the later stages' work on earlier tiles.
-  __device__ void run(tile::Tasks& tasks) {
+  __device__ void run(common::Tasks& tasks) {
     constexpr int kLag = kStages + int{Shared::kQuantized};
     float out[128] = {};
     int item = 0;
     int key = kQueries;
     const auto next_task = [&] {
-      tile::Task task;
+      common::Task task;
       if (!tasks.next(task)) return false;
       item = task.index;
       key = kQueries;
@@ -43,8 +39,8 @@ class WideSummer {
     for (int step = 0, tiles = INT_MAX - kLag; step < tiles + kLag; ++step) {  // `tiles` is known at the end
       const int finished = step >= kLag ? start_sum(out, step - kLag) : kKeys;
       const Item keys = work_.items[item];
-      const tile::Fetch<kWarpKeys> fetch(problem_, source_, keys, std::max(key, 0) + kWarpKeys * warp_);
-      const int next_key = key == kQueries ? keys.key_begin : key + tile::kTileKeys;
+      const common::Fetch<kWarpKeys> fetch(problem_, tma_, keys, std::max(key, 0) + kWarpKeys * warp_);
+      const int next_key = key == kQueries ? keys.key_begin : key + common::kTileKeys;
       const bool ends_item = key != kQueries && next_key >= keys.key_end;
       const auto load_and_advance = [&] {
         if (step >= tiles) return;
@@ -58,7 +54,7 @@ class WideSummer {
       ptx::pin(out);
       if (step >= kLag) end_sum(out, step - kLag, finished);
       if constexpr (Shared::kQuantized) {
-        if (step > 0 && step <= tiles) expand(step - 1, tasks);
+        if (step > 0 && step <= tiles) dequantize(step - 1, tasks);
       }
       if constexpr (kCodeStages <= 1) load_and_advance();
       if (finished >= 0) finish(out, tasks.at(finished));
@@ -85,7 +81,7 @@ class WideSummer {
       ptx::prefetch_to_l2(problem_.pages.data + item.request * problem_.pages.stride + column);
   }
 
-  __device__ void load_queries(const tile::Task& task, unsigned index) {
+  __device__ void load_queries(const common::Task& task, unsigned index) {
     const int lane = ptx::fresh_lane();
     const int row = kWarpKeys * warp_ + lane / 4;
     const bool present = task.row_begin + row < task.row_end;
@@ -99,7 +95,7 @@ class WideSummer {
       return byte < 2 * kLatent ? latent + byte : rope + (byte - 2 * kLatent);
     };
     const uint32_t to = KeyLayout::at(row, first_byte);
-    if (__all_sync(~0U, tile::is_aligned(latent, 16) && tile::is_aligned(rope, 16))) {
+    if (__all_sync(~0U, common::is_aligned(latent, 16) && common::is_aligned(rope, 16))) {
       ptx::pin(latent);
 #pragma unroll
       for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
@@ -107,15 +103,15 @@ class WideSummer {
     } else {
 #pragma unroll 1
       for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
-        tile::copy_chunk(tile.bytes + KeyLayout::moved(to, 0, byte), chunk(byte), present);
+        common::copy_chunk(tile.bytes + KeyLayout::moved(to, 0, byte), chunk(byte), present);
     }
     shared_.loaded[index % kStages].hold_for_copies();
     __syncwarp();
     if (lane == 0) shared_.loaded[index % kStages].arrive();
   }
 
-  __device__ void load(const tile::Fetch<kWarpKeys>& fetch, unsigned index, int query_item,
-                       const tile::Tasks& tasks) {
+  __device__ void load(const common::Fetch<kWarpKeys>& fetch, unsigned index, int query_item,
+                       const common::Tasks& tasks) {
     const Paged& records = problem_.cache.a.codes;
     if constexpr (Shared::kQuantized) {
       ptx::Barrier& loaded = shared_.codes_loaded[index % kCodeStages][warp_];
@@ -127,23 +123,24 @@ class WideSummer {
     } else if (query_item != kKeys) {
       load_queries(tasks.at(query_item), index);
     } else {
-      const tile::Twin twin = warp_ % 2 == pair_rank_ ? tile::Twin::kReceives : tile::Twin::kSends;
+      const common::Multicast multicast =
+          warp_ % 2 == pair_rank_ ? common::Multicast::kReceives : common::Multicast::kSends;
       ptx::Barrier& loaded = shared_.loaded[index % kStages];
       fetch.rows<KeyLayout>(emptied_tile(index).address() + warp_ * KeyTile::kEights, records, 0, 0, loaded,
-                            pair_rank_ < 0 ? tile::Twin::kNone : twin);
+                            pair_rank_ < 0 ? common::Multicast::kNone : multicast);
       fetch.commit<KeyLayout>(loaded, 1);
     }
   }
 
-  __device__ void expand(unsigned index, const tile::Tasks& tasks) {
+  __device__ void dequantize(unsigned index, const common::Tasks& tasks) {
     shared_.codes_loaded[index % kCodeStages][warp_].wait(index / kCodeStages % 2);
     const int query_item = ptx::uniform(shared_.query_item[index % kCodeStages][warp_]);
     if (query_item != kKeys) return load_queries(tasks.at(query_item), index);
     const int place = ptx::fresh_lane();
     const int key = kWarpKeys * warp_ + place % kWarpKeys;
-    Expander<kFormat>(record(index, key), emptied_tile(index))
+    RecordDequantizer<kFormat>(record(index, key), emptied_tile(index))
         .run(key, place / kWarpKeys, shared_.scales[index % kStages]);
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     __syncwarp();
     if (lane() == 0) shared_.loaded[index % kStages].arrive();
   }
@@ -153,16 +150,16 @@ class WideSummer {
     for (int i = 0; i < 128; ++i) out[i] *= i / 2 % 2 == 0 ? by_row.x : by_row.y;
   }
 
-  // See WideScorer::flush.
+  // See MlaSoftmaxWarpgroup::flush.
   __device__ void flush(float (&out)[128], unsigned stage, bool is_last) const {
     const auto of_row = [&](int i) {
       const auto given =
-          WideFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushFactors + 2 * static_cast<int>(stage));
+          MlaFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushFactors + 2 * static_cast<int>(stage));
       return float2{given[0], given[1]};
     };
     const float2 factors[] = {of_row(0), of_row(1)};
-    tile::flush_sums(WideFlushRoom(work_, warp_), !__any_sync(~0U, factors[0].y < 0), is_last, out,
-                     [&](int i) { return factors[i / 2 % 2]; });
+    common::flush_sums(MlaFlushRoom(work_, warp_), !__any_sync(~0U, factors[0].y < 0), is_last, out,
+                       [&](int i) { return factors[i / 2 % 2]; });
   }
 
   // See BlockScales.
@@ -174,23 +171,23 @@ class WideSummer {
     for (int byte = 0; byte < 256; byte += 8) {
       auto& pairs =
           *reinterpret_cast<uint2*>(shared_.tiles[stage].bytes + KeyLayout::at(key, 256 * quarter + byte));
-      pairs = {tile::times(pairs.x, mantissa), tile::times(pairs.y, mantissa)};
+      pairs = {common::times(pairs.x, mantissa), common::times(pairs.y, mantissa)};
     }
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     ptx::warpgroup_sync(2, 2);
   }
 
   // Returns the tile's `finished_item`.
   __device__ int start_sum(float (&out)[128], unsigned index) {
     const unsigned stage = index % kStages;
-    shared_.weighed[stage].wait(index / kStages % 2);
+    shared_.probs_full[stage].wait(index / kStages % 2);
     const int finished = ptx::uniform(shared_.finished_item[stage]);
-    const float2 shrinks = shared_.shrinks[stage][threadIdx.x / 4 % 32];
+    const float2 rescales = shared_.rescales[stage][threadIdx.x / 4 % 32];
     if (finished == kQueries) return finished;
-    if (__any_sync(~0U, shrinks.x * shrinks.y != 1)) {
-      if (__any_sync(~0U, signbit(shrinks.x))) [[unlikely]]
+    if (__any_sync(~0U, rescales.x * rescales.y != 1)) {
+      if (__any_sync(~0U, signbit(rescales.x))) [[unlikely]]
         flush(out, stage, finished >= 0);
-      scale(out, {fabsf(shrinks.x), shrinks.y});
+      scale(out, {fabsf(rescales.x), rescales.y});
     }
     if (kFormat == Format::kFP8Block && ptx::uniform(shared_.scales[stage].any_mantissas()))
       apply_mantissas(stage);
@@ -199,7 +196,7 @@ class WideSummer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<tile::operand_type(kFormat), true>(out, tile.weights(step), tile.values(warp_ / 4, step));
+      ptx::wgmma<common::operand_type(kFormat), true>(out, tile.probs(step), tile.values(warp_ / 4, step));
     }
     ptx::wgmma_commit();
     return finished;
@@ -207,23 +204,23 @@ class WideSummer {
 
   __device__ void end_sum(float (&out)[128], unsigned index, int finished) {
     const unsigned stage = index % kStages;
-    if (finished >= 0) scale(out, shared_.shrinks[(index + 1) % kStages][threadIdx.x / 4 % 32]);
+    if (finished >= 0) scale(out, shared_.rescales[(index + 1) % kStages][threadIdx.x / 4 % 32]);
     __syncwarp();
     if (lane() == 0) shared_.emptied[stage].arrive();
     if (lane() == 0 && pair_rank_ >= 0) shared_.emptied[stage].arrive_in_block(pair_rank_ ^ 1);
   }
 
-  __device__ void finish(float (&out)[128], const tile::Task& task) {
+  __device__ void finish(float (&out)[128], const common::Task& task) {
     constexpr int kPairs = Shared::kRunPairs;
-    const tile::Thread thread{warp_ % 4, ptx::fresh_lane()};
+    const common::Thread thread{warp_ % 4, ptx::fresh_lane()};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = task.row_begin + 16 * thread.warp + thread.row + 8 * i;
       if (row < task.row_end)
-        tile::store_runs<32 / kPairs, 2 * kPairs>(
+        common::store_runs<32 / kPairs, 2 * kPairs>(
             problem_.destination(work_, task.item, 0, row),
             kLatent / 2 * (warp_ / 4) + 2 * kPairs * thread.quad, 8 * kPairs, [&](int run, int channel) {
-              return out[tile::spread_accumulator<kFormat>(run, channel) + 2 * i];
+              return out[common::spread_accumulator<kFormat>(run, channel) + 2 * i];
             });
     }
     __syncwarp();
@@ -233,51 +230,51 @@ class WideSummer {
 
   const Problem& problem_;
   const WorkList& work_;
-  const tile::Source& source_;
+  const common::TensorMaps& tma_;
   Shared& shared_;
   int warp_;
   int pair_rank_;
 };
 
-inline constexpr int kWideThreads = 3 * ptx::kWarpgroup;
+inline constexpr int kMlaThreads = 3 * ptx::kWarpgroup;
 
 // With `paired`, blocks come in clusters of two that take neighbouring row tiles and share their loads.
 template <Format kFormat>
-__global__ void __launch_bounds__(kWideThreads, 1)
-    wide_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
-                   const __grid_constant__ tile::Source source, bool paired) {
-  using Shared = WideShared<kFormat>;
-  if (tile::leaves_at_once(problem, work)) return;
-  auto& shared = tile::shared_memory<Shared>();
+__global__ void __launch_bounds__(kMlaThreads, 1)
+    mla_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
+                  const __grid_constant__ common::TensorMaps tma, bool paired) {
+  using Shared = MlaShared<kFormat>;
+  if (common::leaves_at_once(problem, work)) return;
+  auto& shared = common::shared_memory<Shared>();
   const int row_tile = static_cast<int>(blockIdx.x);
   const int thread = static_cast<int>(threadIdx.x);
   const int pair_rank = !Shared::kQuantized && paired ? row_tile % 2 : -1;
   if (thread < Shared::kStages) {
-    shared.loaded[thread].init(kSummingWarps);
-    shared.weighed[thread].init(4);
-    shared.emptied[thread].init(pair_rank < 0 ? kSummingWarps : 2 * kSummingWarps);
+    shared.loaded[thread].init(kPvWarps);
+    shared.probs_full[thread].init(4);
+    shared.emptied[thread].init(pair_rank < 0 ? kPvWarps : 2 * kPvWarps);
   }
-  if (thread < kSummingWarps * Shared::kCodeStages) {
-    shared.codes_loaded[thread / kSummingWarps][thread % kSummingWarps].init(1);
+  if (thread < kPvWarps * Shared::kCodeStages) {
+    shared.codes_loaded[thread / kPvWarps][thread % kPvWarps].init(1);
   }
-  if (thread == 0 && source.box_tokens > 1) ptx::prefetch_tensor_map(&source.maps[0]);
-  ptx::fence_for_async();
+  if (thread == 0 && tma.box_tokens > 1) ptx::prefetch_tensor_map(&tma.maps[0]);
+  ptx::fence_proxy_async();
   pair_rank < 0 ? __syncthreads() : ptx::cluster_sync();
-  tile::start_kernel();
+  common::start_kernel();
 
   const int team = static_cast<int>(blockIdx.y);
-  tile::Tasks tasks(problem, work,
-                    {team, 0, row_tile * kWideRows, (row_tile - std::max(pair_rank, 0)) * kWideRows}, true);
+  common::Tasks tasks(problem, work,
+                      {team, 0, row_tile * kMlaRows, (row_tile - std::max(pair_rank, 0)) * kMlaRows}, true);
   const int warp = ptx::warp_index();
-  if (warp < kSummingWarps) {
+  if (warp < kPvWarps) {
     if constexpr (!Shared::kQuantized) ptx::shrink_registers<160>();
-    WideSummer<kFormat>(problem, work, source, shared, warp, pair_rank).run(tasks);
+    MlaPvWarpgroup<kFormat>(problem, work, tma, shared, warp, pair_rank).run(tasks);
   } else {
     if constexpr (!Shared::kQuantized) ptx::grow_registers<184>();
-    WideScorer<kFormat> scorer(problem, shared, warp % 4, source.box_tokens == 0);
-    for (tile::Task task; tasks.next(task);) scorer.run(work, tasks, task);
+    MlaSoftmaxWarpgroup<kFormat> softmax(problem, shared, warp % 4, tma.box_tokens == 0);
+    for (common::Task task; tasks.next(task);) softmax.run(work, tasks, task);
   }
-  if (pair_rank >= 0) ptx::cluster_sync();  // the twin may still be arriving on this block's barriers
+  if (pair_rank >= 0) ptx::cluster_sync();  // the peer may still be arriving on this block's barriers
 }
 
 }  // namespace latens::sm90

@@ -1,4 +1,5 @@
-// The wide kernel's warpgroup that holds the queries in registers, and turns keys into weights.
+// The MLA kernel's softmax warpgroup, which holds the queries in registers, and turns keys into
+// probabilities.
 #pragma once
 
 #include <functional>
@@ -8,27 +9,27 @@
 namespace latens::sm90 {
 
 template <Format kFormat>
-class WideScorer {
-  using Shared = WideShared<kFormat>;
-  static constexpr DType kType = tile::operand_type(kFormat);
-  using Row = tile::SoftmaxRow<kType>;
-  static constexpr Format kRopeFormat = tile::rope_format(kFormat);
+class MlaSoftmaxWarpgroup {
+  using Shared = MlaShared<kFormat>;
+  static constexpr DType kType = common::operand_type(kFormat);
+  using Row = common::SoftmaxRow<kType>;
+  static constexpr Format kRopeFormat = common::rope_format(kFormat);
   static constexpr int kHeldSteps = Shared::kHeldSteps;
   static constexpr int kBarrier = 1;
 
  public:
-  __device__ WideScorer(const Problem& problem, Shared& shared, int warp, bool small_pages)
+  __device__ MlaSoftmaxWarpgroup(const Problem& problem, Shared& shared, int warp, bool small_pages)
       : problem_(problem),
         shared_(shared),
         thread_{warp},
         small_pages_(small_pages),
-        finds_peaks_(!Shared::kQuantized && ptx::uniform(problem.peaks != nullptr) != 0) {}
+        finds_max_logits_(!Shared::kQuantized && ptx::uniform(problem.max_logits != nullptr) != 0) {}
 
-  __device__ void run(const WorkList& work, const tile::Tasks& tasks, const tile::Task& task) {
+  __device__ void run(const WorkList& work, const common::Tasks& tasks, const common::Task& task) {
     // In shared memory, as there is no register for it.
     KeyRange& plain = shared_.seen_by_all[thread_.warp];
     plain =
-        problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kWideRows, task.row_end));
+        problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kMlaRows, task.row_end));
     uint32_t queries[kHeldSteps][4];
     float score_factors[2];
     take_queries(queries, score_factors, factors().score);
@@ -36,19 +37,19 @@ class WideScorer {
     // Rows that see nothing get one tile too, of zeros and all masked.
     const int end = ptx::uniform(std::max(item.key_begin + 1, item.key_end));
     Row rows[2];
-    float peaks[] = {-kInfinity, -kInfinity};
+    float max_logits[] = {-kInfinity, -kInfinity};
     int held = kNone;
-    tile::FlushClock clock(ptx::uniform(item.key_begin));
-    for (int key = ptx::uniform(item.key_begin); key < end; key += tile::kTileKeys) {
-      // The last tile's weights are held back until this tile's scores are under way, so that their product
-      // with the values fills the tensor cores during this tile's softmax. With only two stages, that would
-      // starve the expansion.
+    common::FlushClock clock(ptx::uniform(item.key_begin));
+    for (int key = ptx::uniform(item.key_begin); key < end; key += common::kTileKeys) {
+      // The last tile's probabilities are held back until this tile's scores are under way, so that their
+      // product with the values fills the tensor cores during this tile's softmax. With only two stages, that
+      // would starve the dequantization.
       ptx::Barrier& loaded = shared_.loaded[ring_.stage];
-      const bool on_edge = !plain.holds(key, tile::kTileKeys);
-      if (!Shared::kQuantized && !__all_sync(~0U, loaded.passed(ring_.lap))) release(held);
-      loaded.wait(ring_.lap);
+      const bool on_edge = !plain.holds(key, common::kTileKeys);
+      if (!Shared::kQuantized && !__all_sync(~0U, loaded.passed(ring_.phase))) release(held);
+      loaded.wait(ring_.phase);
       const bool may_be_gathered = small_pages_ || on_edge;
-      if (!Shared::kQuantized && may_be_gathered) ptx::fence_for_async();
+      if (!Shared::kQuantized && may_be_gathered) ptx::fence_proxy_async();
       float scores[32] = {};
       multiply(scores, queries, held);
       if (problem_.softcap > 0) cap(scores, score_factors);
@@ -59,17 +60,17 @@ class WideScorer {
       if (on_edge) mask(scores, tasks.at(task.index), key);
       constexpr bool kScaled = kFormat == Format::kFP8Block;
       float factors[] = {kScaled ? 1 : score_factors[0], kScaled ? 1 : score_factors[1]};
-      float shrinks[] = {1, 1};
-      const float2 bounds = tile::bounds_of_rows(scores);
-      if (finds_peaks_) raise_peaks(scores, bounds, peaks);
+      float rescales[] = {1, 1};
+      const float2 bounds = common::bounds_of_rows(scores);
+      if (finds_max_logits_) raise_max_logits(scores, bounds, max_logits);
       const bool flushes = clock.is_due(key);
-      if (tile::must_raise(scores, bounds, factors, rows, flushes)) {
-        if (flushes) flush(work, clock, key, end - tile::kTileKeys, rows);
-        tile::raise_rows(scores, factors, rows, shrinks, [&] { clock.hasten(key, end); });
-        if (flushes) shrinks[0] = -shrinks[0];
+      if (common::must_raise(scores, bounds, factors, rows, flushes)) {
+        if (flushes) flush(work, clock, key, end - common::kTileKeys, rows);
+        common::raise_rows(scores, factors, rows, rescales, [&] { clock.hasten(key, end); });
+        if (flushes) rescales[0] = -rescales[0];
       }
-      weigh(scores, factors, rows, {shrinks[0], shrinks[1]});
-      const bool last = key + tile::kTileKeys >= end;
+      exponentiate(scores, factors, rows, {rescales[0], rescales[1]});
+      const bool last = key + common::kTileKeys >= end;
       if (last) normalize(rows, tasks.at(task.index));
       shared_.finished_item[ring_.stage] = last ? task.index : kKeys;
       held = ring_.stage;
@@ -77,32 +78,34 @@ class WideScorer {
       ring_.advance();
     }
     release(held);
-    write_lse(work, tasks.at(task.index), rows, {peaks[0] * score_factors[0], peaks[1] * score_factors[1]});
+    write_lse(work, tasks.at(task.index), rows,
+              {max_logits[0] * score_factors[0], max_logits[1] * score_factors[1]});
     __syncwarp();
   }
 
  private:
   static constexpr int kNone = -1;
 
-  __device__ void write_lse(const WorkList& work, const tile::Task& task, const Row (&rows)[2],
-                            const float (&peaks)[2]) const {
+  __device__ void write_lse(const WorkList& work, const common::Task& task, const Row (&rows)[2],
+                            const float (&max_logits)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = task.row_begin + row_of(i);
       if (row >= task.row_end) break;
       if (thread_.quad == 0) problem_.destination(work, task.item, 0, row).write_lse(rows[i].lse());
-      if (finds_peaks_)
-        tile::raise_atomically(problem_.peaks[task.item.first_token * problem_.group + row], peaks[i] * kLn2);
+      if (finds_max_logits_)
+        common::raise_atomically(problem_.max_logits[task.item.first_token * problem_.group + row],
+                                 max_logits[i] * kLn2);
     }
   }
 
-  // Leaves the sums' factors for the summers. A negative one says that nothing has been flushed yet.
-  __device__ void flush(const WorkList& work, tile::FlushClock& clock, int key, int last,
+  // Leaves the sums' factors for the PV warpgroups. A negative one says that nothing has been flushed yet.
+  __device__ void flush(const WorkList& work, common::FlushClock& clock, int key, int last,
                         Row (&rows)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const WideFlushRoom room(work, thread_.warp + 4 * i);
-      const float2 factors = tile::flush_row(room, kFlushedRow, clock.has_flushed(), key >= last, rows[i]);
+      const MlaFlushRoom room(work, thread_.warp + 4 * i);
+      const float2 factors = common::flush_row(room, kFlushedRow, clock.has_flushed(), key >= last, rows[i]);
       room[kFlushFactors + 2 * ring_.stage] = factors.x;
       room[kFlushFactors + 2 * ring_.stage + 1] = clock.has_flushed() ? factors.y : -1;
     }
@@ -110,18 +113,18 @@ class WideScorer {
   }
 
   // The bounds are exact once they are positive.
-  __device__ static void raise_peaks(const float (&scores)[32], float2 bounds, float (&peaks)[2]) {
+  __device__ static void raise_max_logits(const float (&scores)[32], float2 bounds, float (&max_logits)[2]) {
     float tops[] = {bounds.x, bounds.y};
-    if (__any_sync(~0U, fminf(fmaxf(peaks[0], tops[0]), fmaxf(peaks[1], tops[1])) <= 0)) {
+    if (__any_sync(~0U, fminf(fmaxf(max_logits[0], tops[0]), fmaxf(max_logits[1], tops[1])) <= 0)) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) tops[i] = tile::largest_of_row(scores, i);
+      for (int i = 0; i < 2; ++i) tops[i] = common::largest_of_row(scores, i);
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) peaks[i] = fmaxf(peaks[i], tops[i]);
+    for (int i = 0; i < 2; ++i) max_logits[i] = fmaxf(max_logits[i], tops[i]);
   }
 
-  [[nodiscard]] __device__ tile::Factors factors() const {
-    return tile::factors_for<kFormat, true>(problem_, 0);
+  [[nodiscard]] __device__ common::Factors factors() const {
+    return common::factors_for<kFormat, true>(problem_, 0);
   }
   [[nodiscard]] __device__ int row_of(int i) const { return 16 * thread_.warp + thread_.row + 8 * i; }
 
@@ -138,7 +141,7 @@ class WideScorer {
 
   __device__ void release(int& stage) {
     __syncwarp();
-    if (stage != kNone && thread_.lane == 0) shared_.weighed[stage].arrive();
+    if (stage != kNone && thread_.lane == 0) shared_.probs_full[stage].arrive();
     stage = kNone;
   }
 
@@ -161,14 +164,14 @@ class WideScorer {
     for (int channel = 0; channel < kLatent + kRope; channel += 32) {
       alignas(16) uint32_t run[1][4];
       read_run(run[0], row, channel);
-      largest = max(largest, tile::largest_bf16(run));
+      largest = max(largest, common::largest_bf16(run));
     }
-    return tile::fp16_headroom(tile::across_lanes<1, 4>(largest, tile::Larger{}));
+    return common::fp16_headroom(common::across_lanes<1, 4>(largest, common::Larger{}));
   }
 
   // The factors come out positive, so that a row's largest product is its largest score, and -inf stays so.
   __device__ void take_queries(uint32_t (&queries)[kHeldSteps][4], float (&factors)[2], float score_factor) {
-    shared_.loaded[ring_.stage].wait(ring_.lap);
+    shared_.loaded[ring_.stage].wait(ring_.phase);
     const int headrooms[] = {headroom_of(0), headroom_of(1)};
     const int lane = ptx::fresh_lane();
 #pragma unroll
@@ -181,9 +184,9 @@ class WideScorer {
 #pragma unroll
       for (uint32_t& pair : run) pair ^= score_factor < 0 ? 0x80008000 : 0;
       if (Shared::kQuantized && channel < kLatent)
-        tile::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
+        common::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
       if (Shared::kQuantized && channel >= kLatent)
-        tile::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
+        common::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int octet = channel / 8 + j;
@@ -193,8 +196,8 @@ class WideScorer {
         if (octet < 2 * kHeldSteps) {
           queries[octet / 2][octet % 2 * 2 + row] = run[j];
         } else if (Shared::kRopeTerms == 2 && channel >= kLatent) {
-          stored(octet) = tile::bf16_terms(run[j]).x;
-          stored(octet + kRope / 8) = tile::bf16_terms(run[j]).y;
+          stored(octet) = common::bf16_terms(run[j]).x;
+          stored(octet + kRope / 8) = common::bf16_terms(run[j]).y;
         } else {
           stored(octet) = run[j];
         }
@@ -204,9 +207,9 @@ class WideScorer {
     for (int row = 0; row < 2; ++row)
       factors[row] = fmaxf(fabsf(score_factor) * power_of_two(-headrooms[row]), 0x1p-126F);
     shared_.finished_item[ring_.stage] = kQueries;
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
     ptx::warpgroup_sync(kBarrier);
-    if (thread_.lane == 0) shared_.weighed[ring_.stage].arrive();
+    if (thread_.lane == 0) shared_.probs_full[ring_.stage].arrive();
     ring_.advance();
   }
 
@@ -247,7 +250,7 @@ class WideScorer {
       scale_so_far(scores, [&](int i) {
         return token_factor(exponent(i)) * (kMantissas ? mantissas[3][key_of(i)] : 1);
       });
-    } else if constexpr (tile::kScalesLatent<kFormat, true>) {
+    } else if constexpr (common::kScalesLatent<kFormat, true>) {
       scale_so_far(scores, [latent = factors().latent](int) { return latent; });
     }
   }
@@ -259,12 +262,12 @@ class WideScorer {
     } else {
       multiply_latent<false>(scores, queries, tile);
     }
-    if constexpr (tile::kScalesLatent<kFormat, true>) ptx::wgmma_fence();
+    if constexpr (common::kScalesLatent<kFormat, true>) ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * Shared::kRopeTerms; ++step) {
-      ptx::wgmma<tile::operand_type(kRopeFormat)>(scores,
-                                                  shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
-                                                  tile.keys(kLatent / 16 + step % 4));
+      ptx::wgmma<common::operand_type(kRopeFormat)>(scores,
+                                                    shared_.queries.columns(kLatent / 16 - kHeldSteps + step),
+                                                    tile.keys(kLatent / 16 + step % 4));
     }
     ptx::wgmma_commit();
     if constexpr (!Shared::kQuantized) release(held);
@@ -272,20 +275,20 @@ class WideScorer {
     ptx::pin(scores);
   }
 
-  // The scores stay unscaled, as `weigh` scales them at no cost.
+  // The scores stay unscaled, as `exponentiate` scales them at no cost.
   __device__ void cap(float (&scores)[32], const float (&row_factors)[2]) const {
     float factors[] = {row_factors[0], row_factors[1]};
-    ptx::pin(factors);  // or their inverses would hold registers through the main loop
+    ptx::pin(factors);  // or their inverses would hold registers through the mainloop
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float factor = factors[i / 2 % 2];
-      scores[i] = tile::capped(problem_, scores[i] * factor) * __fdividef(1, factor);
+      scores[i] = common::capped(problem_, scores[i] * factor) * __fdividef(1, factor);
     }
   }
 
-  __device__ void mask(float (&scores)[32], const tile::Task& task, int first_key) const {
+  __device__ void mask(float (&scores)[32], const common::Task& task, int first_key) const {
     if (problem_.has_tree()) {
-      return tile::mask_by_tree(scores, problem_, task.item, [&](int i) {
+      return common::mask_by_tree(scores, problem_, task.item, [&](int i) {
         return int2{task.row_begin + row_of(i / 2 % 2), first_key + key_of(i)};
       });
     }
@@ -301,12 +304,12 @@ class WideScorer {
     }
   }
 
-  __device__ void weigh(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
-                        float2 shrinks) {
-    const tile::Thread thread{thread_.warp, ptx::fresh_lane()};
+  __device__ void exponentiate(const float (&scores)[32], const float (&factors)[2], Row (&rows)[2],
+                               float2 rescales) {
+    const common::Thread thread{thread_.warp, ptx::fresh_lane()};
     const int four_lanes = 8 * thread.warp + thread.row;
-    shared_.shrinks[ring_.stage][four_lanes] = shrinks;
-    ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the weights overwrite
+    shared_.rescales[ring_.stage][four_lanes] = rescales;
+    ptx::warpgroup_sync(kBarrier);  // all four warps have read the RoPE that the probabilities overwrite
     const uint32_t to =
         shared_.tiles[ring_.stage].address() +
         KeyLayout::at(16 * thread.warp + thread.lane % 16, 2 * kLatent + thread.lane / 16 * 16);
@@ -317,37 +320,37 @@ class WideScorer {
       for (int j = 0; j < 4; ++j) {
         const int i = 8 * step + 2 * j;
         Row& row = rows[j % 2];
-        const float first = row.weight(scores[i], factors[j % 2]);
-        const float second = row.weight(scores[i + 1], factors[j % 2]);
-        pairs[j] = tile::pack<kType>(first, second);
+        const float first = row.prob(scores[i], factors[j % 2]);
+        const float second = row.prob(scores[i + 1], factors[j % 2]);
+        pairs[j] = common::pack<kType>(first, second);
         row.total += first * token_factor(-exponent(i));
         row.total += second * token_factor(-exponent(i + 1));
       }
       ptx::store_matrices(KeyLayout::moved(to, 0, 32 * step), pairs);
     }
-    ptx::fence_for_async();
+    ptx::fence_proxy_async();
   }
 
-  __device__ void normalize(Row (&rows)[2], const tile::Task& task) {
+  __device__ void normalize(Row (&rows)[2], const common::Task& task) {
     float normalizers[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      rows[i].reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
-      const float shrink = rows[i].add_sink(problem_.sink(task.item, 0, task.row_begin + row_of(i)));
-      normalizers[i] = rows[i].normalizer() * shrink * factors().out;
+      rows[i].reduce([](float part) { return common::across_lanes<1, 4>(part, std::plus{}); });
+      const float rescale = rows[i].add_sink(problem_.sink(task.item, 0, task.row_begin + row_of(i)));
+      normalizers[i] = rows[i].normalizer() * rescale * factors().out;
     }
     auto next = ring_;
     next.advance();
-    shared_.emptied[next.stage].wait(next.lap ^ 1);
-    shared_.shrinks[next.stage][8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
+    shared_.emptied[next.stage].wait(next.phase ^ 1);
+    shared_.rescales[next.stage][8 * thread_.warp + thread_.row] = {normalizers[0], normalizers[1]};
   }
 
   const Problem& problem_;
   Shared& shared_;
-  const tile::Thread thread_;
+  const common::Thread thread_;
   const bool small_pages_;
-  const bool finds_peaks_;
-  tile::RingCursor<Shared::kStages> ring_;
+  const bool finds_max_logits_;
+  common::RingCursor<Shared::kStages> ring_;
 };
 
 }  // namespace latens::sm90

@@ -1,4 +1,4 @@
-// The wide kernel's shared memory, and the expansion of quantized records into its 16-bit tiles.
+// The MLA kernel's shared memory, and the dequantization of records into its 16-bit tiles.
 #pragma once
 
 #include "cuda/common/attention/fetch.cuh"
@@ -9,27 +9,27 @@
 
 namespace latens::sm90 {
 
-inline constexpr int kWideRows = 64;
-inline constexpr int kSummingWarps = 8;
-inline constexpr int kWarpKeys = tile::kTileKeys / kSummingWarps;  // that each of them loads
+inline constexpr int kMlaRows = 64;
+inline constexpr int kPvWarps = 8;
+inline constexpr int kWarpKeys = common::kTileKeys / kPvWarps;  // that each of them loads
 
 // Before its keys, an item's queries pass through the ring as a tile of their own.
 inline constexpr int kKeys = -1;
 inline constexpr int kQueries = -2;
 
-// A summing thread's sums. There follows one of the scoring thread's two rows, by the summer's warpgroup, and
+// A PV thread's sums. There follows one of the softmax thread's two rows, by the PV warpgroup's number, and
 // for each stage that row's factors.
 inline constexpr int kFlushedRow = 128;
-inline constexpr int kFlushFactors = kFlushedRow + tile::kRowFloats;
-using WideFlushRoom = tile::FlushRoom<kSummingWarps, kFlushFactors + 3 * 2>;
+inline constexpr int kFlushFactors = kFlushedRow + common::kRowFloats;
+using MlaFlushRoom = common::FlushRoom<kPvWarps, kFlushFactors + 3 * 2>;
 
-using KeyLayout = tile::SwizzledByEights<2 * (kLatent + kRope)>;
+using KeyLayout = common::SwizzledByEights<2 * (kLatent + kRope)>;
 
-// 64 keys. Their weights take the place of their RoPE, once that has been used.
+// 64 keys. Their probabilities take the place of their RoPE, once that has been used.
 struct alignas(1024) KeyTile {
   static constexpr int kPanel = 8 * KeyLayout::kSpan;       // 8 keys of 64 channels
   static constexpr int kEights = 8 * KeyLayout::kRowBytes;  // 8 whole keys
-  static constexpr int kWeights = kLatent / 64 * kPanel;
+  static constexpr int kProbs = kLatent / 64 * kPanel;
 
   std::byte bytes[KeyLayout::kBytes];
 
@@ -41,9 +41,9 @@ struct alignas(1024) KeyTile {
   }
 
   // These two are of keys 16 * step to 16 * step + 15.
-  [[nodiscard]] __device__ ptx::Matrix weights(int step) const { return keys(kLatent / 16 + step); }
+  [[nodiscard]] __device__ ptx::Matrix probs(int step) const { return keys(kLatent / 16 + step); }
   [[nodiscard]] __device__ ptx::Matrix values(int half, int step) const {
-    return ptx::Matrix(address() + half * kWeights / 2, kPanel, kEights, true) + step * 2 * kEights;
+    return ptx::Matrix(address() + half * kProbs / 2, kPanel, kEights, true) + step * 2 * kEights;
   }
 };
 
@@ -52,7 +52,7 @@ struct alignas(1024) KeyTile {
 // after that.
 template <int kKeys>
 struct alignas(8) BlockScales {
-  bool has_mantissas[kSummingWarps];
+  bool has_mantissas[kPvWarps];
   float exponents[kKeys];  // see token_exponent
   float mantissas[4][kKeys];
 
@@ -62,19 +62,19 @@ struct alignas(8) BlockScales {
 };
 
 template <Format kFormat>
-struct WideShared {
-  static constexpr bool kQuantized = !tile::is_16_bit(kFormat);
+struct MlaShared {
+  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  using CodeLayout = tile::Padded<kRecord.size>;
+  using CodeLayout = common::Padded<kRecord.size>;
   static constexpr int kStages = kQuantized ? 2 : 3;
   static constexpr int kRopeTerms = 1 + int{kFormat == Format::kFP8Block};
-  // Steps of 16 query channels that the scorer keeps in registers. wgmma cannot use a thread's first 24, and
-  // the summers need a larger share of the file when they expand keys.
+  // Steps of 16 query channels that the softmax warpgroup keeps in registers. wgmma cannot use a thread's
+  // first 24, and the PV warpgroups need a larger share of the file when they dequantize keys.
   static constexpr int kHeldSteps = kQuantized ? 28 - kRopeTerms : 31;
-  using Queries = tile::Operand<kWideRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
+  using Queries = common::Operand<kMlaRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
   static constexpr int kCodeStages =
-      (tile::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
-  static constexpr int kExpandingWarps = kQuantized ? kSummingWarps : 1;
+      (common::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
+  static constexpr int kDequantizingWarps = kQuantized ? kPvWarps : 1;
   // A thread's queries and outputs come in runs of this many pairs of channels. See Expander.
   static constexpr int kRunPairs = kQuantized ? 4 : 1;
 
@@ -83,34 +83,34 @@ struct WideShared {
   alignas(128) std::byte codes[std::max(1, kCodeStages* CodeLayout::kBytes)];
   // For each four lanes' two rows. Queries have none, so their place takes the item before's normalizers.
   // A sign on the first asks for a flush.
-  float2 shrinks[kStages][32];
+  float2 rescales[kStages][32];
   int finished_item[kStages];  // the item that ends with this tile, or kKeys, or kQueries
   // Whose queries stand in for these codes, or kKeys.
-  int query_item[std::max(1, kCodeStages)][kExpandingWarps];
-  KeyRange seen_by_all[4];  // each scoring warp's copy
-  BlockScales<kFormat == Format::kFP8Block ? tile::kTileKeys : 1> scales[kStages];
+  int query_item[std::max(1, kCodeStages)][kDequantizingWarps];
+  KeyRange seen_by_all[4];  // each softmax warp's copy
+  BlockScales<kFormat == Format::kFP8Block ? common::kTileKeys : 1> scales[kStages];
   ptx::Barrier loaded[kStages];
-  ptx::Barrier weighed[kStages];
+  ptx::Barrier probs_full[kStages];
   ptx::Barrier emptied[kStages];
-  ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kExpandingWarps];
+  ptx::Barrier codes_loaded[std::max(1, kCodeStages)][kDequantizingWarps];
 };
 
-// Expands a quarter of one key, 32 channels at a time. Of those 32, the pair that `expand` gives as number j
-// of octet i goes to place i of octet j. So a thread's queries and outputs are runs of eight neighbouring
-// channels.
+// Dequantizes a quarter of one key, 32 channels at a time. Of those 32, the pair that `dequantize` gives as
+// number j of octet i goes to place i of octet j. So a thread's queries and outputs are runs of eight
+// neighbouring channels.
 template <Format kFormat>
-class Expander {
-  static constexpr MlaRecord kRecord = WideShared<kFormat>::kRecord;
+class RecordDequantizer {
+  static constexpr MlaRecord kRecord = MlaShared<kFormat>::kRecord;
 
  public:
-  __device__ Expander(const std::byte* record, KeyTile& tile) : record_(record), tile_(tile) {}
+  __device__ RecordDequantizer(const std::byte* record, KeyTile& tile) : record_(record), tile_(tile) {}
 
   template <class Scales>
   __device__ void run(int key, int quarter, Scales& left_out) const {
     __half2 scales[2] = {};
     if constexpr (kFormat == Format::kFP8Block) {
       constexpr uint32_t kMantissa = 0x7FFFFF;
-      const int exponent = tile::token_exponent(read<float4>(kRecord.scales));
+      const int exponent = common::token_exponent(read<float4>(kRecord.scales));
       const auto scale = read<uint32_t>(kRecord.scales + 4 * quarter);
       scales[0] = scales[1] = __float2half2_rn(float_of(scale & ~kMantissa) * power_of_two(-exponent));
       left_out.exponents[key] = static_cast<float>(exponent);
@@ -121,33 +121,34 @@ class Expander {
     if constexpr (kFormat == Format::kNVFP4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        block_scales[i] = tile::e4m3_pair(read<uint16_t>(kRecord.scales + 8 * i + 2 * quarter), 0);
+        block_scales[i] = common::e4m3_pair(read<uint16_t>(kRecord.scales + 8 * i + 2 * quarter), 0);
     }
     // The tensor cores keep shared memory busy, so reads go a step ahead where registers allow.
-    constexpr Format kRopeFormat = tile::rope_format(kFormat);
-    const int from = tile::code_bytes(kFormat, 128) * quarter;
+    constexpr Format kRopeFormat = common::rope_format(kFormat);
+    const int from = common::code_bytes(kFormat, 128) * quarter;
     auto words = read<Words<kFormat>>(from);
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) {
       if constexpr (kFormat == Format::kNVFP4) {
 #pragma unroll
         for (int block = 0; block < 2; ++block)
-          scales[block] = tile::both(block_scales[i % 2 * 2 + block], i / 2);
+          scales[block] = common::both(block_scales[i % 2 * 2 + block], i / 2);
       }
-      const auto current =
-          kFormat == Format::kNVFP4 ? words : read<Words<kFormat>>(from + tile::code_bytes(kFormat, 32) * i);
-      if (i < 3) words = read<Words<kFormat>>(from + tile::code_bytes(kFormat, 32) * (i + 1));
-      expand(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i), current, scales);
+      const auto current = kFormat == Format::kNVFP4
+                               ? words
+                               : read<Words<kFormat>>(from + common::code_bytes(kFormat, 32) * i);
+      if (i < 3) words = read<Words<kFormat>>(from + common::code_bytes(kFormat, 32) * (i + 1));
+      dequantize(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i), current, scales);
     }
     if (quarter >= 2) return;
-    const auto rope = read<Words<kRopeFormat>>(kRecord.rope + tile::code_bytes(kRopeFormat, 32) * quarter);
-    expand(KeyLayout::at(key, 2 * kLatent + 64 * quarter), rope, scales);
+    const auto rope = read<Words<kRopeFormat>>(kRecord.rope + common::code_bytes(kRopeFormat, 32) * quarter);
+    dequantize(KeyLayout::at(key, 2 * kLatent + 64 * quarter), rope, scales);
   }
 
  private:
   template <Format kPart>
   struct alignas(16) Words {
-    uint32_t of_octet[4][4 / tile::pairs_per_word(kPart)];
+    uint32_t of_octet[4][4 / common::pairs_per_word(kPart)];
   };
 
   template <class T>
@@ -156,12 +157,12 @@ class Expander {
   }
 
   template <Format kPart>
-  __device__ void expand(uint32_t to, const Words<kPart>& words, const __half2 (&scales)[2]) const {
-    constexpr int kPairs = tile::pairs_per_word(kPart);
+  __device__ void dequantize(uint32_t to, const Words<kPart>& words, const __half2 (&scales)[2]) const {
+    constexpr int kPairs = common::pairs_per_word(kPart);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const auto pair = [&](int i) {
-        return tile::expand<kPart>(words.of_octet[i][j / kPairs], j % kPairs, scales[i / 2]);
+        return common::dequantize<kPart>(words.of_octet[i][j / kPairs], j % kPairs, scales[i / 2]);
       };
       *reinterpret_cast<uint4*>(tile_.bytes + KeyLayout::moved(to, 0, 16 * j)) = {pair(0), pair(1), pair(2),
                                                                                   pair(3)};

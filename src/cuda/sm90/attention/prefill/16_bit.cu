@@ -2,11 +2,12 @@
 
 namespace latens::sm90 {
 
-std::vector<AttentionKernel> tall_16_bit_kernels() {
+std::vector<AttentionKernel> prefill_16_bit_kernels() {
   return {
-      tall_kernel<Format::kBF16, 64>(),  tall_kernel<Format::kBF16, 128>(), tall_kernel<Format::kBF16, 192>(),
-      tall_kernel<Format::kBF16, 256>(), tall_kernel<Format::kFP16, 64>(),  tall_kernel<Format::kFP16, 128>(),
-      tall_kernel<Format::kFP16, 192>(), tall_kernel<Format::kFP16, 256>(),
+      prefill_kernel<Format::kBF16, 64>(),  prefill_kernel<Format::kBF16, 128>(),
+      prefill_kernel<Format::kBF16, 192>(), prefill_kernel<Format::kBF16, 256>(),
+      prefill_kernel<Format::kFP16, 64>(),  prefill_kernel<Format::kFP16, 128>(),
+      prefill_kernel<Format::kFP16, 192>(), prefill_kernel<Format::kFP16, 256>(),
   };
 }
 

@@ -1,4 +1,4 @@
-// A computing warp of the tall kernel, but for its main loop: tasks, queries, scores and results.
+// A consumer warp of the prefill kernel, but for its mainloop: tasks, queries, scores and results.
 #pragma once
 
 #include "cuda/sm90/attention/prefill/stage.cuh"
@@ -6,7 +6,7 @@
 namespace latens::sm90 {
 
 template <class Config>
-class TallWarp {
+class PrefillConsumer {
   using QueryLayout = typename Config::QueryLayout;
   static constexpr Format kFormat = Config::kFormat;
   static constexpr int kKeys = Config::kKeys;
@@ -19,7 +19,8 @@ class TallWarp {
   using Scores = float[kKeys / 2];
   using Out = float[Config::kValueDim / 2];
 
-  __device__ TallWarp(const Problem& problem, const WorkList& work, typename Config::Shared& shared, int warp)
+  __device__ PrefillConsumer(const Problem& problem, const WorkList& work, typename Config::Shared& shared,
+                             int warp)
       : problem_(problem), work_(work), shared_(shared), warp_(warp) {}
 
   // Calls attend(keys) for each task in which this warpgroup has rows.
@@ -35,7 +36,7 @@ class TallWarp {
         takes_turns_ = rows > 64;
         unmasked_ = uniform(shared_.unmasked[count_ % 2][warp_]);
         gathers_ = ptx::uniform(task().gathers) != 0;
-        clock_ = tile::FlushClock(ptx::uniform(keys.begin));
+        clock_ = common::FlushClock(ptx::uniform(keys.begin));
         attend(keys);
       } else {
         release(shared_.queries_empty);
@@ -62,7 +63,7 @@ class TallWarp {
   __device__ void wait_for(int plane, unsigned index) const {
     shared_.barriers[plane].full[index % 2].wait(index / 2 % 2);
     const bool as_fetched = (plane == 0 ? Config::Keys::kCodeStages : Config::Values::kCodeStages) == 0;
-    if (as_fetched && gathers_) ptx::fence_for_async();
+    if (as_fetched && gathers_) ptx::fence_proxy_async();
   }
 
   __device__ void release(int plane, unsigned index) const {
@@ -77,12 +78,12 @@ class TallWarp {
   // Brings this warp's rows to the keys' type and order, in place. The factors come out positive, so that a
   // row's largest product is its largest score, and -inf stays so.
   __device__ void take_queries(Queries& queries) {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    const common::Thread thread{warp_, ptx::fresh_lane()};
     const bool negate = ptx::uniform(task().negates) != 0;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       int headroom = 0;
-      if (Config::kExpands || negate) headroom = convert_row(thread, i, negate);
+      if (Config::kDequantizes || negate) headroom = convert_row(thread, i, negate);
       factors_[i] = fmaxf(task().score_factor * power_of_two(-headroom), 0x1p-126F);
     }
     if constexpr (Config::kHoldsQueries) {
@@ -94,7 +95,7 @@ class TallWarp {
         ptx::load_matrices(queries[step], QueryLayout::moved(first, 0, 32 * step));
       release(shared_.queries_empty);
     } else {
-      ptx::fence_for_async();
+      ptx::fence_proxy_async();
       ptx::warpgroup_sync(kQueries + warp_ / 4);
     }
   }
@@ -106,7 +107,7 @@ class TallWarp {
         ptx::wgmma<Config::kType, false, kFresh>(scores, queries[step], keys);
       } else {
         const std::byte* own = shared_.queries + warp_ / 4 * 64 * QueryLayout::kSpan;
-        ptx::wgmma<Config::kType, false, kFresh>(scores, columns<kTallRows>(own, step), keys);
+        ptx::wgmma<Config::kType, false, kFresh>(scores, columns<kPrefillRows>(own, step), keys);
       }
     };
     ptx::wgmma_fence();
@@ -120,11 +121,12 @@ class TallWarp {
   template <class BeforeCap>
   __device__ void adjust(Scores& scores, int key, float (&factors)[2], BeforeCap before_cap) const {
     factors[0] = factors_[0];
-    factors[1] = factors_[Config::kExpands ? 1 : 0];
+    factors[1] = factors_[Config::kDequantizes ? 1 : 0];
     if (problem_.softcap != 0) [[unlikely]] {
       before_cap();
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores[i] = tile::capped(problem_, scores[i] * factors[i / 2 % 2]);
+      for (int i = 0; i < kKeys / 2; ++i)
+        scores[i] = common::capped(problem_, scores[i] * factors[i / 2 % 2]);
       factors[0] = factors[1] = 1;
     }
     if (!unmasked_.holds(key, kKeys)) [[unlikely]]
@@ -136,8 +138,8 @@ class TallWarp {
 
   template <class Row>
   __device__ void flush(int key, Row (&rows)[2], Out& out) {
-    tile::flush(typename Config::FlushRoom(work_, warp_), clock_, ptx::uniform(key),
-                ptx::uniform(task().keys.end) - kKeys, rows, out, [](int i) { return i / 2 % 2; });
+    common::flush(typename Config::FlushRoom(work_, warp_), clock_, ptx::uniform(key),
+                  ptx::uniform(task().keys.end) - kKeys, rows, out, [](int i) { return i / 2 % 2; });
   }
 
   // Where a thread's two rows go, and what their sums lack.
@@ -150,33 +152,33 @@ class TallWarp {
   // Writes `lse`, while the last product is under way. `rows` have been summed across their lanes.
   template <class Row>
   __device__ Ending conclude(Row (&rows)[2]) const {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    const common::Thread thread{warp_, ptx::fresh_lane()};
     Ending ending{{}, {}, task().out_dtype};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const TallRow described = describe(thread, i);
-      const float shrink = rows[i].add_sink(described.sink);
+      const PrefillRow described = describe(thread, i);
+      const float rescale = rows[i].add_sink(described.sink);
       ending.outs[i] = described.out;
-      ending.factors[i] = shrink * rows[i].normalizer() * task().out_factor;
+      ending.factors[i] = rescale * rows[i].normalizer() * task().out_factor;
       if (thread.quad == 0) described.destination(ending.dtype).write_lse(rows[i].lse());
     }
     return ending;
   }
 
   __device__ void store(const Out& out, const Ending& ending) const {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
-    if constexpr (tile::is_16_bit(kFormat)) {
-      const bool aligned = tile::is_aligned(ending.outs[0], 16) && tile::is_aligned(ending.outs[1], 16);
+    const common::Thread thread{warp_, ptx::fresh_lane()};
+    if constexpr (common::is_16_bit(kFormat)) {
+      const bool aligned = common::is_aligned(ending.outs[0], 16) && common::is_aligned(ending.outs[1], 16);
       if (__all_sync(~0U, aligned && ending.dtype != DType::kFloat32)) return store_sectors(out, ending);
     }
-    constexpr int kRun = Config::kExpands ? 8 : Config::kEightBits ? 4 : 2;
+    constexpr int kRun = Config::kDequantizes ? 8 : Config::kFp8Queries ? 4 : 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (ending.outs[i] != nullptr) {
-        tile::store_runs<Config::kValueDim / 4 / kRun, kRun>(
+        common::store_runs<Config::kValueDim / 4 / kRun, kRun>(
             {ending.outs[i], nullptr, ending.dtype}, kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
-              const int index = Config::kEightBits ? 8 * run + channel % 2 * 4 + channel / 2
-                                                   : tile::spread_accumulator<kFormat>(run, channel);
+              const int index = Config::kFp8Queries ? 8 * run + channel % 2 * 4 + channel / 2
+                                                    : common::spread_accumulator<kFormat>(run, channel);
               return out[index + 2 * i] * ending.factors[i];
             });
       }
@@ -187,9 +189,9 @@ class TallWarp {
   unsigned tile = 0;  // counted across tasks
 
  private:
-  [[nodiscard]] __device__ const TallTask& task() const { return shared_.tasks[count_ % 4]; }
+  [[nodiscard]] __device__ const PrefillTask& task() const { return shared_.tasks[count_ % 4]; }
 
-  [[nodiscard]] __device__ TallRow describe(const tile::Thread& thread, int i) const {
+  [[nodiscard]] __device__ PrefillRow describe(const common::Thread& thread, int i) const {
     const int index = 16 * warp_ + thread.row + 8 * i;
     if constexpr (Config::kHasRoomForRows) return shared_.rows[count_ % 2][index];
     return {problem_, work_, task(), index};
@@ -209,7 +211,7 @@ class TallWarp {
   }
 
   // Returns the exponent of the power of two by which the row was scaled.
-  __device__ int convert_row(const tile::Thread& thread, int i, bool negate) const {
+  __device__ int convert_row(const common::Thread& thread, int i, bool negate) const {
     const uint32_t first = QueryLayout::at(16 * warp_ + thread.row + 8 * i, 16 * thread.quad);
     const auto run = [&](int j) {
       return reinterpret_cast<uint4*>(shared_.queries + QueryLayout::moved(first, 0, 64 * j));
@@ -218,24 +220,25 @@ class TallWarp {
 #pragma unroll
     for (int j = 0; j < kSteps / 2; ++j) *reinterpret_cast<uint4*>(runs[j]) = *run(j);
     int headroom = 0;
-    if (Config::kExpands && problem_.q.dtype == DType::kBFloat16)
-      headroom = tile::fp16_headroom(tile::across_lanes<1, 4>(tile::largest_bf16(runs), tile::Larger{}));
-    const uint32_t signs = !negate ? 0 : Config::kEightBits ? 0x80808080 : 0x80008000;
+    if (Config::kDequantizes && problem_.q.dtype == DType::kBFloat16)
+      headroom =
+          common::fp16_headroom(common::across_lanes<1, 4>(common::largest_bf16(runs), common::Larger{}));
+    const uint32_t signs = !negate ? 0 : Config::kFp8Queries ? 0x80808080 : 0x80008000;
 #pragma unroll
     for (int j = 0; j < kSteps / 2; ++j) {
-      if constexpr (Config::kExpands) tile::match_keys<kFormat>(runs[j], problem_.q.dtype, headroom);
+      if constexpr (Config::kDequantizes) common::match_keys<kFormat>(runs[j], problem_.q.dtype, headroom);
       *run(j) = {runs[j][0] ^ signs, runs[j][1] ^ signs, runs[j][2] ^ signs, runs[j][3] ^ signs};
     }
     return headroom;
   }
 
   __device__ void mask(Scores& scores, int first_key) const {
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    const common::Thread thread{warp_, ptx::fresh_lane()};
     const int key = first_key + 2 * thread.quad;
     if (problem_.has_tree()) {
       const int row = task().item.row_begin + 16 * warp_ + thread.row;
-      return tile::mask_by_tree(scores, problem_, task().item,
-                                [&](int i) { return int2{row + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2}; });
+      return common::mask_by_tree(scores, problem_, task().item,
+                                  [&](int i) { return int2{row + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2}; });
     }
     const KeyRange ranges[] = {describe(thread, 0).visible, describe(thread, 1).visible};
 #pragma unroll
@@ -253,7 +256,7 @@ class TallWarp {
   __device__ void store_sectors(const Out& out, const Ending& ending) const {
     const auto& factors = ending.factors;
     constexpr int kAtOnce = 2 * Config::kOutputRuns;  // each run of 32 channels has two rows
-    const tile::Thread thread{warp_, ptx::fresh_lane()};
+    const common::Thread thread{warp_, ptx::fresh_lane()};
     const auto place = [](int octet, int row) { return 8 * octet + (row + 2 * octet) % 8; };
     uint4* room = shared_.outputs[warp_];
 #pragma unroll
@@ -264,7 +267,8 @@ class TallWarp {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const int index = 16 * (first + i / 2) + 4 * j + i % 2 * 2;
-          pairs[j] = tile::pack<Config::kType>(out[index] * factors[i % 2], out[index + 1] * factors[i % 2]);
+          pairs[j] =
+              common::pack<Config::kType>(out[index] * factors[i % 2], out[index + 1] * factors[i % 2]);
         }
         ptx::store_matrices(ptx::shared_address(room + 32 * i + place(thread.lane / 8, thread.lane % 8)),
                             pairs);
@@ -290,7 +294,7 @@ class TallWarp {
   bool takes_turns_ = false;
   bool gathers_ = false;
   KeyRange unmasked_{};
-  tile::FlushClock clock_;
+  common::FlushClock clock_;
   float factors_[2] = {};
 };
 

@@ -2,9 +2,9 @@
 
 namespace latens::sm90 {
 
-std::vector<AttentionKernel> tall_8_bit_kernels() {
-  return {tall_kernel<Format::kFP8, 64, true>(), tall_kernel<Format::kFP8, 128, true>(),
-          tall_kernel<Format::kFP8, 192, true>(), tall_kernel<Format::kFP8, 256, true>()};
+std::vector<AttentionKernel> prefill_fp8_query_kernels() {
+  return {prefill_kernel<Format::kFP8, 64, true>(), prefill_kernel<Format::kFP8, 128, true>(),
+          prefill_kernel<Format::kFP8, 192, true>(), prefill_kernel<Format::kFP8, 256, true>()};
 }
 
 }  // namespace latens::sm90

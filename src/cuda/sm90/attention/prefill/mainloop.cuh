@@ -1,4 +1,4 @@
-// Per-head attention for 128 query rows: prefill, and whatever shares a batch with it. This is the main loop
+// Per-head attention for 128 query rows: prefill, and whatever shares a batch with it. This is the mainloop
 // on 16-bit operands. A tile's scores are under way while the tile before meets its values.
 #pragma once
 
@@ -9,16 +9,17 @@
 namespace latens::sm90 {
 
 template <class Config>
-class TallSweep {
+class PrefillMainloop {
   static constexpr int kKeys = Config::kKeys;
-  using Warp = TallWarp<Config>;
-  using Row = tile::SoftmaxRow<Config::kType>;
+  using Warp = PrefillConsumer<Config>;
+  using Row = common::SoftmaxRow<Config::kType>;
   using Scores = typename Warp::Scores;
   using Out = typename Warp::Out;
-  using Weights = uint32_t[kKeys / 16][4];
+  using Probs = uint32_t[kKeys / 16][4];
 
  public:
-  __device__ TallSweep(Warp& warp, const typename Config::Values& values) : warp_(warp), values_(values) {}
+  __device__ PrefillMainloop(Warp& warp, const typename Config::Values& values)
+      : warp_(warp), values_(values) {}
 
   __device__ void run(const KeyRange& keys) {
     typename Warp::Queries queries;
@@ -29,12 +30,12 @@ class TallSweep {
     typename Warp::Ending ending;
     if (keys.begin < keys.end) {
       Scores scores = {};
-      Weights weights;
+      Probs probs;
       warp_.wait_for(0, tile);
       warp_.multiply_keys(scores, queries);
       await<0>(scores);
       warp_.release(0, tile);
-      softmax<false>(scores, keys.begin, rows, weights, out);
+      softmax<false>(scores, keys.begin, rows, probs, out);
       int key = keys.begin + kKeys;
       for (bool more = key < keys.end; more; key += kKeys) {
         more = key + kKeys < keys.end;
@@ -42,18 +43,18 @@ class TallSweep {
         warp_.take_turn();
         warp_.multiply_keys(scores, queries);
         warp_.wait_for(1, tile - 1);
-        multiply_values(out, weights, tile - 1);
+        multiply_values(out, probs, tile - 1);
         warp_.pass_turn();
         await<1>(scores);
         warp_.release(0, tile);
-        softmax<true>(scores, key, rows, weights, out);
+        softmax<true>(scores, key, rows, probs, out);
       }
       warp_.release_queries();
       warp_.wait_for(1, tile);
-      multiply_values(out, weights, tile);
+      multiply_values(out, probs, tile);
 #pragma unroll
       for (Row& row : rows)
-        row.reduce([](float part) { return tile::across_lanes<1, 4>(part, std::plus{}); });
+        row.reduce([](float part) { return common::across_lanes<1, 4>(part, std::plus{}); });
       ending = warp_.conclude(rows);
       await<0>(out);
       warp_.release(1, tile++);
@@ -65,40 +66,40 @@ class TallSweep {
   }
 
  private:
-  __device__ void multiply_values(Out& out, Weights& weights, unsigned tile) const {
+  __device__ void multiply_values(Out& out, Probs& probs, unsigned tile) const {
     const ptx::Matrix values(ptx::shared_address(values_.tiles[tile % 2]), kKeys * 128, 1024, true);
     ptx::pin(out);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step)
-      ptx::wgmma<Config::kType, true>(out, weights[step], values + step * 2048);
+      ptx::wgmma<Config::kType, true>(out, probs[step], values + step * 2048);
     ptx::wgmma_commit();
   }
 
   // After a task's first tile, the product of the one before with its values is still under way.
   template <bool kLater>
-  __device__ void softmax(Scores& scores, int key, Row (&rows)[2], Weights& weights, Out& out) const {
+  __device__ void softmax(Scores& scores, int key, Row (&rows)[2], Probs& probs, Out& out) const {
     if (kLater && warp_.must_flush(key)) [[unlikely]] {
       await<0>(out);
       warp_.flush(key, rows, out);
     }
     float factors[2];
     warp_.adjust(scores, key, factors, [&] {
-      if constexpr (kLater) await<0>(out);  // frees the weights' registers
+      if constexpr (kLater) await<0>(out);  // frees the probabilities' registers
     });
-    float shrinks[2];
-    const bool raised = !kLater || tile::must_raise(scores, tile::bounds_of_rows(scores), factors, rows);
-    if (raised) tile::raise_rows(scores, factors, rows, shrinks, [&] { warp_.hasten_flush(key); });
-    const auto weigh = [&](int begin, int end) {
+    float rescales[2];
+    const bool raised = !kLater || common::must_raise(scores, common::bounds_of_rows(scores), factors, rows);
+    if (raised) common::raise_rows(scores, factors, rows, rescales, [&] { warp_.hasten_flush(key); });
+    const auto exponentiate = [&](int begin, int end) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {
-        scores[i] = rows[i / 2 % 2].weight(scores[i], factors[i / 2 % 2]);
+        scores[i] = rows[i / 2 % 2].prob(scores[i], factors[i / 2 % 2]);
         rows[i / 2 % 2].total += scores[i];
       }
     };
-    // Longer keys leave time for half of the weights before the product ends.
+    // Longer keys leave time for half of the probabilities before the product ends.
     constexpr int kEarly = Config::kDim > Config::kValueDim ? kKeys / 4 : 0;
-    weigh(0, kEarly);
+    exponentiate(0, kEarly);
     if constexpr (kLater) {
       if (kEarly > 0) {
         ptx::pin(scores);
@@ -108,14 +109,14 @@ class TallSweep {
       warp_.release(1, warp_.tile - 1);
       if (raised) {
 #pragma unroll
-        for (int i = 0; i < Config::kValueDim / 2; ++i) out[i] *= shrinks[i / 2 % 2];
+        for (int i = 0; i < Config::kValueDim / 2; ++i) out[i] *= rescales[i / 2 % 2];
       }
     }
-    weigh(kEarly, kKeys / 2);
+    exponentiate(kEarly, kKeys / 2);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; i += 2)
-      weights[i / 8][i / 2 % 4] = tile::pack<Config::kType>(scores[i], scores[i + 1]);
-    ptx::pin(weights);
+      probs[i / 8][i / 2 % 4] = common::pack<Config::kType>(scores[i], scores[i + 1]);
+    ptx::pin(probs);
   }
 
   Warp& warp_;

@@ -1,6 +1,6 @@
-// The tall kernel's main loop on E4M3 operands. Hopper's 8-bit accumulator drops bits, so each tile is summed
-// afresh and added in float32. That also lets each tile's weights have a scale of their own, and so all of
-// E4M3's range.
+// The prefill kernel's mainloop on E4M3 operands. Hopper's 8-bit accumulator drops bits, so each tile is
+// summed afresh and added in float32. That also lets each tile's probabilities have a scale of their own, and
+// so all of E4M3's range.
 #pragma once
 
 #include <functional>
@@ -10,29 +10,29 @@
 namespace latens::sm90 {
 
 template <class Config>
-class Tall8BitSweep {
+class PrefillMainloopFp8 {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kChunks = Config::kValueDim / 64;  // there are no registers for a second whole output
-  static constexpr float kTop = 8;                        // log2 of a tile's largest weight
-  static constexpr float kDepth = 40;                     // below the row's peak that a tile's scale may sink
-  static constexpr bool kSerial = kChunks > 2;            // nor then for a chunk beside the scores
-  using Warp = TallWarp<Config>;
-  using Row = tile::SoftmaxRow<DType::kE4M3, true>;
+  static constexpr float kTop = 8;                        // log2 of a tile's largest probability
+  static constexpr float kDepth = 40;           // below the row's max logit that a tile's scale may sink
+  static constexpr bool kSerial = kChunks > 2;  // nor then for a chunk beside the scores
+  using Warp = PrefillConsumer<Config>;
+  using Row = common::SoftmaxRow<DType::kE4M3, true>;
   using Scores = typename Warp::Scores;
 
   struct State {
     typename Warp::Out out = {};
     Row rows[2];
-    float peaks[2] = {-0x1p126F, -0x1p126F};
+    float max_logits[2] = {-0x1p126F, -0x1p126F};
     // Of the tile that has yet to meet its values.
-    uint32_t weights[kKeys / 32][4];
-    float shrinks[2];
+    uint32_t probs[kKeys / 32][4];
+    float rescales[2];
     float sums[32] = {};
     float totals[4] = {};
   };
 
  public:
-  __device__ Tall8BitSweep(Warp& warp, const typename Config::Values& values)
+  __device__ PrefillMainloopFp8(Warp& warp, const typename Config::Values& values)
       : warp_(warp), values_(values) {}
 
   __device__ void run(KeyRange keys) {
@@ -72,18 +72,18 @@ class Tall8BitSweep {
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      state.rows[i].exact_total = tile::across_lanes<1, 4>(state.rows[i].exact_total, std::plus{});
+      state.rows[i].exact_total = common::across_lanes<1, 4>(state.rows[i].exact_total, std::plus{});
     warp_.store(state.out, warp_.conclude(state.rows));
   }
 
  private:
-  // The last chunk also sums the weights, against ones, so that they are rounded as the values' are.
+  // The last chunk also sums the probabilities, against ones, so that they are rounded as the values' are.
   __device__ void start_chunk(State& state, int chunk) const {
     const auto multiply = [&]<bool kFresh>(int step) {
       const ptx::Matrix values = values_.tiles[(warp_.tile - 1) % 2].columns(step) + 64 * 16 * chunk;
-      ptx::wgmma<DType::kE4M3, false, kFresh>(state.sums, state.weights[step], values);
+      ptx::wgmma<DType::kE4M3, false, kFresh>(state.sums, state.probs[step], values);
       if (chunk == kChunks - 1)
-        ptx::wgmma<DType::kE4M3, false, kFresh>(state.totals, state.weights[step], values_.ones.columns(0));
+        ptx::wgmma<DType::kE4M3, false, kFresh>(state.totals, state.probs[step], values_.ones.columns(0));
     };
     ptx::wgmma_fence();
     multiply.template operator()<true>(0);
@@ -97,7 +97,7 @@ class Tall8BitSweep {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       float& out = state.out[32 * chunk + i];
-      out = fmaf(out, state.shrinks[i / 2 % 2], state.sums[i]);
+      out = fmaf(out, state.rescales[i / 2 % 2], state.sums[i]);
       ptx::pin(out);
     }
   }
@@ -118,7 +118,7 @@ class Tall8BitSweep {
     add_chunk(state, kChunks - 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      state.rows[i].total = fmaf(state.rows[i].total, state.shrinks[i], state.totals[2 * i]);
+      state.rows[i].total = fmaf(state.rows[i].total, state.rescales[i], state.totals[2 * i]);
   }
 
   // With kLater, the last chunk of the tile before is still under way.
@@ -131,13 +131,13 @@ class Tall8BitSweep {
     const auto find_largest = [&](auto of_row) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        largest[i] = tile::across_lanes<1, 4>(of_row(scores, i) * factors[i], tile::Larger{});
+        largest[i] = common::across_lanes<1, 4>(of_row(scores, i) * factors[i], common::Larger{});
     };
-    find_largest(tile::bound_of_row<kKeys / 2>);
+    find_largest(common::bound_of_row<kKeys / 2>);
     const auto any_huge = [&] { return fmaxf(fabsf(largest[0]), fabsf(largest[1])) > Row::kHuge; };
     if (__any_sync(~0U, (fminf(largest[0], largest[1]) == 0) | any_huge())) {
-      find_largest(tile::largest_of_row<kKeys / 2>);
-      if (__any_sync(~0U, any_huge())) tile::round_scores(scores, factors);
+      find_largest(common::largest_of_row<kKeys / 2>);
+      if (__any_sync(~0U, any_huge())) common::round_scores(scores, factors);
     }
     if constexpr (kLater) end_chunks(state);
     if (warp_.must_flush(key)) [[unlikely]]
@@ -145,11 +145,11 @@ class Tall8BitSweep {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& row = state.rows[i];
-      state.peaks[i] = fmaxf(state.peaks[i], largest[i]);
-      const float reference = __fadd_ru(fmaxf(largest[i], state.peaks[i] - kDepth), -kTop);
-      state.shrinks[i] = ptx::exp2(row.reference - reference);
-      row.reference = reference;
-      row.exact_total *= state.shrinks[i];
+      state.max_logits[i] = fmaxf(state.max_logits[i], largest[i]);
+      const float running_max = __fadd_ru(fmaxf(largest[i], state.max_logits[i] - kDepth), -kTop);
+      state.rescales[i] = ptx::exp2(row.running_max - running_max);
+      row.running_max = running_max;
+      row.exact_total *= state.rescales[i];
     }
 #pragma unroll
     for (int word = 0; word < kKeys / 8; ++word) {
@@ -157,12 +157,12 @@ class Tall8BitSweep {
       float four[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        four[j] = row.weight(scores[word / 2 * 8 + word % 2 * 2 + j / 2 * 4 + j % 2], factors[word % 2]);
+        four[j] = row.prob(scores[word / 2 * 8 + word % 2 * 2 + j / 2 * 4 + j % 2], factors[word % 2]);
         row.exact_total += four[j];
       }
-      state.weights[word / 4][word % 4] = ptx::fp32_to_e4m3(four);
+      state.probs[word / 4][word % 4] = ptx::fp32_to_e4m3(four);
     }
-    ptx::pin(state.weights);
+    ptx::pin(state.probs);
   }
 
   Warp& warp_;

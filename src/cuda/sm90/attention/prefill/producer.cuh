@@ -1,4 +1,4 @@
-// The tall kernel's warpgroups that claim its tasks and fill its shared memory.
+// The prefill kernel's producer warpgroups, which claim its tasks and fill its shared memory.
 #pragma once
 
 #include "cuda/sm90/attention/prefill/stage.cuh"
@@ -6,42 +6,37 @@
 namespace latens::sm90 {
 
 template <class Config>
-class TallLoader {
+class PrefillProducer {
   static constexpr int kKeys = Config::kKeys;
   static constexpr int kWarpKeys = kKeys / 4;
-  // Codes are fetched this far ahead of their expansion, and 16-bit keys ahead of their values.
+  // Codes are fetched this far ahead of their dequantization, and 16-bit keys ahead of their values.
   static constexpr bool kPlain = Config::Values::kCodeStages == 0;
   static constexpr int kLead = larger(Config::Values::kCodeStages, 1) * kKeys;
-  using Fetch = tile::Fetch<kWarpKeys>;
+  using Fetch = common::Fetch<kWarpKeys>;
 
  public:
-  __device__ TallLoader(const Problem& problem, const WorkList& work, const tile::Source& source,
-                        typename Config::Shared& shared, int warp)
-      : problem_(problem),
-        work_(work),
-        source_(source),
-        shared_(shared),
-        warp_(warp % 4),
-        loader_(warp / 4) {}
+  __device__ PrefillProducer(const Problem& problem, const WorkList& work, const common::TensorMaps& tma,
+                             typename Config::Shared& shared, int warp)
+      : problem_(problem), work_(work), tma_(tma), shared_(shared), warp_(warp % 4), producer_(warp / 4) {}
 
   __device__ void run() {
     if constexpr (Config::kSetsUpApart) {
-      loader_ == 0 ? load_tiles() : set_up_tasks();
+      producer_ == 0 ? load_tiles() : set_up_tasks();
     } else {
       do_both();
     }
   }
 
  private:
-  // Named barriers. TallWarp has those between.
+  // Named barriers. PrefillConsumer has those between.
   static constexpr int kTicket = 1;
   static constexpr int kTaskFound = 6;
   // Of the warpgroups, those that share each job.
-  static constexpr int kSharers = Config::kSetsUpApart ? 1 : Config::kLoaders;
+  static constexpr int kSharers = Config::kSetsUpApart ? 1 : Config::kProducers;
 
   __device__ static int lane() { return ptx::fresh_lane(); }
-  [[nodiscard]] __device__ bool is_first() const { return kSharers == 1 || loader_ == 0; }
-  [[nodiscard]] __device__ bool is_last() const { return kSharers == 1 || loader_ == 1; }
+  [[nodiscard]] __device__ bool is_first() const { return kSharers == 1 || producer_ == 0; }
+  [[nodiscard]] __device__ bool is_last() const { return kSharers == 1 || producer_ == 1; }
 
   __device__ static int end_of(KeyRange keys) {
     return keys.begin < keys.end ? round_up(keys.end, +kKeys) + kLead : 0;
@@ -62,10 +57,10 @@ class TallLoader {
   __device__ void load_tiles() {
     for (int place = 0;; place = ptx::uniform((place + 1) % 4)) {
       ptx::warpgroup_sync(kTaskFound, 2);
-      const TallTask& task = shared_.tasks[place];
+      const PrefillTask& task = shared_.tasks[place];
       if (ptx::uniform(task.kv_head) == kNoTask) return;
       const KeyRange keys = uniform(task.keys);
-      Fetch fetch(source_);
+      Fetch fetch(tma_);
       for (int key = keys.begin, end = end_of(keys); key < end; key += kKeys) step(task, keys, key, fetch);
     }
   }
@@ -74,7 +69,7 @@ class TallLoader {
     find_task(static_cast<int>(blockIdx.x), 0);
     start_task(0);
     for (uint32_t count = 0;; ++count) {
-      const TallTask& task = shared_.tasks[count % 4];
+      const PrefillTask& task = shared_.tasks[count % 4];
       if (ptx::uniform(task.kv_head) == kNoTask) return;
       const KeyRange keys = uniform(task.keys);
       const int end = end_of(keys);
@@ -82,7 +77,7 @@ class TallLoader {
       // place of the queries.
       const int first_half = smaller(end, keys.begin + kKeys + kLead);
       const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
-      Fetch fetch(source_);
+      Fetch fetch(tma_);
       for (int key = keys.begin;; key += kKeys) {
         if (key == first_half) find_task(claim(count), count + 1);
         if (key == second_half) start_task(count + 1);
@@ -109,7 +104,7 @@ class TallLoader {
   // it is not all, comes last and for all heads at once.
   // Returns whether there is a task. Every warp writes it, for its own use too.
   __device__ bool find_task(int ticket, uint32_t place) const {
-    TallTask& task = shared_.tasks[place % 4];
+    PrefillTask& task = shared_.tasks[place % 4];
     const int heads = problem_.cache.heads;
     const int count = items();
     const int last = work_.shares[1] < count ? work_.shares[1] : 0;
@@ -129,9 +124,9 @@ class TallLoader {
     const int end = problem_.visible(item, larger(item.row_begin, item.row_end - 1)).end;
     const bool has_keys = item.row_begin < item.row_end && begin < end;
     task.keys = has_keys ? KeyRange{begin / kKeys * kKeys, end} : KeyRange{};
-    task.gathers = source_.box_tokens == 0 || (problem_.first_used_key(item) | item.key_end) % kKeys != 0;
+    task.gathers = tma_.box_tokens == 0 || (problem_.first_used_key(item) | item.key_end) % kKeys != 0;
     task.out_dtype = item.partial == kWhole ? problem_.out.dtype : DType::kFloat32;
-    const tile::Factors factors = tile::factors_for<Config::kFormat, false>(problem_, kv_head);
+    const common::Factors factors = common::factors_for<Config::kFormat, false>(problem_, kv_head);
     task.negates = factors.score < 0;
     task.score_factor = fmaxf(fabsf(factors.score), 0x1p-126F);
     task.out_factor = factors.out;
@@ -139,7 +134,7 @@ class TallLoader {
   }
 
   __device__ void start_task(uint32_t count) {
-    const TallTask& task = shared_.tasks[count % 4];
+    const PrefillTask& task = shared_.tasks[count % 4];
     __syncwarp();
     shared_.queries_empty.wait(count % 2 ^ 1);
     if (ptx::uniform(task.kv_head != kNoTask && task.item.row_begin + warp_ / 2 * 64 < task.item.row_end)) {
@@ -152,17 +147,18 @@ class TallLoader {
     __syncwarp();
   }
 
-  __device__ void describe_rows(const TallTask& task, uint32_t place) {
+  __device__ void describe_rows(const PrefillTask& task, uint32_t place) {
     const int index = 32 * warp_ + lane();
-    if constexpr (Config::kHasRoomForRows) shared_.rows[place][index] = TallRow(problem_, work_, task, index);
+    if constexpr (Config::kHasRoomForRows)
+      shared_.rows[place][index] = PrefillRow(problem_, work_, task, index);
     const int first = task.item.row_begin + index;
     if (index % 16 == 0)
       shared_.unmasked[place][index / 16] =
           problem_.seen_by_all(task.item, first, smaller(first + 16, task.item.row_end));
   }
 
-  // Spare rows repeat the last, so that they move no reference.
-  __device__ void load_queries(const TallTask& task) {
+  // Spare rows repeat the last, so that they move no running max.
+  __device__ void load_queries(const PrefillTask& task) {
     using Layout = typename Config::QueryLayout;
     constexpr int kLanes = Layout::kSpan / 16;  // that share a row
     const Item& item = task.item;
@@ -187,22 +183,22 @@ class TallLoader {
         ptx::copy_async_or_zero<16>(ptx::shared_address(to), from, true);
       });
     } else {
-      copy_rows([](std::byte* to, const std::byte* from) { tile::copy_chunk(to, from, true); });
+      copy_rows([](std::byte* to, const std::byte* from) { common::copy_chunk(to, from, true); });
     }
   }
 
-  __device__ void step(const TallTask& task, KeyRange keys, int key, Fetch& fetch) {
+  __device__ void step(const PrefillTask& task, KeyRange keys, int key, Fetch& fetch) {
     const bool fills = key >= keys.begin + kLead;
     const bool fetches = key < keys.end;
     const Fetch before = fetch;
-    if (fetches || !kPlain) fetch = Fetch(problem_, source_, task.item, key + kWarpKeys * warp_);
+    if (fetches || !kPlain) fetch = Fetch(problem_, tma_, task.item, key + kWarpKeys * warp_);
     const auto load_keys = [&] {
       if (is_first()) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
     };
-    if constexpr (!Config::kEightBits) load_keys();
+    if constexpr (!Config::kFp8Queries) load_keys();
     if (is_last())
       load<1>(shared_.values, problem_.cache.b, kPlain ? before : fetch, task.kv_head, fills, fetches);
-    if constexpr (Config::kEightBits) load_keys();  // which are needed after the values just filled
+    if constexpr (Config::kFp8Queries) load_keys();  // which are needed after the values just filled
     __syncwarp();
     if (fills) ++filled_;
     if (fetches) ++fetched_;
@@ -213,13 +209,13 @@ class TallLoader {
                        bool fetches) {
     using Layout = typename Ring::FetchedLayout;
     constexpr int kStages = Ring::kCodeStages;
-    TallBarriers& barriers = shared_.barriers[kPlane];
+    PrefillBarriers& barriers = shared_.barriers[kPlane];
     if constexpr (kStages > 0) {
       if (fills) {
         barriers.empty[filled_ % 2].wait(filled_ / 2 % 2 ^ 1);
         barriers.codes_full[filled_ % kStages][warp_].wait(filled_ / kStages % 2);
         ring.fill(filled_, warp_);
-        ptx::fence_for_async();
+        ptx::fence_proxy_async();
         __syncwarp();
         if (ptx::elect_one()) barriers.full[filled_ % 2].arrive();
       }
@@ -245,10 +241,10 @@ class TallLoader {
 
   const Problem& problem_;
   const WorkList& work_;
-  const tile::Source& source_;
+  const common::TensorMaps& tma_;
   typename Config::Shared& shared_;
   int warp_;
-  int loader_;
+  int producer_;
   unsigned fetched_ = 0;  // tiles, counted across tasks
   unsigned filled_ = 0;
 };

@@ -2,12 +2,12 @@
 
 namespace latens::sm90 {
 
-std::vector<AttentionKernel> tall_quantized_kernels() {
+std::vector<AttentionKernel> prefill_quantized_kernels() {
   return {
-      tall_kernel<Format::kFP8, 64>(),    tall_kernel<Format::kFP8, 128>(),
-      tall_kernel<Format::kFP8, 192>(),   tall_kernel<Format::kFP8, 256>(),
-      tall_kernel<Format::kNVFP4, 64>(),  tall_kernel<Format::kNVFP4, 128>(),
-      tall_kernel<Format::kNVFP4, 192>(), tall_kernel<Format::kNVFP4, 256>(),
+      prefill_kernel<Format::kFP8, 64>(),    prefill_kernel<Format::kFP8, 128>(),
+      prefill_kernel<Format::kFP8, 192>(),   prefill_kernel<Format::kFP8, 256>(),
+      prefill_kernel<Format::kNVFP4, 64>(),  prefill_kernel<Format::kNVFP4, 128>(),
+      prefill_kernel<Format::kNVFP4, 192>(), prefill_kernel<Format::kNVFP4, 256>(),
   };
 }
 

@@ -1,4 +1,4 @@
-// The tall kernel's shared memory, and how codes become what its tensor cores read.
+// The prefill kernel's shared memory, and how codes become what its tensor cores read.
 #pragma once
 
 #include "cuda/common/attention/fetch.cuh"
@@ -8,28 +8,28 @@
 
 namespace latens::sm90 {
 
-inline constexpr int kTallRows = 128;
+inline constexpr int kPrefillRows = 128;
 
 // Two stages of keys or of values, which are read as they lie in the cache.
 template <int kRowBytes, int kKeys>
 struct PlainRing {
   static constexpr int kCodeStages = 0;
-  using Layout = tile::Swizzled<kRowBytes, kKeys>;
+  using Layout = common::Swizzled<kRowBytes, kKeys>;
   using FetchedLayout = Layout;
 
   alignas(1024) std::byte tiles[2][Layout::kBytes];
 };
 
-// The same as FP16 rows, with the codes from which each loading warp expands its quarter. Keys keep their
-// octets, which the queries then match in place. Values are spread, so that a thread's outputs are runs of
-// eight.
+// The same as FP16 rows, with the codes from which each producer warp dequantizes its quarter. Keys keep
+// their octets, which the queries then match in place. Values are spread, so that a thread's outputs are runs
+// of eight.
 template <Format kFormat, int kDim, int kKeys, bool kSpread>
-struct ExpandedRing {
+struct DequantizedRing {
   static constexpr int kWarpKeys = kKeys / 4;
   static constexpr int kScaleBytes = kFormat == Format::kNVFP4 ? kDim / 16 : 0;
-  static constexpr int kCodeStages = tile::code_bytes(kFormat, kDim) <= 96 ? 2 : 1;  // as there is room
-  using Layout = tile::Swizzled<2 * kDim, kKeys>;
-  using FetchedLayout = tile::Swizzled<tile::code_bytes(kFormat, kDim), kWarpKeys>;
+  static constexpr int kCodeStages = common::code_bytes(kFormat, kDim) <= 96 ? 2 : 1;  // as there is room
+  using Layout = common::Swizzled<2 * kDim, kKeys>;
+  using FetchedLayout = common::Swizzled<common::code_bytes(kFormat, kDim), kWarpKeys>;
 
   alignas(1024) std::byte tiles[2][Layout::kBytes];
   std::byte codes[kCodeStages][4][FetchedLayout::kBytes];
@@ -37,13 +37,13 @@ struct ExpandedRing {
 
   // A lane takes a key 32 channels at a time, or every other 32 where two lanes share it.
   __device__ void fill(unsigned tile, int warp) {
-    constexpr int kPairs = tile::pairs_per_word(kFormat);
+    constexpr int kPairs = common::pairs_per_word(kFormat);
     constexpr int kChannels = kDim * kWarpKeys / 32;
     const int lane = ptx::fresh_lane();
     const int key = lane % kWarpKeys;
     constexpr int kStride = 32 * 32 / kWarpKeys;  // in channels
     const int first = lane / kWarpKeys * 32;
-    const uint32_t from = FetchedLayout::at(key, tile::code_bytes(kFormat, first));
+    const uint32_t from = FetchedLayout::at(key, common::code_bytes(kFormat, first));
     const uint32_t to = Layout::at(kWarpKeys * warp + key, 2 * first);
     alignas(16) uint32_t words[kChannels / 32][4][4 / kPairs];
     alignas(16) uint32_t own_scales[kDim / 64] = {};
@@ -56,7 +56,7 @@ struct ExpandedRing {
 #pragma unroll
       for (int i = 0; i < 4 / kPairs; ++i) {
         const uint32_t at =
-            FetchedLayout::moved(from, 0, tile::code_bytes(kFormat, kStride * group) + 16 * i);
+            FetchedLayout::moved(from, 0, common::code_bytes(kFormat, kStride * group) + 16 * i);
         reinterpret_cast<uint4*>(words[group])[i] =
             *reinterpret_cast<const uint4*>(codes[tile % kCodeStages][warp] + at);
       }
@@ -67,10 +67,10 @@ struct ExpandedRing {
     for (int group = 0; group < kChannels / 32; ++group) {
       if (group + kAhead < kChannels / 32) read(group + kAhead);
       const __half2 two_scales =
-          tile::e4m3_pair(own_scales[kStride * group / 64] >> first / 2, kStride * group / 32 % 2);
+          common::e4m3_pair(own_scales[kStride * group / 64] >> first / 2, kStride * group / 32 % 2);
       const auto pair = [&](int octet, int j) {
-        return tile::expand<kFormat>(words[group][octet][j / kPairs], j % kPairs,
-                                     tile::both(two_scales, octet / 2));
+        return common::dequantize<kFormat>(words[group][octet][j / kPairs], j % kPairs,
+                                           common::both(two_scales, octet / 2));
       };
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -82,18 +82,18 @@ struct ExpandedRing {
   }
 };
 
-// An 8-bit wgmma cannot transpose, so the loaders do. Of each 16 channels the even come first, and of each
-// 16 keys pairs alternate between the halves: the order in which a thread holds its weights.
+// An 8-bit wgmma cannot transpose, so the producers do. Of each 16 channels the even come first, and of each
+// 16 keys pairs alternate between the halves: the order in which a thread holds its probabilities.
 template <int kDim, int kKeys>
 struct TransposedRing {
   static constexpr int kWarpKeys = kKeys / 4;
   static constexpr int kScaleBytes = 0;
   static constexpr int kCodeStages = 2;
-  using FetchedLayout = tile::Swizzled<kDim, kWarpKeys>;
+  using FetchedLayout = common::Swizzled<kDim, kWarpKeys>;
 
-  alignas(1024) tile::Operand<kDim, kKeys / 2> tiles[2];
+  alignas(1024) common::Operand<kDim, kKeys / 2> tiles[2];
   std::byte codes[kCodeStages][4][FetchedLayout::kBytes];
-  tile::Operand<8, 16> ones;
+  common::Operand<8, 16> ones;
 
   __device__ void fill(unsigned tile, int warp) {
     const int lane = ptx::fresh_lane();
@@ -125,7 +125,7 @@ __device__ __forceinline__ KeyRange uniform(KeyRange keys) {
 
 inline constexpr int kNoTask = -1;
 
-struct TallTask {
+struct PrefillTask {
   Item item;      // whose `row_end` is this call's
   KeyRange keys;  // from the first tile that some row sees
   int kv_head;    // or kNoTask
@@ -136,16 +136,16 @@ struct TallTask {
   float out_factor;
 };
 
-// The loaders work these out, as a lone warp runs such code slowly and the tensor cores would wait for it.
-struct alignas(16) TallRow {
+// The producers work these out, as a lone warp runs such code slowly and the tensor cores would wait for it.
+struct alignas(16) PrefillRow {
   std::byte* out = nullptr;  // null past the task's rows
   float* lse = nullptr;
   KeyRange visible{};
   float sink = -kInfinity;
   float empty_lse = -kInfinity;
 
-  TallRow() = default;
-  __device__ TallRow(const Problem& problem, const WorkList& work, const TallTask& task, int index) {
+  PrefillRow() = default;
+  __device__ PrefillRow(const Problem& problem, const WorkList& work, const PrefillTask& task, int index) {
     const int row = task.item.row_begin + index;
     visible = problem.visible(task.item, row);
     if (row >= task.item.row_end) return;
@@ -159,55 +159,57 @@ struct alignas(16) TallRow {
   [[nodiscard]] __device__ Destination destination(DType dtype) const { return {out, lse, dtype, empty_lse}; }
 };
 
-struct TallBarriers {
+struct PrefillBarriers {
   ptx::Barrier full[2];
   ptx::Barrier empty[2];
   ptx::Barrier codes_full[2][4];
 };
 
-// With kEightBits, queries and weights are E4M3 too.
-template <Format kFormat_, int kDim_, bool kEightBits_ = false>
-struct Tall {
+// With kFp8Queries, queries and probabilities are E4M3 too.
+template <Format kFormat_, int kDim_, bool kFp8Queries_ = false>
+struct PrefillConfig {
   static constexpr Format kFormat = kFormat_;
   static constexpr int kDim = kDim_;
-  static constexpr bool kEightBits = kEightBits_;
-  static constexpr bool kExpands = !tile::is_16_bit(kFormat) && !kEightBits;
-  static constexpr DType kType = kEightBits ? DType::kE4M3 : tile::operand_type(kFormat);
+  static constexpr bool kFp8Queries = kFp8Queries_;
+  static constexpr bool kDequantizes = !common::is_16_bit(kFormat) && !kFp8Queries;
+  static constexpr DType kType = kFp8Queries ? DType::kE4M3 : common::operand_type(kFormat);
   static constexpr int kValueDim = value_dim_for(kDim);
   // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
-  static constexpr int kKeys = kValueDim == 256 || (kExpands && kDim > 128) ? 64 : 128;
+  static constexpr int kKeys = kValueDim == 256 || (kDequantizes && kDim > 128) ? 64 : 128;
   // One warpgroup cannot do all the loading in time, but ptxas refuses a 256-wide wgmma in a block of four.
-  static constexpr int kLoaders = !kEightBits && kValueDim < 256 ? 2 : 1;
-  // With nothing to expand the second sets up the tasks, and both leave registers for the queries.
-  static constexpr bool kSetsUpApart = kLoaders == 2 && !kExpands;
-  static constexpr bool kHoldsQueries = kDim <= 128 && !kExpands;
-  static constexpr bool kHasRoomForRows = !kExpands || kFormat != Format::kFP8 || kDim < 256;
+  static constexpr int kProducers = !kFp8Queries && kValueDim < 256 ? 2 : 1;
+  // With nothing to dequantize the second sets up the tasks, and both leave registers for the queries.
+  static constexpr bool kSetsUpApart = kProducers == 2 && !kDequantizes;
+  static constexpr bool kHoldsQueries = kDim <= 128 && !kDequantizes;
+  static constexpr bool kHasRoomForRows = !kDequantizes || kFormat != Format::kFP8 || kDim < 256;
   static constexpr int kOutputRuns = kDim <= 128 ? kDim / 32 : 1;  // of 32 channels, as there is room
-  static constexpr int kThreads = (2 + kLoaders) * ptx::kWarpgroup;
-  static constexpr int kWorkerRegisters = [] {
-    if (kLoaders == 2 && kExpands) return kKeys == 128 ? 208 : 184;
-    return kValueDim == 256 && !tile::is_16_bit(kFormat) ? 216 : 232;
+  static constexpr int kThreads = (2 + kProducers) * ptx::kWarpgroup;
+  static constexpr int kConsumerRegisters = [] {
+    if (kProducers == 2 && kDequantizes) return kKeys == 128 ? 208 : 184;
+    return kValueDim == 256 && !common::is_16_bit(kFormat) ? 216 : 232;
   }();
-  static constexpr int kLoaderRegisters = kLoaders == 1 ? 504 - 2 * kWorkerRegisters : 256 - kWorkerRegisters;
-  using QueryLayout = tile::Swizzled<kDim * size_of(kType), kTallRows>;
-  using Keys = std::conditional_t<kExpands, ExpandedRing<kFormat, kDim, kKeys, false>,
+  static constexpr int kProducerRegisters =
+      kProducers == 1 ? 504 - 2 * kConsumerRegisters : 256 - kConsumerRegisters;
+  using QueryLayout = common::Swizzled<kDim * size_of(kType), kPrefillRows>;
+  using Keys = std::conditional_t<kDequantizes, DequantizedRing<kFormat, kDim, kKeys, false>,
                                   PlainRing<kDim * size_of(kType), kKeys>>;
   using Values = std::conditional_t<
-      kExpands, ExpandedRing<kFormat, kValueDim, kKeys, true>,
-      std::conditional_t<kEightBits, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
-  using FlushRoom = tile::FlushRoom<8, kValueDim / 2 + 2 * tile::kRowFloats>;
-  static_assert(!kExpands || Keys::kCodeStages == Values::kCodeStages, "both are fetched equally far ahead");
+      kDequantizes, DequantizedRing<kFormat, kValueDim, kKeys, true>,
+      std::conditional_t<kFp8Queries, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
+  using FlushRoom = common::FlushRoom<8, kValueDim / 2 + 2 * common::kRowFloats>;
+  static_assert(!kDequantizes || Keys::kCodeStages == Values::kCodeStages,
+                "both are fetched equally far ahead");
 
   struct Shared {
     Keys keys;
     Values values;
     alignas(1024) std::byte queries[QueryLayout::kBytes];
-    uint4 outputs[8][tile::is_16_bit(kFormat) ? 64 * kOutputRuns : 1];  // each warp's, on their way out
+    uint4 outputs[8][common::is_16_bit(kFormat) ? 64 * kOutputRuns : 1];  // each warp's, on their way out
     // Each of these comes with its queries.
-    TallRow rows[2][kHasRoomForRows ? kTallRows : 1];
-    KeyRange unmasked[2][8];   // for each warp
-    TallTask tasks[4];         // written before the place of their queries is free
-    TallBarriers barriers[2];  // by plane
+    PrefillRow rows[2][kHasRoomForRows ? kPrefillRows : 1];
+    KeyRange unmasked[2][8];      // for each warp
+    PrefillTask tasks[4];         // written before the place of their queries is free
+    PrefillBarriers barriers[2];  // by plane
     ptx::Barrier queries_full;
     ptx::Barrier queries_empty;
     unsigned ticket[2];

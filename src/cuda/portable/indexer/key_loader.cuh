@@ -8,7 +8,7 @@
 
 namespace latens::portable {
 
-inline constexpr int kStreamKeys = 32;  // in a tile
+inline constexpr int kLoaderKeys = 32;  // in a tile
 inline constexpr int kSlab = 128;       // channels that are in registers at once
 
 // A slab of a tile. A lane holds octets of keys 8 * n + lane / 4, each as four pairs.
@@ -20,17 +20,17 @@ struct KeySlab {
 // Where a lane's octet begins within a slab.
 template <Format kFormat>
 __device__ __forceinline__ int channel_of(int octet, int quad) {
-  constexpr int kOctets = tile::pairs_per_word(kFormat);  // in a chunk
+  constexpr int kOctets = common::pairs_per_word(kFormat);  // in a chunk
   return 8 * ((octet / kOctets * 4 + quad) * kOctets + octet % kOctets);
 }
 
 // Holds one slab's codes, which are on their way while the slab before them is multiplied. Without kAligned,
 // a row may begin anywhere and end within a chunk.
 template <Format kFormat, bool kAligned>
-class KeyStream {
+class KeyLoader {
  public:
   // The last key stands in for those from `end` on, so no unused slot is read.
-  __device__ KeyStream(const Scoring& scoring, const Divisor& page_size, const ScoringTask& task, int begin,
+  __device__ KeyLoader(const Scoring& scoring, const Divisor& page_size, const ScoringTask& task, int begin,
                        int end)
       : scoring_(scoring),
         page_size_(page_size),
@@ -44,18 +44,18 @@ class KeyStream {
     fetch(0);
   }
 
-  // Expands the slab that has come, and asks for slab `next` of this tile or of the one after it. NVFP4 takes
-  // long to expand and has registers to spare, so it asks first.
+  // Dequantizes the slab that has come, and asks for slab `next` of this tile or of the one after it. NVFP4
+  // takes long to dequantize and has registers to spare, so it asks first.
   __device__ void take(KeySlab& to, int next, bool leaves_tile) {
     const Codes codes = codes_;
-    if constexpr (kFormat != Format::kNVFP4) expand(codes, to);
+    if constexpr (kFormat != Format::kNVFP4) dequantize(codes, to);
     if (leaves_tile) advance();
     fetch(next);
-    if constexpr (kFormat == Format::kNVFP4) expand(codes, to);
+    if constexpr (kFormat == Format::kNVFP4) dequantize(codes, to);
   }
 
  private:
-  static constexpr int kPairs = tile::pairs_per_word(kFormat);
+  static constexpr int kPairs = common::pairs_per_word(kFormat);
   static constexpr int kChunks = 4 / kPairs;  // that a lane has of a key's slab
 
   struct Codes {
@@ -78,7 +78,7 @@ class KeyStream {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const int first = kSlab * slab + channel_of<kFormat>(0, lane() % 4);
-      const std::byte* codes = of_key(row_, n) + first / 8 * tile::code_bytes(kFormat, 8);
+      const std::byte* codes = of_key(row_, n) + first / 8 * common::code_bytes(kFormat, 8);
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const int left = dim - first - kSlab / kChunks * i;
@@ -114,14 +114,15 @@ class KeyStream {
     const auto [index, offset] = page_size_.divide(smaller(next_key_, last_key_));
     page_ = table_[index];
     offset_ = offset;
-    next_key_ += kStreamKeys;
+    next_key_ += kLoaderKeys;
   }
 
-  __device__ static void expand(const Codes& codes, KeySlab& to) {
+  __device__ static void dequantize(const Codes& codes, KeySlab& to) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i) expand(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
+      for (int i = 0; i < kChunks; ++i)
+        dequantize(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
       if constexpr (kFormat == Format::kFP8Block) {
 #pragma unroll
         for (int j = 0; j < 2; ++j)
@@ -130,16 +131,16 @@ class KeyStream {
     }
   }
 
-  __device__ static void expand(const Chunk& codes, uint32_t scales, uint32_t (*octets)[4]) {
+  __device__ static void dequantize(const Chunk& codes, uint32_t scales, uint32_t (*octets)[4]) {
 #if __CUDA_ARCH__ >= 890
-    const __half2 scale_pair = tile::e4m3_pair(scales, 0);
+    const __half2 scale_pair = common::e4m3_pair(scales, 0);
 #else
     // These GPUs have no instruction for E4M3.
     const __half2 scale_pair =
         __floats2half2_rn(E4M3::decode(scales & 0xFF), E4M3::decode(scales >> 8 & 0xFF));
     if constexpr (kPairs == 2) {
       Chunk values[2];
-      tile::ExactExpander<DType::kFloat16>::e4m3(codes, values);
+      common::ExactDequantizer<DType::kFloat16>::e4m3(codes, values);
       memcpy(octets, values, sizeof(values));
     } else
 #endif
@@ -148,7 +149,7 @@ class KeyStream {
 #pragma unroll
       for (int i = 0; i < 4 * kPairs; ++i) {
         octets[i / 4][i % 4] =
-            tile::expand<kCodes>(codes.at[i / kPairs], i % kPairs, tile::both(scale_pair, i / 8));
+            common::dequantize<kCodes>(codes.at[i / kPairs], i % kPairs, common::both(scale_pair, i / 8));
       }
     }
   }
