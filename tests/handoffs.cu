@@ -6,7 +6,8 @@
 #include <cstdio>
 #include <string_view>
 
-#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace {

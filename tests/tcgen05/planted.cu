@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "cuda/ptx/tcgen05.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/runtime.h"
 
 namespace {

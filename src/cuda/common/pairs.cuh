@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "cuda/ptx/arithmetic.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "formats/cache_view.h"
 #include "formats/numbers.h"

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

@@ -1,10 +1,10 @@
-// Blackwell's tensor memory, and the tensor core that works on it. Each block uses its own, never a pair's.
+// tcgen05: Blackwell's tensor memory and its MMA. Each block uses its own, never a pair's.
 //
 // It has 128 lanes of 512 columns of 32 bits. A warp reaches only the quarter of the lanes that its number
 // gives. An MMA leaves a quarter of its rows at the start of each quarter.
 #pragma once
 
-#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/mbarrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace latens::ptx {

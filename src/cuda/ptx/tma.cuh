@@ -1,57 +1,12 @@
-// Hopper's barriers in shared memory, and the copies that complete on them.
+// TMA, the Tensor Memory Accelerator: cp.async.bulk and its tensor maps, from Hopper on.
 #pragma once
 
-#include <cuda/ptx>
-
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/mbarrier.cuh"
 
 namespace latens::ptx {
 
-namespace cccl = ::cuda::ptx;
-
-struct Barrier {
-  uint64_t state;
-
-  __device__ void init(uint32_t arrivals) { cccl::mbarrier_init(&state, arrivals); }
-  __device__ void arrive() { cccl::mbarrier_arrive(&state); }
-
-  __device__ void arrive_expecting(uint32_t bytes) {
-    cccl::mbarrier_arrive_expect_tx(cccl::sem_release, cccl::scope_cta, cccl::space_shared, &state, bytes);
-  }
-
-  // Arrives on this barrier's peer in another block of the cluster.
-  __device__ void arrive_in_block(uint32_t rank) {
-    asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
-        "r"(rank)
-        : "memory");
-  }
-
-  // Keeps the phase open until this thread's earlier cp.async copies land. It is not an arrival.
-  __device__ void hold_for_copies() {
-#ifdef LATENS_SYNCCHECK  // that tool hangs on the instruction: see tests/handoffs.cu
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#else
-    cccl::cp_async_mbarrier_arrive(&state);
-#endif
-  }
-
-  __device__ bool passed(uint32_t parity) { return cccl::mbarrier_test_wait_parity(&state, parity); }
-
-  __device__ void wait(uint32_t parity) {
-    while (!cccl::mbarrier_try_wait_parity(&state, parity)) {
-    }
-  }
-};
-
 // Orders ordinary shared-memory accesses before those of the tensor cores and TMA.
 __device__ __forceinline__ void fence_proxy_async() { cccl::fence_proxy_async(cccl::space_shared); }
-
-__device__ __forceinline__ void cluster_sync() {
-  cccl::barrier_cluster_arrive();
-  cccl::barrier_cluster_wait();
-}
 
 // L2 eviction policies, as `createpolicy` encodes them.
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
@@ -93,8 +48,19 @@ __device__ __forceinline__ void tma_load_multicast(uint32_t to, const void* map,
       : "memory");
 }
 
+__device__ __forceinline__ void tma_prefetch(const void* map, Box box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(box.column), "r"(box.token), "r"(box.head), "r"(box.page)
+               : "memory");
+}
+
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+// Before the first use of a tensor map that is not a kernel's parameter.
+__device__ __forceinline__ void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
 }  // namespace latens::ptx

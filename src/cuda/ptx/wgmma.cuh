@@ -1,4 +1,4 @@
-// Instructions that a warpgroup, four warps, runs together on Hopper.
+// wgmma, and the other instructions that a warpgroup, four warps, runs together on Hopper.
 #pragma once
 
 #include "cuda/ptx/warp.cuh"

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/common/layout.cuh"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/tcgen05.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::sm100 {

@@ -10,6 +10,7 @@
 #include <numeric>
 
 #include "cuda/common/layout.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/runtime.h"
 #include "problems/attention/problem.h"

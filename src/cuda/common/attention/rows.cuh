@@ -3,6 +3,7 @@
 
 #include "cuda/common/attention/tasks.cuh"
 #include "cuda/common/pairs.cuh"
+#include "cuda/ptx/cp_async.cuh"
 
 namespace latens::common {
 

@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "cuda/common/pairs.cuh"
-#include "cuda/ptx/warp.cuh"
 #include "problems/attention/problem.h"
 
 namespace latens::common {

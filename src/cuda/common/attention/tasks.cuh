@@ -1,6 +1,7 @@
 // How a persistent worker walks the work list.
 #pragma once
 
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "problems/attention/problem.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "cuda/common/pairs.cuh"
-#include "cuda/ptx/stream.cuh"
+#include "cuda/ptx/load_store.cuh"
 #include "problems/gemm/tiled_gemm.h"
 
 namespace latens::common {

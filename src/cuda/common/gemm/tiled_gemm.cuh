@@ -5,6 +5,7 @@
 #include "cuda/common/gemm/dequantize.cuh"
 #include "cuda/common/gemm/epilogue.cuh"
 #include "cuda/common/layout.cuh"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::common {

@@ -8,6 +8,7 @@
 #include "cuda/common/attention/flush.cuh"
 #include "cuda/common/attention/rows.cuh"
 #include "cuda/portable/attention/loader.cuh"
+#include "cuda/ptx/mma.cuh"
 
 namespace latens::portable {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "cuda/common/attention/dequantize.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/load_store.cuh"
 
 namespace latens::portable {
 

@@ -6,7 +6,6 @@
 #include "core/divisor.h"
 #include "cuda/common/attention/rows.cuh"
 #include "cuda/portable/attention/schedule.h"
-#include "cuda/ptx/warp.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/portable/attention/schedule.h"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 #include "problems/attention/depths.h"
 

@@ -13,7 +13,7 @@
 #include "core/divisor.h"
 #include "cuda/common/pairs.cuh"
 #include "cuda/ptx/division.cuh"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/portable/decoder/rowwise.h"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

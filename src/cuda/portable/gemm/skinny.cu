@@ -4,7 +4,9 @@
 
 #include "cuda/common/gemm/dequantize.cuh"
 #include "cuda/portable/gemm/gemm.h"
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

@@ -4,7 +4,6 @@
 #include "cuda/common/gemm/epilogue.cuh"
 #include "cuda/portable/gemm/gemm.h"
 #include "cuda/portable/sweep.cuh"
-#include "cuda/ptx/mma.cuh"
 
 namespace latens::portable {
 namespace {

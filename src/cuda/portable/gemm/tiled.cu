@@ -3,6 +3,7 @@
 #include "cuda/common/gemm/tiled_gemm.cuh"
 #include "cuda/portable/gemm/gemm.h"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/pdl.cuh"
 
 namespace latens::portable {
 namespace {

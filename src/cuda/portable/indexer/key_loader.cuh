@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/portable/attention/loader.cuh"
-#include "cuda/ptx/scoring.cuh"
 #include "problems/indexer/scoring.h"
 
 namespace latens::portable {

@@ -6,6 +6,7 @@
 #include "cuda/common/attention/softmax.cuh"
 #include "cuda/portable/indexer/key_loader.cuh"
 #include "cuda/portable/indexer/selection.h"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

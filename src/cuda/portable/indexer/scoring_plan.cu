@@ -2,7 +2,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/portable/indexer/selection.h"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

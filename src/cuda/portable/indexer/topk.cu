@@ -3,7 +3,7 @@
 // Order is kept throughout, so a tie goes to the lower index.
 #include "core/arena.h"
 #include "cuda/portable/indexer/selection.h"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
 namespace latens::portable {

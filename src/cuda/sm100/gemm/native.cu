@@ -2,7 +2,8 @@
 // persistent block, one producer warp loads codes by TMA, four load block scales, one multiplies, and four
 // write the tile before.
 #include "cuda/common/gemm/tensor_map.cuh"
-#include "cuda/ptx/stream.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/sm100/gemm/accumulator.cuh"
 #include "cuda/sm100/gemm/gemm.h"
 

@@ -2,6 +2,7 @@
 // dequantized weights never cross shared memory. One producer warp loads the tokens' image, and one
 // multiplies.
 #include "cuda/common/gemm/tiled_gemm.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/sm100/gemm/accumulator.cuh"
 #include "cuda/sm100/gemm/gemm.h"
 

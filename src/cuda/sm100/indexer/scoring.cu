@@ -1,6 +1,5 @@
 // Block scores: the first half of per-head attention, with a running maximum in place of the softmax.
 #include "cuda/common/attention/tma_eligibility.h"
-#include "cuda/ptx/scoring.cuh"
 #include "cuda/sm100/attention/attention.h"
 #include "cuda/sm100/attention/per_head/stage.cuh"
 

@@ -7,6 +7,8 @@
 #include "cuda/common/attention/dequantize.cuh"
 #include "cuda/common/attention/fetch.cuh"
 #include "cuda/common/attention/softmax.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/sm90/attention/attention.h"
 #include "cuda/sm90/attention/table.h"
 

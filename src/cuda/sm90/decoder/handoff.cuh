@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "cuda/common/pairs.cuh"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/load_store.cuh"
 
 namespace latens::sm90::handoff {
 

@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "cuda/ptx/cp_async.cuh"
 #include "cuda/sm90/decoder/attention.cuh"
 #include "cuda/sm90/gemm/gemv.cuh"
 

@@ -5,6 +5,8 @@
 #include "cuda/common/gemm/epilogue.cuh"
 #include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime.h"

@@ -1,4 +1,5 @@
 // GEMV: `linear` for one token.
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 #include "cuda/sm90/gemm/gemm.h"
 #include "cuda/sm90/gemm/gemv.cuh"

@@ -8,8 +8,8 @@
 #include "cuda/common/gemm/dequantize.cuh"
 #include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/decoder/handoff.cuh"
 #include "cuda/sm90/gemm/ring.cuh"
 

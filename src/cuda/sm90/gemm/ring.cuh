@@ -1,7 +1,7 @@
 // Walks a ring of stages whose size is not a constant.
 #pragma once
 
-#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/mbarrier.cuh"
 
 namespace latens::sm90 {
 

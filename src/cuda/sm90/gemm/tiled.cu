@@ -9,7 +9,10 @@
 #include "cuda/common/gemm/epilogue.cuh"
 #include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/pdl.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/gemm/gemm.h"
 #include "cuda/sm90/gemm/ring.cuh"
 

@@ -2,7 +2,6 @@
 // that a block's maximum is mostly within a thread.
 #pragma once
 
-#include "cuda/ptx/scoring.cuh"
 #include "cuda/sm90/indexer/stage.cuh"
 
 namespace latens::sm90::scores {

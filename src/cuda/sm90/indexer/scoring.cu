@@ -1,5 +1,6 @@
 // An indexer's scores for prefill. A producer warpgroup feeds two consumers from a ring of key tiles. While
 // one of those folds its products, the other has the tensor cores.
+#include "cuda/ptx/pdl.cuh"
 #include "cuda/sm90/attention/table.h"
 #include "cuda/sm90/indexer/block_scorer.cuh"
 #include "cuda/sm90/indexer/scoring.h"

@@ -4,7 +4,6 @@
 
 #include <functional>
 
-#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/indexer/stage.cuh"
 
 namespace latens::sm90::scores {

@@ -6,6 +6,7 @@
 
 #include "cuda/common/attention/fetch.cuh"
 #include "cuda/common/attention/flush.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/attention/table.h"
 #include "formats/mla_record.h"
 

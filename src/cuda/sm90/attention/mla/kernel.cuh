@@ -4,7 +4,8 @@
 // With no queries in shared memory, it holds a third tile.
 #pragma once
 
-#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/cluster.cuh"
+#include "cuda/ptx/load_store.cuh"
 #include "cuda/sm90/attention/mla/softmax_warpgroup.cuh"
 
 namespace latens::sm90 {

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/attention/mla/stage.cuh"
 
 namespace latens::sm90 {

@@ -4,6 +4,7 @@
 #include "cuda/common/attention/fetch.cuh"
 #include "cuda/common/attention/flush.cuh"
 #include "cuda/common/attention/rows.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/attention/table.h"
 
 namespace latens::sm90 {
