@@ -206,7 +206,7 @@ void Decoder::sample_after(const Target& target, int row) {
   run(target, rowwise::Sample{cursor_, ids_, logits_, vocabulary_, sampling_, loop().replies()});
 }
 
-Loop& Decoder::loop() {
+TokenLoop& Decoder::loop() {
   if (!loop_)
     checks_.fail(Error::Kind::kValue, "there must be a workspace, but initialize has not been called");
   return *loop_;

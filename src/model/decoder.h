@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "model/megakernel.h"
+#include "model/token_loop.h"
 #include "ops/decoder/rowwise.h"
 
 namespace latens::model {
@@ -82,7 +84,7 @@ class Decoder {
   [[nodiscard]] rowwise::Rotate rotation_of(std::size_t layer, int tokens) const;
   [[nodiscard]] Linear head_of(const Tensor& logits) const;
 
-  [[nodiscard]] Loop& loop();
+  [[nodiscard]] TokenLoop& loop();
 
   void normalize(const Target& target, const Tensor& gain, int first, int tokens) const;
   void run_layers(const Target& target, int position, int tokens);
@@ -123,7 +125,7 @@ class Decoder {
   int given_ = 0;
   int end_ = 0;
   int last_row_ = 0;  // of `residual_`, after feeding
-  std::optional<Loop> loop_;
+  std::optional<TokenLoop> loop_;
 };
 
 }  // namespace latens::model
