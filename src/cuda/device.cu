@@ -60,6 +60,8 @@ int compute_capability(int device) {
   return 10 * major + minor;
 }
 
+int sm_count() { return current_device_attribute(cudaDevAttrMultiProcessorCount); }
+
 PreviousContext enter_device(int device) {
   CUcontext context = nullptr;
   if (contexts().get(&context) == CUDA_SUCCESS && context != nullptr) {

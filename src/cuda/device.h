@@ -16,6 +16,8 @@ std::string driver_mismatch();
 std::string device_name(int device);
 // As in sm_90: ten times the major number, plus the minor.
 int compute_capability(int device);
+// Of the current device.
+int sm_count();
 
 // What a thread had before `enter_device`. A thread that has not used CUDA has no context, though the runtime
 // says that its device is 0. Going back to that device, and not to no context, would make one there.

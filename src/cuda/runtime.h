@@ -7,6 +7,7 @@
 
 #include <string>
 
+#include "cuda/device.h"
 #include "cuda/out_of_memory.h"
 
 namespace latens::cuda {

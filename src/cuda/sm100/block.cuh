@@ -90,6 +90,4 @@ __device__ __forceinline__ void run_block(Shared& shared, bool paired, Work work
 template <class Shared>
 inline constexpr int kBlockBytes = std::max<int>(sizeof(Shared), 116 * 1024);
 
-inline int multiprocessors() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
-
 }  // namespace latens::sm100

@@ -145,12 +145,7 @@ void Target::require_support(Backend backend, const AttentionKernel* kernel, con
 }
 
 const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
-  const AttentionKernel* chosen = nullptr;
-  for (const AttentionKernel& kernel : kernels_of(backend)) {
-    if (!kernel.supports(problem) || (chosen != nullptr && kernel.tile_rows <= chosen->tile_rows)) continue;
-    chosen = &kernel;
-    if (kernel.tile_rows >= rows) break;
-  }
+  const AttentionKernel* chosen = choose_kernel(kernels_of(backend), problem, rows);
   require_support(backend, chosen, problem);
   return *chosen;
 }

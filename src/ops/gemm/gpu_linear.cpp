@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arena.h"
+#include "cuda/device.h"
 #include "cuda/portable/gemm/gemm.h"
 #include "cuda/sm100/gemm/gemm.h"
 #include "cuda/sm90/gemm/gemm.h"
@@ -79,6 +80,22 @@ struct Layout {
 
 }  // namespace
 
+GemmKernel choose_gemm(const Gemm& gemm, [[maybe_unused]] Backend backend, [[maybe_unused]] int sms) {
+  if constexpr (kHasSm90) {
+    if (backend == Backend::kSm90) {
+      if (sm90::suits_gemv(gemm, sms)) return GemmKernel::kSm90Gemv;
+      if (is_skinny(gemm) && !favours_tiles(gemm)) return GemmKernel::kSkinny;
+      return sm90::suits_fp8_cores(gemm, sms) ? GemmKernel::kSm90Fp8 : GemmKernel::kSm90Tiled;
+    }
+  }
+  if (is_skinny(gemm)) return GemmKernel::kSkinny;
+  if constexpr (kHasSm100) {
+    if (backend == Backend::kSm100)
+      return sm100::suits_native(gemm) ? GemmKernel::kSm100Native : GemmKernel::kSm100Tiled;
+  }
+  return GemmKernel::kPortableTiled;
+}
+
 std::size_t gpu_workspace_size(const Gemm& gemm) {
   return is_skinny(gemm) && !favours_tiles(gemm) ? 0 : Layout(gemm, nullptr).bytes;
 }
@@ -86,22 +103,19 @@ std::size_t gpu_workspace_size(const Gemm& gemm) {
 void run_on_gpu([[maybe_unused]] const Gemm& gemm, [[maybe_unused]] Backend backend,
                 [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
+    const GemmKernel chosen = choose_gemm(gemm, backend, cuda::sm_count());
+    if (chosen == GemmKernel::kSkinny) return portable::multiply_skinny(gemm, stream);
+    auto* tiled_kernel = portable::tiled_kernel;
     if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::suits_gemv(gemm)) return sm90::multiply_gemv(gemm, stream);
-    }
-    if (is_skinny(gemm) && (backend != Backend::kSm90 || !favours_tiles(gemm)))
-      return portable::multiply_skinny(gemm, stream);
-    auto* choose = portable::tiled_kernel;
-    if constexpr (kHasSm90) {
-      if (backend == Backend::kSm90 && sm90::suits_fp8_cores(gemm)) return sm90::multiply_fp8(gemm, stream);
-      if (backend == Backend::kSm90) choose = sm90::tiled_kernel;
+      if (chosen == GemmKernel::kSm90Gemv) return sm90::multiply_gemv(gemm, stream);
+      if (chosen == GemmKernel::kSm90Fp8) return sm90::multiply_fp8(gemm, stream);
+      if (chosen == GemmKernel::kSm90Tiled) tiled_kernel = sm90::tiled_kernel;
     }
     if constexpr (kHasSm100) {
-      if (backend == Backend::kSm100 && sm100::suits_native(gemm))
-        return sm100::multiply_native(gemm, stream);
-      if (backend == Backend::kSm100) choose = sm100::tiled_kernel;
+      if (chosen == GemmKernel::kSm100Native) return sm100::multiply_native(gemm, stream);
+      if (chosen == GemmKernel::kSm100Tiled) tiled_kernel = sm100::tiled_kernel;
     }
-    const TiledKernel kernel = choose(gemm);
+    const TiledKernel kernel = tiled_kernel(gemm);
     Layout layout(gemm, workspace);
     TiledGemm& job = layout.job;
     job.factor = kernel.factor;

@@ -68,7 +68,7 @@ struct Launcher {
     cuda::check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks_per_sm, attention_kernel<kIndex>,
                                                               kShape.threads(), bytes),
                 "occupancy");
-    const int workers = blocks_per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+    const int workers = blocks_per_sm * cuda::sm_count();
     Geometry geometry = team_geometry({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2},
                                       workers, problem.cache.heads, rows);
     geometry.flush_floats = blocks(problem, geometry) * Attention<kShape>::FlushRoom::kBlockFloats;

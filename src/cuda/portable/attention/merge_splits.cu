@@ -160,8 +160,7 @@ void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
   const int cells = work.geometry.unit_rows() * problem.cache.heads * shape.row_cells.value;
   const int per_slice = std::min(kMaxBlocksPerSlice, ceil_div(cells, kBlockCells));
   // Most steps have far fewer slices than there is room for, and a second wave of idle blocks takes time.
-  const int at_once =
-      std::max(1, kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / per_slice);
+  const int at_once = std::max(1, kBlocksPerSm * cuda::sm_count() / per_slice);
   const dim3 blocks(std::min(work.max_slices, at_once), per_slice);
   cuda::launch(merge_splits_kernel, {blocks, kThreads, 0, stream, true}, problem, work, shape);
 }

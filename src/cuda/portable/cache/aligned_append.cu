@@ -322,7 +322,7 @@ int lanes_per_block(const Transfer& transfer, Method method) {
   if (cache.format() != Format::kNVFP4) return 1;
   const int64_t blocks =
       transfer.tokens * cache.heads * (cache.a.dim + (cache.mla ? 0 : cache.b.dim)) / nvfp4::kBlock;
-  const int busy = 256 * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);  // threads
+  const int busy = 256 * cuda::sm_count();  // threads
   const int64_t spare = busy / std::max<int64_t>(blocks, 1);
   if (spare < 4) return 1;
   return method == Method::kSearch ? static_cast<int>(std::bit_floor(std::min<uint64_t>(spare, 32))) : 4;

@@ -176,8 +176,7 @@ __global__ void __launch_bounds__(kThreads, Config::kBlocksPerSm)
 template <class Config>
 void launch(const Gemm& gemm, Stream stream) {
   const int tiles = gemm.tiles(Config::kFeatures / 2);
-  const int resident =
-      std::min(tiles, Config::kBlocksPerSm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+  const int resident = std::min(tiles, Config::kBlocksPerSm * cuda::sm_count());
   const int early_steps = kEarlyBytes / (resident * Config::kFeatures * kStepBytes);
   common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
     cuda::launch(skinny_gemm<Config, Weights>, {dim3(tiles), kThreads, 0, stream, /*pdl=*/true}, gemm,

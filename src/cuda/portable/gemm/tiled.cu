@@ -151,8 +151,7 @@ TiledKernel kernel_of() {
     cuda::launch(tiled_gemm<kTokens, Weights>, {grid, kThreads, kBytes, stream, /*pdl=*/true}, job);
   };
   const int per_sm = cuda::prepare(tiled_gemm<kTokens, Weights>, kThreads, kBytes);
-  return {kTokens, kThreads, per_sm * cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
-          Weights::kFactor, run};
+  return {kTokens, kThreads, per_sm * cuda::sm_count(), Weights::kFactor, run};
 }
 
 }  // namespace

@@ -276,7 +276,7 @@ const char* why_not(const Scoring& scoring) {
 Tiling tiling(const Scoring& scoring) {
   const int resident =
       cuda::prepare(kernel_for(scoring.cache.a), kThreads, kRoom * (sizeof(Band) + sizeof(QuerySlab))) *
-      cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+      cuda::sm_count();
   Scoring tiled = scoring;
   Tiling& tiling = tiled.tiling;
   tiling.token_rows = scoring.sums_heads ? round_up(scoring.group, 16) : scoring.group;

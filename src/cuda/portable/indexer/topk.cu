@@ -218,7 +218,7 @@ std::size_t topk_scratch(const Ranking& ranking) {
 }
 
 void topk(const Ranking& ranking, void* scratch, Stream stream) {
-  const int multiprocessors = cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+  const int multiprocessors = cuda::sm_count();
   for_each_round(ranking, scratch, [&](const Round& round, int64_t blocks) {
     const int width = smaller(larger(round.width, 1), kPiece);
     const bool few = width <= kFew * (blocks <= multiprocessors ? most_threads(kFew) : 64);

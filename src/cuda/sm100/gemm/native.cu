@@ -196,7 +196,7 @@ void launch(const Gemm& gemm, Stream stream) {
       gemm.tiles(kFeatures / 2),
       static_cast<int>(ceil_div<int64_t>(gemm.w.row_bytes(), kRowBytes))};
   cuda::prepare(native_gemm<kEncoding>, Memory::kThreads, kBlockBytes<Memory>);
-  const dim3 grid(std::min(multiprocessors(), job.token_tiles * job.feature_tiles));
+  const dim3 grid(std::min(cuda::sm_count(), job.token_tiles * job.feature_tiles));
   cuda::launch(native_gemm<kEncoding>, {grid, Memory::kThreads, kBlockBytes<Memory>, stream, /*pdl=*/true},
                job);
 }

@@ -154,7 +154,7 @@ TiledKernel tiled_kernel(const Gemm& gemm) {
       cuda::launch(tiled_gemm<Weights>, {grid, kThreads, kBytes, stream, /*pdl=*/true}, job);
     };
     cuda::prepare(tiled_gemm<Weights>, kThreads, kBytes);
-    return TiledKernel{std::min(round_up(gemm.x.rows, 16), kMostTokens), kFeatures, multiprocessors(),
+    return TiledKernel{std::min(round_up(gemm.x.rows, 16), kMostTokens), kFeatures, cuda::sm_count(),
                        Weights::kFactor, run};
   });
 }

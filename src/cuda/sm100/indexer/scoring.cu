@@ -100,7 +100,7 @@ Tiling tiling(const Scoring& scoring) {
           .tile_rows = kHeadRows,
           .grain = std::lcm(kTileKeys, scoring.block.value),
           .least_keys = 32 * kTileKeys,
-          .tasks = 64 * multiprocessors()};
+          .tasks = 64 * cuda::sm_count()};
 }
 
 template <Format kFormat>
@@ -108,7 +108,7 @@ void launch(const Scoring& scoring, Stream stream) {
   constexpr int kThreads = Shared<kFormat>::kThreads;
   constexpr int kBytes = kBlockBytes<Shared<kFormat>>;
   cuda::prepare(block_scores<kFormat>, kThreads, kBytes);
-  const auto blocks = static_cast<unsigned>(std::min<int64_t>(multiprocessors(), scoring.max_tasks()));
+  const auto blocks = static_cast<unsigned>(std::min<int64_t>(cuda::sm_count(), scoring.max_tasks()));
   cuda::launch(
       block_scores<kFormat>, {dim3(blocks), kThreads, kBytes, stream, /*pdl=*/true}, scoring,
       common::make_tensor_maps<typename PlaneRing<kFormat, kDim>::Layout>(scoring, kTileKeys, false));

@@ -324,7 +324,7 @@ void run_at(const Problem& problem, const KvMajor& kv_major, Stream stream) {
           ? common::make_tensor_maps<typename Shared<kDim>::Keys>(problem, rows, false)
           : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, sizeof(Shared<kDim>));
-  const dim3 blocks(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+  const dim3 blocks(cuda::sm_count());
   cuda::launch(kernel, {blocks, kThreads, sizeof(Shared<kDim>), stream, true}, problem, kv_major, tma);
 }
 

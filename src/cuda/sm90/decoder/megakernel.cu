@@ -157,8 +157,6 @@ __global__ void __launch_bounds__(gemv::kBlockThreads, 1)
   }
 }
 
-int blocks() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
-
 bool is_aligned(const void* address, int64_t strides = 0) {
   return (reinterpret_cast<uintptr_t>(address) | strides) % 16 == 0;
 }
@@ -177,7 +175,7 @@ bool suits(const Layer& layer, Encoding encoding) {
            is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
   };
   const auto streams = [&](const Gemm& gemm) { return gemm.w.encoding == encoding && gemv::suits(gemm); };
-  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= blocks() &&
+  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= cuda::sm_count() &&
          is_aligned(layer.gains[0]) && is_aligned(layer.gains[1]) &&
          std::ranges::all_of(layer.gemms, streams);
 }
@@ -188,8 +186,8 @@ cudaError_t launch(MegakernelJob job, Stream stream) {
   gemv::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(megakernel<kEncoding>, gemv::kBlockThreads, common::kSharedBytes);
     void* arguments[] = {&job};
-    status = cudaLaunchCooperativeKernel(megakernel<kEncoding>, blocks(), gemv::kBlockThreads, arguments,
-                                         common::kSharedBytes, static_cast<cudaStream_t>(stream));
+    status = cudaLaunchCooperativeKernel(megakernel<kEncoding>, cuda::sm_count(), gemv::kBlockThreads,
+                                         arguments, common::kSharedBytes, static_cast<cudaStream_t>(stream));
   });
   return status;
 }
@@ -217,7 +215,7 @@ void prepare(MegakernelJob& job, std::span<const Layer> layers, Stream stream) {
     if (!suits(layer, job.encoding)) return;
     for (const Gemm& gemm : layer.gemms) {
       job.scratch_bytes = std::max(job.scratch_bytes, 2 * gemm.x.columns);
-      partials = std::max(partials, gemv::partial_bytes(gemm, blocks()));
+      partials = std::max(partials, gemv::partial_bytes(gemm, cuda::sm_count()));
       maps.emplace_back(gemm.w);
     }
   }

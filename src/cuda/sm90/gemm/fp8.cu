@@ -162,17 +162,17 @@ __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ 
 }
 
 int token_pairs(const Gemm& gemm) { return ceil_div(gemm.x.rows, 2 * kTokens); }
-int clusters() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount) / 2; }
+int clusters(int sms) { return sms / 2; }
 
 }  // namespace
 
-bool suits_fp8_cores(const Gemm& gemm) {
+bool suits_fp8_cores(const Gemm& gemm, int sms) {
   const auto copyable = [](const MatrixView& matrix) {
     return matrix.encoding == Encoding::kFP8 && common::suits_tma(matrix);
   };
   // With half of the GPU idle, 16-bit tensor cores and splits are as fast.
   return copyable(gemm.x) && copyable(gemm.w) && gemm.w.rows % 4 == 0 && gemm.x.rows > kTokens &&
-         2 * int64_t{token_pairs(gemm)} * gemm.tiles(2 * kGroups) >= clusters();
+         2 * int64_t{token_pairs(gemm)} * gemm.tiles(2 * kGroups) >= clusters(sms);
 }
 
 void multiply_fp8(const Gemm& gemm, Stream stream) {
@@ -189,7 +189,7 @@ void multiply_fp8(const Gemm& gemm, Stream stream) {
           ceil_div(gemm.w.columns, kDepth)};
   job.gemm.x.row_scales = nullptr;
   cuda::prepare(fp8_gemm, kThreads, sizeof(Shared));
-  const dim3 grid(2 * std::min(clusters(), job.token_pairs * job.feature_tiles));
+  const dim3 grid(2 * std::min(clusters(cuda::sm_count()), job.token_pairs * job.feature_tiles));
   cuda::launch(fp8_gemm, {grid, kThreads, sizeof(Shared), stream, /*pdl=*/true, /*cluster=*/2}, job);
 }
 

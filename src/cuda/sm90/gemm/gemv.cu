@@ -43,25 +43,24 @@ __global__ void __launch_bounds__(gemv::kBlockThreads, 1)
   }
 }
 
-int blocks_for(const Gemm& gemm) {
-  return std::min(gemm.tiles(gemv::kFeatures / 2),
-                  cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
-}
+int blocks_for(const Gemm& gemm, int sms) { return std::min(gemm.tiles(gemv::kFeatures / 2), sms); }
 
 // All but the stages.
-int64_t fixed_bytes(const Gemm& gemm) {
-  return int64_t{sizeof(gemv::Control)} + 2 * gemm.x.columns + gemv::partial_bytes(gemm, blocks_for(gemm));
+int64_t fixed_bytes(const Gemm& gemm, int sms) {
+  return int64_t{sizeof(gemv::Control)} + 2 * gemm.x.columns +
+         gemv::partial_bytes(gemm, blocks_for(gemm, sms));
 }
 
 }  // namespace
 
-bool suits_gemv(const Gemm& gemm) {
+bool suits_gemv(const Gemm& gemm, int sms) {
   return gemv::suits(gemm) &&
-         fixed_bytes(gemm) + gemv::kLeastStages * sizeof(gemv::Stage) <= common::kSharedBytes;
+         fixed_bytes(gemm, sms) + gemv::kLeastStages * sizeof(gemv::Stage) <= common::kSharedBytes;
 }
 
 void multiply_gemv(const Gemm& gemm, Stream stream) {
-  const auto fixed = static_cast<int>(fixed_bytes(gemm));
+  const int sms = cuda::sm_count();
+  const auto fixed = static_cast<int>(fixed_bytes(gemm, sms));
   constexpr int kStage = sizeof(gemv::Stage);
   const int stages =
       std::min(kMostStages, (common::kSharedBytes - fixed) / kStage / gemv::kPartitions * gemv::kPartitions);
@@ -69,7 +68,7 @@ void multiply_gemv(const Gemm& gemm, Stream stream) {
   gemv::with_encoding(gemm.w.encoding, [&]<Encoding kEncoding>() {
     cuda::prepare(gemv_kernel<kEncoding>, gemv::kBlockThreads, common::kSharedBytes);
     cuda::launch(gemv_kernel<kEncoding>,
-                 {dim3(blocks_for(gemm)), gemv::kBlockThreads, bytes, stream, /*pdl=*/true},
+                 {dim3(blocks_for(gemm, sms)), gemv::kBlockThreads, bytes, stream, /*pdl=*/true},
                  gemv::TensorMaps(gemm.w), gemm, stages);
   });
 }

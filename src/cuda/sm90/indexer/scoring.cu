@@ -51,12 +51,10 @@ const char* why_not(const Scoring& scoring) {
              : "the cache's address and strides must be positive multiples of 16 bytes";
 }
 
-int multiprocessors() { return cuda::current_device_attribute(cudaDevAttrMultiProcessorCount); }
-
 // Blocks take tasks round-robin, so each block needs many for the last to cost little.
 Tiling tiling(const Scoring& scoring) {
   const auto padded = static_cast<int>(std::bit_ceil<unsigned>(std::max(scoring.group, 16)));
-  return {scoring.sums_heads ? padded : scoring.group, kRows, kKeys, 16 * kKeys, 64 * multiprocessors()};
+  return {scoring.sums_heads ? padded : scoring.group, kRows, kKeys, 16 * kKeys, 64 * cuda::sm_count()};
 }
 
 template <template <DType> class Scorer>
@@ -68,7 +66,7 @@ void run_with(const Scoring& scoring, Stream stream) {
                                      ? common::make_tensor_maps<Layout>(scoring, kWarpKeys, false)
                                      : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, kBytes);
-  const dim3 grid(static_cast<unsigned>(std::min<int64_t>(scoring.max_tasks(), multiprocessors())));
+  const dim3 grid(static_cast<unsigned>(std::min<int64_t>(scoring.max_tasks(), cuda::sm_count())));
   cuda::launch(kernel, {grid, kThreads, kBytes, stream, /*pdl=*/true}, scoring, tma);
 }
 

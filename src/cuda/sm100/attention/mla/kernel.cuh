@@ -69,7 +69,7 @@ AttentionKernel mla_kernel() {
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
     Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
-                                      multiprocessors(), 1, rows);
+                                      cuda::sm_count(), 1, rows);
     geometry.flush_floats =
         geometry.teams * geometry.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);

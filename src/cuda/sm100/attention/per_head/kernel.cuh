@@ -230,7 +230,7 @@ AttentionKernel per_head_kernel() {
   const auto configure = [](const Problem& problem, int rows) {
     const int heads = problem.cache.heads;
     Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
-                                      multiprocessors(), heads, rows);
+                                      cuda::sm_count(), heads, rows);
     geometry.flush_floats =
         geometry.teams * heads * geometry.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);

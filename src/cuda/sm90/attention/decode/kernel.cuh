@@ -74,8 +74,7 @@ __global__ void __launch_bounds__((Config::kConsumers + 1) * ptx::kWarpgroup, 1)
 template <class Config>
 int decode_blocks(const Problem& problem, const Geometry& geometry) {
   const int members = geometry.teams * problem.cache.heads * geometry.row_tiles;
-  return std::max(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount),
-                  ceil_div(members, Config::kConsumers / Config::kCrew));
+  return std::max(cuda::sm_count(), ceil_div(members, Config::kConsumers / Config::kCrew));
 }
 
 template <class Config>
@@ -88,7 +87,7 @@ AttentionKernel decode_kernel(int most_rows = Config::kRows) {
       kernel_name(Stage::kMla ? "decode_mla" : "decode", Config::kFormat, Config::kDim, Config::kRows);
   const auto supports = [](const Problem& problem) { return takes(problem, Config::kFormat, Config::kDim); };
   const auto configure = [](const Problem& problem, int rows) {
-    const int blocks = cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+    const int blocks = cuda::sm_count();
     // An item's start and end take a fixed time, in which a consumer would read about this many bytes.
     constexpr int kItemBytes = 160 * 1024 / Config::kConsumers;
     // A split is written and read again, so it should stand for several times its size in keys.

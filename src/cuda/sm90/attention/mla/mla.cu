@@ -12,8 +12,7 @@ AttentionKernel mla_kernel() {
   const auto supports = [](const Problem& problem) { return takes(problem, kFormat, kLatent); };
   const auto configure = [](const Problem&, int rows) {
     const Geometry tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
-    Geometry geometry =
-        team_geometry(tiles, cuda::current_device_attribute(cudaDevAttrMultiProcessorCount), 1, rows);
+    Geometry geometry = team_geometry(tiles, cuda::sm_count(), 1, rows);
     geometry.flush_floats = geometry.teams * geometry.row_tiles * MlaFlushRoom::kBlockFloats;
     const int blocks_per_sm = cuda::prepare(mla_attention<kFormat>, kMlaThreads, kBytes);
     return Configuration{geometry, {geometry.teams * geometry.row_tiles, blocks_per_sm, kMlaThreads, kBytes}};

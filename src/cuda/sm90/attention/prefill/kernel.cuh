@@ -53,7 +53,7 @@ AttentionKernel prefill_kernel() {
     return takes(problem, kFormat, kDim) && (!kFp8Queries || problem.q.dtype == DType::kE4M3);
   };
   const auto configure = [](const Problem& problem, int) {
-    const int blocks = cuda::current_device_attribute(cudaDevAttrMultiProcessorCount);
+    const int blocks = cuda::sm_count();
     const Geometry geometry{.tile_rows = kPrefillRows,
                             .tile_keys = Config::kKeys,
                             .teams = std::max(1, blocks / problem.cache.heads),
@@ -68,7 +68,7 @@ AttentionKernel prefill_kernel() {
     const auto tma =
         common::make_tensor_maps<typename Config::Keys::FetchedLayout,
                                  typename Config::Values::FetchedLayout>(problem, Config::kKeys / 4, false);
-    const dim3 blocks(cuda::current_device_attribute(cudaDevAttrMultiProcessorCount));
+    const dim3 blocks(cuda::sm_count());
     cuda::launch(prefill_attention<Config>, {blocks, Config::kThreads, kBytes, stream, true}, problem, work,
                  tma);
   };
