@@ -1,0 +1,291 @@
+// Which kernel each kind of shape gets. The choice is host code, so these need the kernels built, and no GPU.
+#include <gtest/gtest.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/names.h"
+#include "formats/mla_record.h"
+#include "ops/dispatch/backends.h"
+#include "ops/gemm/gpu_linear.h"
+
+namespace latens::test {
+namespace {
+
+using enum Format;
+
+constexpr Format kGpuFormats[] = {kBF16, kFP16, kFP8, kFP8Block, kNVFP4};
+constexpr int kSms = 132;
+
+// A choice looks at addresses, and never at what they hold.
+std::byte* aligned_address() {
+  alignas(128) static std::byte bytes[1024 + 256];
+  return bytes;
+}
+
+Problem with_queries(const CacheView& cache, DType dtype) {
+  Problem problem;
+  problem.cache = cache;
+  problem.q.dtype = dtype;
+  return problem;
+}
+
+DType query_type(Format format) { return format == kFP16 ? DType::kFloat16 : DType::kBFloat16; }
+
+CacheView pages(bool is_mla, int heads) { return {is_mla, 8, 64, heads, {}, {}}; }
+
+Problem mla(Format format, int latent_dim = 512) {
+  CacheView cache = pages(true, 1);
+  const int64_t record = mla_record(format, latent_dim, 64).size;
+  set_mla_planes(cache, format, latent_dim, 64, {aligned_address(), cache.page_size * record, record, 0}, {});
+  return with_queries(cache, query_type(format));
+}
+
+Problem per_head(Format format, int key_dim, int value_dim) {
+  CacheView cache = pages(false, 2);
+  const auto packed = [&](int64_t bytes) {
+    return Paged{aligned_address(), bytes * cache.heads * cache.page_size, bytes * cache.heads, bytes};
+  };
+  const auto plane = [&](int dim) {
+    return Plane{format,           dim, format == kNVFP4 ? 16 : 0, ScaleOrder::kPlain, packed(dim),
+                 packed(dim / 16), {}};
+  };
+  cache.a = plane(key_dim);
+  cache.b = plane(value_dim);
+  return with_queries(cache, query_type(format));
+}
+
+Problem per_head(Format format, int dim) { return per_head(format, dim, dim); }
+
+std::string kernel_for(Backend backend, const Problem& problem, int rows) {
+  const AttentionKernel* kernel = choose_kernel(kernels_of(backend), problem, rows);
+  return kernel != nullptr ? kernel->name : "none";
+}
+
+// The kernels that a request gets as its rows grow, each with the least count that reaches it.
+std::string ladder(Backend backend, const Problem& problem) {
+  std::string steps;
+  std::string last;
+  for (int rows = 1; rows <= 1024; ++rows) {
+    const std::string name = kernel_for(backend, problem, rows);
+    if (name != last) steps.append(rows > 1 ? ", " + std::to_string(rows) + ": " : "").append(name);
+    last = name;
+  }
+  return steps;
+}
+
+std::vector<Problem> every_kind_of_problem() {
+  std::vector<Problem> problems;
+  for (const Format format : kGpuFormats) {
+    std::vector kinds{mla(format), per_head(format, 192, 128)};
+    for (const int dim : {64, 128, 256}) kinds.push_back(per_head(format, dim));
+    for (const Problem& problem : kinds) {
+      if (format == kFP8Block && !problem.cache.mla) continue;  // it holds no values
+      problems.push_back(problem);
+      if (format == kFP8) problems.push_back(with_queries(problem.cache, DType::kE4M3));
+    }
+  }
+  return problems;
+}
+
+void expect_every_row_reachable(Backend backend) {
+  std::set<std::string> unreached;
+  for (const AttentionKernel& kernel : kernels_of(backend))
+    EXPECT_TRUE(unreached.insert(kernel.name).second) << "two rows are named " << kernel.name;
+  for (const Problem& problem : every_kind_of_problem()) {
+    EXPECT_STREQ(refusal_of(backend, problem), nullptr);
+    for (int rows = 1; rows <= 256; ++rows) unreached.erase(kernel_for(backend, problem, rows));
+  }
+  EXPECT_EQ(unreached, std::set<std::string>{});
+}
+
+// What neither tuned backend takes.
+void expect_odd_caches_left_to_portable(Backend backend) {
+  Problem misaligned = per_head(kBF16, 128);
+  misaligned.cache.b.codes.data += 8;
+  Problem interleaved = per_head(kNVFP4, 128);
+  interleaved.cache.b.order = ScaleOrder::kTokenQuads;
+  for (const Problem& problem :
+       {misaligned, interleaved, per_head(kBF16, 96), per_head(kBF16, 128, 64), mla(kBF16, 256)}) {
+    EXPECT_STRNE(refusal_of(backend, problem), nullptr);
+    EXPECT_EQ(kernel_for(backend, problem, 8), "none");
+    EXPECT_NE(kernel_for(Backend::kPortable, problem, 8), "none");
+  }
+}
+
+MatrixView matrix(Encoding encoding, int rows, int columns) {
+  MatrixView view{.codes = aligned_address(), .rows = rows, .columns = columns, .encoding = encoding};
+  view.stride = view.row_bytes();
+  if (is_4_bit(encoding)) {
+    view.block_scales = reinterpret_cast<uint8_t*>(aligned_address());
+    view.scale_stride = columns / block_of(encoding);
+  }
+  return view;
+}
+
+GemmKernel gemm_for(Backend backend, Encoding x, int tokens, Encoding w, int features, int columns = 4096) {
+  Gemm gemm;
+  gemm.x = matrix(x, tokens, columns);
+  gemm.w = matrix(w, features, columns);
+  gemm.out = matrix(Encoding::kBF16, tokens, features);
+  return choose_gemm(gemm, backend, kSms);
+}
+
+// One request's scores, by four heads.
+Scoring block_scores(Format format, int tokens, int dim = 128, int block = 128) {
+  Scoring scoring;
+  static_cast<Problem&>(scoring) = per_head(format, dim, 0);
+  scoring.requests = 1;
+  scoring.tokens = tokens;
+  scoring.group = 4;
+  scoring.block = Divisor(block);
+  return scoring;
+}
+
+Scoring token_scores(Format format, int tokens) {
+  Scoring scoring = block_scores(format, tokens, 128, 1);
+  scoring.sums_heads = true;
+  return scoring;
+}
+
+bool takes(Backend backend, const Scoring& scoring) {
+  return refusal_of(backend, scoring) == nullptr && scoring_kernel_of(backend).why_not(scoring) == nullptr;
+}
+
+template <Backend kBackend_, bool kIsBuilt>
+class Dispatch : public testing::Test {
+ protected:
+  static constexpr Backend kBackend = kBackend_;
+
+  void SetUp() override {
+    if (!kIsBuilt) GTEST_SKIP() << "this build has no " << kBackend << " kernels";
+  }
+};
+
+using PortableDispatch = Dispatch<Backend::kPortable, kHasCuda>;
+using Sm90Dispatch = Dispatch<Backend::kSm90, kHasSm90>;
+using Sm100Dispatch = Dispatch<Backend::kSm100, kHasSm100>;
+
+TEST_F(PortableDispatch, ReachesEveryRow) { expect_every_row_reachable(kBackend); }
+TEST_F(Sm90Dispatch, ReachesEveryRow) { expect_every_row_reachable(kBackend); }
+TEST_F(Sm100Dispatch, ReachesEveryRow) { expect_every_row_reachable(kBackend); }
+
+TEST_F(Sm90Dispatch, LeavesOddCachesToPortable) { expect_odd_caches_left_to_portable(kBackend); }
+TEST_F(Sm100Dispatch, LeavesOddCachesToPortable) { expect_odd_caches_left_to_portable(kBackend); }
+
+TEST_F(PortableDispatch, Attention) {
+  EXPECT_EQ(ladder(kBackend, per_head(kNVFP4, 128)),
+            "portable_bf16_dim128_rows16, 17: portable_bf16_dim128_rows64");
+  EXPECT_EQ(ladder(kBackend, per_head(kFP16, 72)),
+            "portable_fp16_dim128_rows16, 17: portable_fp16_dim128_rows64");
+  EXPECT_EQ(ladder(kBackend, mla(kBF16)), "portable_bf16_dim576_rows16, 17: portable_bf16_dim576_rows32");
+  EXPECT_EQ(ladder(kBackend, per_head(kFP8, 72)), "none");
+  EXPECT_EQ(ladder(kBackend, per_head(kFP32, 128)), "none");
+}
+
+TEST_F(Sm90Dispatch, Mla) {
+  const auto expect = [](Format format, const std::string& decode) {
+    const std::string name(kNames<Format>[static_cast<size_t>(format)]);
+    EXPECT_EQ(ladder(kBackend, mla(format)), decode + ", 33: sm90_mla_" + name + "_rows64");
+  };
+  expect(kBF16, "sm90_decode_mla_bf16_rows16, 17: sm90_decode_mla_bf16_rows32");
+  expect(kFP16, "sm90_decode_mla_fp16_rows16, 17: sm90_decode_mla_fp16_rows32");
+  expect(kFP8, "sm90_decode_mla_fp8_rows16, 17: sm90_decode_mla_fp8_rows32");
+  expect(kFP8Block, "sm90_decode_mla_fp8_block_rows16");
+  expect(kNVFP4,
+         "sm90_decode_mla_nvfp4_rows8, 9: sm90_decode_mla_nvfp4_rows16, 17: sm90_decode_mla_nvfp4_rows32");
+}
+
+TEST_F(Sm90Dispatch, PerHead) {
+  for (const Format format : {kBF16, kFP16, kFP8, kNVFP4}) {
+    const auto name = [&](const std::string& family, int dim, int rows) {
+      return "sm90_" + family + "_d" + std::to_string(dim) + "_" +
+             std::string(kNames<Format>[static_cast<size_t>(format)]) + "_rows" + std::to_string(rows);
+    };
+    const auto from = [](int rows) { return ", " + std::to_string(rows) + ": "; };
+    for (const int dim : {64, 128, 256}) {
+      const bool is_16_bit = format == kBF16 || format == kFP16;
+      const int few = is_16_bit ? 16 : 8;
+      const int more = is_16_bit && dim < 256 ? 64 : 32;
+      const std::string decode =
+          name("decode", dim, few) + from(few + 1) + name("decode", dim, more) + from(more + 1);
+      const Problem problem = per_head(format, dim);
+      EXPECT_EQ(ladder(kBackend, problem), decode + name("prefill", dim, 128));
+      if (format != kFP8) continue;
+      EXPECT_EQ(ladder(kBackend, with_queries(problem.cache, DType::kE4M3)),
+                decode + name("prefill_q8", dim, 128));
+    }
+    EXPECT_EQ(ladder(kBackend, per_head(format, 192, 128)), name("prefill", 192, 128));
+  }
+}
+
+TEST_F(Sm100Dispatch, Attention) {
+  EXPECT_EQ(ladder(kBackend, mla(kBF16)), "sm100_mla_bf16_rows16, 17: sm100_mla_bf16_rows64");
+  EXPECT_EQ(ladder(kBackend, mla(kNVFP4)), "sm100_mla_nvfp4_rows16, 17: sm100_mla_nvfp4_rows64");
+  EXPECT_EQ(ladder(kBackend, per_head(kFP8, 128)), "sm100_d128_fp8_rows128");
+  EXPECT_EQ(ladder(kBackend, per_head(kBF16, 192, 128)), "sm100_d192_bf16_rows128");
+}
+
+TEST_F(PortableDispatch, Gemm) {
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, Encoding::kNVFP4, 4096), GemmKernel::kSkinny);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, Encoding::kNVFP4, 16384), GemmKernel::kSkinny);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, Encoding::kNVFP4, 4096), GemmKernel::kPortableTiled);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 1, Encoding::kFP8, 4096), GemmKernel::kPortableTiled);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP16, 1, Encoding::kMXFP4, 4096), GemmKernel::kPortableTiled);
+}
+
+TEST_F(Sm90Dispatch, Gemm) {
+  for (const Encoding w : {Encoding::kNVFP4, Encoding::kMXFP4, Encoding::kFP8, Encoding::kBF16}) {
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096), GemmKernel::kSm90Gemv);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096, 4096 + 32), GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 2, w, 16384), GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 1024), GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 3, w, 16384),
+              is_quantized(w) ? GemmKernel::kSm90Tiled : GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, w, 1024), GemmKernel::kSm90Tiled);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), GemmKernel::kSm90Tiled);
+  }
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 4096, Encoding::kFP8, 4096), GemmKernel::kSm90Fp8);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 128, Encoding::kFP8, 16384), GemmKernel::kSm90Tiled);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 256, Encoding::kFP8, 4096), GemmKernel::kSm90Tiled);
+}
+
+TEST_F(Sm100Dispatch, Gemm) {
+  for (const Encoding w : {Encoding::kNVFP4, Encoding::kMXFP4, Encoding::kFP8}) {
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 16384), GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), GemmKernel::kSm100Tiled);
+    EXPECT_EQ(gemm_for(kBackend, w, 64, w, 4096), GemmKernel::kSm100Tiled);
+    EXPECT_EQ(gemm_for(kBackend, w, 65, w, 4096), GemmKernel::kSm100Native);
+  }
+}
+
+TEST_F(PortableDispatch, Indexer) {
+  for (const Format format : kGpuFormats) {
+    EXPECT_TRUE(takes(kBackend, block_scores(format, 1, 64, 48)));
+    EXPECT_TRUE(takes(kBackend, token_scores(format, 1)));
+  }
+  EXPECT_FALSE(takes(kBackend, block_scores(kBF16, 1, 128, 8)));
+}
+
+TEST_F(Sm90Dispatch, Indexer) {
+  for (const Format format : kGpuFormats) {
+    const int few = format == kBF16 || format == kFP16 ? 16 : 48;
+    EXPECT_FALSE(takes(kBackend, block_scores(format, few)));
+    EXPECT_TRUE(takes(kBackend, block_scores(format, few + 1)));
+    EXPECT_TRUE(takes(kBackend, token_scores(format, few + 1)));
+  }
+  EXPECT_FALSE(takes(kBackend, block_scores(kBF16, 4096, 64)));
+  EXPECT_FALSE(takes(kBackend, block_scores(kBF16, 4096, 128, 48)));
+}
+
+TEST_F(Sm100Dispatch, Indexer) {
+  for (const Format format : kGpuFormats) {
+    EXPECT_FALSE(takes(kBackend, block_scores(format, 1)));
+    EXPECT_EQ(takes(kBackend, block_scores(format, 4096)), format != kFP8Block);
+    EXPECT_FALSE(takes(kBackend, token_scores(format, 4096)));
+  }
+}
+
+}  // namespace
+}  // namespace latens::test
