@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+# Processes for the tests on the CPU. Those on the GPU run one at a time.
+JOBS ?= $(shell nproc)
 # Only what this machine can run, so that nobody without a GPU waits for nvcc.
 export LATENS_CUDA_ARCHITECTURES ?= native
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -19,7 +21,8 @@ run: $(VENV)/run.installed
 test: $(VENV)/test.installed
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest -m "not gpu" --numprocesses $(JOBS) --maxprocesses 8 --dist worksteal
 
 # On Hopper, through a model of Blackwell's instructions.
 test-sm100: $(VENV)/test.installed
@@ -35,9 +38,9 @@ lint: $(VENV)/lint.installed
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-format: $(VENV)/lint.installed
-	$(BIN)/ruff format
+format: $(VENV)/format.installed
 	@$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
 
 clean:
 	rm -rf $(VENV) build
@@ -46,6 +49,11 @@ clean:
 $(VENV)/tools.installed:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet cmake ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
+	touch $@
+
+# The formatters alone, at the versions that lint has. Installing the package would compile it.
+$(VENV)/format.installed: $(VENV)/tools.installed pyproject.toml
+	$(BIN)/python -m pip install --quiet $(shell grep -oE '"(ruff|clang-format)[<=>][^"]*"' pyproject.toml)
 	touch $@
 
 EXTRAS_test := [plots,tests]

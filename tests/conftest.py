@@ -4,6 +4,9 @@ import os
 import sys
 from pathlib import Path
 
+# OpenMP reads this as torch loads. Threads that spin on shared cores make the tests several times slower.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 
@@ -46,7 +49,7 @@ CPU_BACKENDS = [
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(2)  # the workers share the cores
+        torch.set_num_threads(2)  # the workers share the cores, and one thread would hide races
 
 
 def pytest_collection_modifyitems(items):

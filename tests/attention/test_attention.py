@@ -218,9 +218,11 @@ def test_auto_chooses_the_device_s_best_backend(device):
 
 
 def test_the_named_backend_is_the_one_that_runs(backend, request):
-    kernels = " ".join(Case(backend, gqa(), [5]).plan().kernels)
-    for word in request.node.callspec.params["backend"].split("_"):
-        assert word in kernels
+    name, kernels = request.node.callspec.params["backend"], Case(backend, gqa(), [5]).plan().kernels
+    if backend.device == "cpu":
+        assert name in kernels  # whole, as cpu_avx512 also begins cpu_avx512_bf16
+    else:
+        assert any(kernel.startswith(f"{name}_") for kernel in kernels)
 
 
 @st.composite

@@ -18,10 +18,11 @@ import torch.distributed as dist
 import latens
 from latens._decoder import checkpoint as _checkpoint
 from support import checkpoints
-from support.cases import Backend, Case, gqa, mla
+from support.cases import Backend, Case, fill, gqa, mla
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMPILE = ROOT / "docs" / "compile.md"
 
 
 def code_of(page, language="python"):
@@ -29,14 +30,16 @@ def code_of(page, language="python"):
 
 
 def decode(shape):
-    case = Case(Backend("auto", "cpu"), shape, [100])
-    return {"q": case.q, "cache": case.cache, "page_table": case.table, "kv_lens": case.lens, "scale": 0.1}
+    return names_of(Case(Backend("auto", "cpu"), shape, [100]))
+
+
+def names_of(case):
+    batch = {"page_table": case.table, "kv_lens": case.lens}
+    return {"q": case.q, "cache": case.cache, "scale": case.scale} | batch
 
 
 def given(page):
     """The names that a page's excerpts leave to the reader."""
-    if page == "compile.md":
-        return decode(gqa())
     if page == "selection.md":
         cache = latens.KVCache(16, 64, 2, 128)
         cache.append(torch.randn(1000, 2, 128), torch.randn(1000, 2, 128), torch.arange(1000))
@@ -54,7 +57,9 @@ def given(page):
     return {}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page != COMPILE], ids=lambda page: page.name
+)
 def test_code_runs(page, request, monkeypatch):
     if "HuggingFaceTB" in "".join(code_of(page)):
         request.getfixturevalue("real_model")
@@ -67,6 +72,16 @@ def test_code_runs(page, request, monkeypatch):
         if dist.is_initialized():
             dist.destroy_process_group()
     assert all(names[name].isfinite().all() for name in ("out", "y", "h") if name in names)
+
+
+def test_the_compiled_layer_appends_and_attends():
+    case = Case(Backend("auto", "cpu"), gqa(), [100])
+    expected = case.expected()
+    fill(case.cache)
+    names = {"latens": latens, "torch": torch, "k": case.k, "v": case.v, "slots": case.slots} | names_of(case)
+    for code in code_of(COMPILE):
+        exec(code, names)
+    expected.check(names["out"], names["lse"])
 
 
 def test_the_commands_of_generation_run(command, tmp_path_factory, monkeypatch):
@@ -128,8 +143,13 @@ def test_signatures_are_the_real_ones(name, parameters):
 
 @pytest.mark.parametrize("module", ["latens", "latens.distributed", "latens.integrations.transformers"])
 def test_every_public_name_is_in_the_manual(module):
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    assert set(importlib.import_module(module).__all__) <= words
+    """With its module or its signature. A bare "merge" or "Plan" may be prose, or C++."""
+    text, prefix = "".join(page.read_text() for page in PAGES), re.escape(module)
+    shown = set(re.findall(rf"\b{prefix}\.(\w+)", text))
+    shown.update(*(names.split(", ") for names in re.findall(rf"from {prefix} import (\w+(?:, \w+)*)", text)))
+    if module == "latens":
+        shown.update(name for name, _ in signatures())
+    assert set(importlib.import_module(module).__all__) - shown == set()
 
 
 def anchors_of(page):
