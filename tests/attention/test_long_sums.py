@@ -171,6 +171,7 @@ def check_across_stretches(backend, shape, kv_lens, query_lens):
     case = Case(backend, shape, kv_lens, query_lens)
     plant_sink(case, torch.tensor([0, *kv_lens[:-1]]).cumsum(0), 0.99999, 0, 2**14)
     case.q[:, ::2, -16:] /= 3  # rows that need no flush lie beside those that do
+    case.q[torch.arange(len(case.q)) % 16 >= 4, :, -16:] = 0  # and so do whole warps
     case.write()
     case.check(splits=(1, None))
     case.check(splits=[1], window=20000, **case.options("sinks"))

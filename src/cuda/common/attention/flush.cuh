@@ -100,4 +100,28 @@ __device__ __forceinline__ void flush(const Room& room, FlushClock& clock, int k
   clock.wind(key, last);
 }
 
+// The same in two steps, where the sums are not yet at hand. Each row's room has it, and then pairs of
+// factors, of which this flush takes number `pair`. A negative factor says that nothing had been flushed.
+template <class Room, class Row>
+__device__ __forceinline__ void flush_row_ahead(const Room& room, int pair, bool has_flushed, bool is_last,
+                                                Row& row) {
+  const float2 factors = flush_row(room, 0, has_flushed, is_last, row);
+  room[kRowFloats + 2 * pair] = factors.x;
+  room[kRowFloats + 2 * pair + 1] = has_flushed ? factors.y : -1;
+}
+
+// For the two rows of wgmma's accumulators, whose rooms `room_of_row` gives.
+template <class Room, int kSums, class RoomOfRow>
+__device__ __forceinline__ void flush_sums_behind(const Room& room, int pair, bool is_last,
+                                                  float (&sums)[kSums], RoomOfRow room_of_row) {
+  float2 factors[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const Room left = room_of_row(i).from(kRowFloats + 2 * pair);
+    factors[i] = {left[0], left[1]};
+  }
+  flush_sums(room, !__any_sync(~0U, factors[0].y < 0), is_last, sums,
+             [&](int i) { return factors[i / 2 % 2]; });
+}
+
 }  // namespace latens::common

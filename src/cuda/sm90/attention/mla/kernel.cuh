@@ -153,14 +153,9 @@ class MlaPvWarpgroup {
 
   // See MlaSoftmaxWarpgroup::flush.
   __device__ void flush(float (&out)[128], unsigned stage, bool is_last) const {
-    const auto of_row = [&](int i) {
-      const auto given =
-          MlaFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushFactors + 2 * static_cast<int>(stage));
-      return float2{given[0], given[1]};
-    };
-    const float2 factors[] = {of_row(0), of_row(1)};
-    common::flush_sums(MlaFlushRoom(work_, warp_), !__any_sync(~0U, factors[0].y < 0), is_last, out,
-                       [&](int i) { return factors[i / 2 % 2]; });
+    common::flush_sums_behind(MlaFlushRoom(work_, warp_), static_cast<int>(stage), is_last, out, [&](int i) {
+      return MlaFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushedRow);
+    });
   }
 
   // See BlockScales.

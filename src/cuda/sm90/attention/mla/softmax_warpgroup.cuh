@@ -100,15 +100,13 @@ class MlaSoftmaxWarpgroup {
     }
   }
 
-  // Leaves the sums' factors for the PV warpgroups. A negative one says that nothing has been flushed yet.
+  // Leaves the sums' factors for the PV warpgroups.
   __device__ void flush(const WorkList& work, common::FlushClock& clock, int key, int last,
                         Row (&rows)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const MlaFlushRoom room(work, thread_.warp + 4 * i);
-      const float2 factors = common::flush_row(room, kFlushedRow, clock.has_flushed(), key >= last, rows[i]);
-      room[kFlushFactors + 2 * ring_.stage] = factors.x;
-      room[kFlushFactors + 2 * ring_.stage + 1] = clock.has_flushed() ? factors.y : -1;
+      common::flush_row_ahead(MlaFlushRoom(work, thread_.warp + 4 * i).from(kFlushedRow), ring_.stage,
+                              clock.has_flushed(), key >= last, rows[i]);
     }
     clock.wind(key, last);
   }

@@ -20,8 +20,7 @@ inline constexpr int kQueries = -2;
 // A PV thread's sums. There follows one of the softmax thread's two rows, by the PV warpgroup's number, and
 // for each stage that row's factors.
 inline constexpr int kFlushedRow = 128;
-inline constexpr int kFlushFactors = kFlushedRow + common::kRowFloats;
-using MlaFlushRoom = common::FlushRoom<kPvWarps, kFlushFactors + 3 * 2>;
+using MlaFlushRoom = common::FlushRoom<kPvWarps, kFlushedRow + common::kRowFloats + 3 * 2>;
 
 using KeyLayout = common::SwizzledByEights<2 * (kLatent + kRope)>;
 

@@ -79,17 +79,19 @@ class PrefillMainloop {
   // After a task's first tile, the product of the one before with its values is still under way.
   template <bool kLater>
   __device__ void softmax(Scores& scores, int key, Row (&rows)[2], Probs& probs, Out& out) const {
-    if (kLater && warp_.must_flush(key)) [[unlikely]] {
-      await<0>(out);
-      warp_.flush(key, rows, out);
-    }
     float factors[2];
     warp_.adjust(scores, key, factors, [&] {
       if constexpr (kLater) await<0>(out);  // frees the probabilities' registers
     });
     float rescales[2];
-    const bool raised = !kLater || common::must_raise(scores, common::bounds_of_rows(scores), factors, rows);
-    if (raised) common::raise_rows(scores, factors, rows, rescales, [&] { warp_.hasten_flush(key); });
+    // A warp flushes by itself, so it may not wait for the product any sooner than the others do.
+    const bool flushes = kLater && warp_.must_flush(key);
+    const bool raised =
+        !kLater || common::must_raise(scores, common::bounds_of_rows(scores), factors, rows, flushes);
+    if (raised) {
+      if (flushes) warp_.flush_rows(key, rows);
+      common::raise_rows(scores, factors, rows, rescales, [&] { warp_.hasten_flush(key); });
+    }
     const auto exponentiate = [&](int begin, int end) {
 #pragma unroll
       for (int i = begin; i < end; ++i) {
@@ -108,6 +110,7 @@ class PrefillMainloop {
       await<0>(out);
       warp_.release(1, warp_.tile - 1);
       if (raised) {
+        if (flushes) warp_.flush_sums(key, out);
 #pragma unroll
         for (int i = 0; i < Config::kValueDim / 2; ++i) out[i] *= rescales[i / 2 % 2];
       }

@@ -140,8 +140,10 @@ class PrefillMainloopFp8 {
       if (__any_sync(~0U, any_huge())) common::round_scores(scores, factors);
     }
     if constexpr (kLater) end_chunks(state);
-    if (warp_.must_flush(key)) [[unlikely]]
-      warp_.flush(key, state.rows, state.out);
+    if (warp_.must_flush(key)) [[unlikely]] {
+      warp_.flush_rows(key, state.rows);
+      warp_.flush_sums(key, state.out);
+    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& row = state.rows[i];

@@ -197,7 +197,8 @@ struct PrefillConfig {
   using Values = std::conditional_t<
       kDequantizes, DequantizedRing<kFormat, kValueDim, kKeys, true>,
       std::conditional_t<kFp8Queries, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
-  using FlushRoom = common::FlushRoom<8, kValueDim / 2 + 2 * common::kRowFloats>;
+  static constexpr int kFlushedRowFloats = common::kRowFloats + 2;
+  using FlushRoom = common::FlushRoom<8, kValueDim / 2 + 2 * kFlushedRowFloats>;
   static_assert(!kDequantizes || Keys::kCodeStages == Values::kCodeStages,
                 "both are fetched equally far ahead");
 
