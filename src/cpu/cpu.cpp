@@ -36,7 +36,7 @@ Configuration configure(const Problem& /*problem*/, int /*rows*/) {
 
 void run(const Problem& problem, const WorkList& work, Stream /*stream*/) {
   const auto& build = chosen_table<Build>();
-  const int teams = work.geometry.teams;
+  const int teams = work.tiling.teams;
 #pragma omp parallel if (work.shares[teams] > 1)
   {
 #pragma omp for schedule(dynamic)

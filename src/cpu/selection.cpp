@@ -18,7 +18,7 @@ const char* why_not(const Scoring& scoring) {
   return scoring.cache.a.dim <= kMaxDim ? nullptr : "it takes dimensions up to 4096";
 }
 
-Tiling tiling(const Scoring& scoring) {
+ScoringTiling tiling(const Scoring& scoring) {
   constexpr int kRows = 256;  // that share the decoding of a key
   const int rows = scoring.sums_heads ? round_up(kRows, scoring.group) : kRows;
   return {scoring.group, rows, scoring.block.value, 4 * kTileKeys, 8 * omp_get_max_threads()};

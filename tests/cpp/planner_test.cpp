@@ -34,7 +34,7 @@ class Memory {
 };
 
 struct Case {
-  Geometry geometry;
+  Tiling tiling;
   Step step;
   std::vector<int> kv_lens;
   std::vector<int> kv_starts{};
@@ -42,7 +42,7 @@ struct Case {
   std::vector<int> splits{};
   std::vector<int> pages{};  // [requests, columns], where prefixes are to be shared
   int page_size = 1;
-  Geometry group_geometry{};
+  Tiling group_tiling{};
 };
 
 struct Planned {
@@ -60,27 +60,27 @@ Planned plan(const Case& given) {
   step.kv_starts = given.kv_starts.empty() ? nullptr : given.kv_starts.data();
   step.query_starts = given.query_starts.data();
   step.request_splits = given.splits.empty() ? nullptr : given.splits.data();
-  Capacity capacity = capacity_for(step, given.geometry);
+  Capacity capacity = capacity_for(step, given.tiling);
   Capacity groups{};
   Sharing sharing;
   if (!given.pages.empty()) {
-    sharing = {.most_rows = std::min(given.geometry.unit_rows(), given.group_geometry.tile_rows / 2),
+    sharing = {.most_rows = std::min(given.tiling.unit_rows(), given.group_tiling.tile_rows / 2),
                .pages = {given.pages.data(), std::ssize(given.pages) / step.requests},
                .page_size = given.page_size,
-               .work = {given.group_geometry}};
-    groups = capacity_for(step, given.geometry, sharing);
+               .work = {given.group_tiling}};
+    groups = capacity_for(step, given.tiling, sharing);
   }
   Memory memory;
-  const auto list_of = [&](const Geometry& geometry, int64_t items, int64_t slices) {
-    return WorkList{.geometry = geometry,
-                    .shares = memory.take<int>(geometry.teams + 1),
+  const auto list_of = [&](const Tiling& tiling, int64_t items, int64_t slices) {
+    return WorkList{.tiling = tiling,
+                    .shares = memory.take<int>(tiling.teams + 1),
                     .items = memory.take<Item>(items),
                     .num_slices = memory.take<int>(1),
                     .parts = memory.take<Part>(slices),
                     .counter = memory.take<unsigned>(1)};
   };
-  const WorkList work = list_of(given.geometry, capacity.items, capacity.slices + groups.slices);
-  sharing.work = list_of(given.group_geometry, groups.items, 0);
+  const WorkList work = list_of(given.tiling, capacity.items, capacity.slices + groups.slices);
+  sharing.work = list_of(given.group_tiling, groups.items, 0);
   sharing.sharers = memory.take<Sharer>(step.requests);
   sharing.gathered = memory.take<Gathered>(step.tokens);
   for (int** array : {&sharing.marks, &sharing.starts, &sharing.lengths, &sharing.splits})
@@ -95,10 +95,10 @@ Planned plan(const Case& given) {
   const auto items_of = [](const WorkList& list) {
     EXPECT_EQ(*list.counter, 0);
     EXPECT_EQ(list.shares[0], 0);
-    EXPECT_TRUE(std::is_sorted(list.shares, list.shares + list.geometry.teams + 1));
-    return std::vector(list.items, list.items + list.shares[list.geometry.teams]);
+    EXPECT_TRUE(std::is_sorted(list.shares, list.shares + list.tiling.teams + 1));
+    return std::vector(list.items, list.items + list.shares[list.tiling.teams]);
   };
-  return {{work.shares, work.shares + work.geometry.teams + 1},
+  return {{work.shares, work.shares + work.tiling.teams + 1},
           items_of(work),
           {work.parts, work.parts + *work.num_slices},
           sharing.most_rows > 0 ? items_of(sharing.work) : std::vector<Item>(),
@@ -120,8 +120,8 @@ class Random {
 
 // Requests copy the start of an earlier one's pages, which nests, and now and then one page from further on.
 void add_pages(Case& made, Random& random) {
-  made.group_geometry = {random.among({32, 128}), 1, random.among({64, 128}), random.among({1, 16, 132}), 1};
-  made.group_geometry.queued = random.between(0, 1) == 0;
+  made.group_tiling = {random.among({32, 128}), 1, random.among({64, 128}), random.among({1, 16, 132}), 1};
+  made.group_tiling.queued = random.between(0, 1) == 0;
   made.page_size = random.among({16, 100, 1024});
   const int columns = ceil_div(made.step.max_keys, made.page_size) + 1;
   made.pages.resize(static_cast<std::size_t>(made.step.requests) * columns);
@@ -137,9 +137,9 @@ void add_pages(Case& made, Random& random) {
 
 Case random_case(Random& random, SplitMode mode) {
   Case made;
-  made.geometry = {random.among({8, 16, 64}), random.between(1, 4), random.among({16, 64, 128}),
-                   random.among({1, 2, 7, 132}), random.between(1, 4)};
-  made.geometry.queued = random.between(0, 2) == 0;
+  made.tiling = {random.among({8, 16, 64}), random.between(1, 4), random.among({16, 64, 128}),
+                 random.among({1, 2, 7, 132}), random.between(1, 4)};
+  made.tiling.queued = random.between(0, 2) == 0;
   Step& step = made.step;
   step.mode = mode;
   step.requests = random.among({1, 2, 5, 40, 300});
@@ -233,7 +233,7 @@ TEST(Planner, EveryRowMeetsEachVisibleKeyOnceAndIsWrittenOnce) {
     }
     ASSERT_LE(merged_into.size(), planned.partial_rows);
     for (const Item& item : planned.group_items) {
-      ASSERT_EQ(item.key_begin % given.group_geometry.tile_keys, 0);
+      ASSERT_EQ(item.key_begin % given.group_tiling.tile_keys, 0);
       for (int row = item.row_begin; row < item.row_end; ++row) {
         const Gathered& token = planned.gathered.at(item.first_token + row / group);
         const int index = token.token * group + row % group;
@@ -250,9 +250,9 @@ TEST(Planner, EveryRowMeetsEachVisibleKeyOnceAndIsWrittenOnce) {
       }
     }
     for (const Item& item : planned.items) {
-      ASSERT_EQ(item.key_begin % given.geometry.tile_keys, 0);
+      ASSERT_EQ(item.key_begin % given.tiling.tile_keys, 0);
       ASSERT_EQ(item.first_token, given.query_starts[item.request]);
-      ASSERT_LE(item.row_end - item.row_begin, given.geometry.unit_rows());
+      ASSERT_LE(item.row_end - item.row_begin, given.tiling.unit_rows());
       for (int row = item.row_begin; row < item.row_end; ++row) {
         const int index = item.first_token * group + row;
         if (item.partial == kWhole) {
@@ -303,26 +303,25 @@ TEST(Planner, GarbageLengthsStayWithinCapacitiesAndTensors) {
 
 TEST(Planner, NoTeamGetsMuchMoreThanItsShare) {
   for_random_cases([](const Case& given, Random&) {
-    if (given.step.mode != SplitMode::kBalanced || given.geometry.queued) return;
-    const Geometry& geometry = given.geometry;
+    if (given.step.mode != SplitMode::kBalanced || given.tiling.queued) return;
+    const Tiling& tiling = given.tiling;
     const Planned planned = plan(given);
-    std::vector<int64_t> costs(geometry.teams);
+    std::vector<int64_t> costs(tiling.teams);
     int64_t unsplit_cost = 0;
-    for (int team = 0; team < geometry.teams; ++team) {
+    for (int team = 0; team < tiling.teams; ++team) {
       for (int index = planned.shares[team]; index < planned.shares[team + 1]; ++index) {
         const Item& item = planned.items[index];
-        const int tiles = ceil_div(item.key_end - item.key_begin, geometry.tile_keys);
-        costs[team] += tiles + geometry.item_cost;
-        unsplit_cost += tiles + (item.partial == kWhole || item.leads ? geometry.item_cost : 0);
+        const int tiles = ceil_div(item.key_end - item.key_begin, tiling.tile_keys);
+        costs[team] += tiles + tiling.item_cost;
+        unsplit_cost += tiles + (item.partial == kWhole || item.leads ? tiling.item_cost : 0);
       }
     }
-    EXPECT_LE(std::ranges::max(costs),
-              ceil_div<int64_t>(unsplit_cost, geometry.teams) + 2 * geometry.item_cost);
+    EXPECT_LE(std::ranges::max(costs), ceil_div<int64_t>(unsplit_cost, tiling.teams) + 2 * tiling.item_cost);
   });
 }
 
 TEST(Planner, AQueueSplitsOnlyWhatIsLongerThanAShare) {
-  const Case given{.geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 4, .queued = true},
+  const Case given{.tiling = {.tile_rows = 128, .tile_keys = 128, .teams = 4, .queued = true},
                    .step = {.requests = 3, .tokens = 3, .max_keys = 8192, .group = 1},
                    .kv_lens = {30 * 128, 10 * 128, 0},
                    .query_starts = {0, 1, 2, 3}};
@@ -332,7 +331,7 @@ TEST(Planner, AQueueSplitsOnlyWhatIsLongerThanAShare) {
 }
 
 TEST(Planner, AQueueCutsWhatIsLeftOverFromWholeRounds) {
-  const Case given{.geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 4, .queued = true},
+  const Case given{.tiling = {.tile_rows = 128, .tile_keys = 128, .teams = 4, .queued = true},
                    .step = {.requests = 5, .tokens = 5, .max_keys = 8192, .group = 1},
                    .kv_lens = std::vector(5, 40 * 128),
                    .query_starts = {0, 1, 2, 3, 4, 5}};
@@ -347,12 +346,12 @@ TEST(Planner, AQueueCutsWhatIsLeftOverFromWholeRounds) {
 TEST(Planner, EachGroupReadsItsLongestCommonPagesOnce) {
   // All begin with one system prompt. Requests 0, 2 and 5 go on to one document, and 1 and 4 to another.
   constexpr int kColumns = 40;
-  Case given{.geometry = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
+  Case given{.tiling = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
              .step = {.requests = 6, .tokens = 6, .max_keys = kColumns * 128, .group = 4},
              .kv_lens = std::vector(6, kColumns * 128),
              .query_starts = {0, 1, 2, 3, 4, 5, 6},
              .page_size = 128,
-             .group_geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
+             .group_tiling = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
   for (const auto [own, document, pages] :
        std::vector<std::array<int, 3>>{{1, 7, 35}, {2, 8, 9}, {3, 7, 35}, {4, 9, 0}, {5, 8, 9}, {6, 7, 33}}) {
     for (int page = 0; page < kColumns; ++page)
@@ -370,12 +369,12 @@ TEST(Planner, EachGroupReadsItsLongestCommonPagesOnce) {
 
 TEST(Planner, GroupsAreFoundWhereTheirPagesShareHashBuckets) {
   constexpr int kGroups = 500;
-  Case given{.geometry = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
+  Case given{.tiling = {.tile_rows = 16, .tile_keys = 64, .teams = 4},
              .step = {.requests = 2 * kGroups, .tokens = 2 * kGroups, .max_keys = 512, .group = 1},
              .kv_lens = std::vector(2 * kGroups, 512),
              .query_starts = {0},
              .page_size = 256,
-             .group_geometry = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
+             .group_tiling = {.tile_rows = 128, .tile_keys = 128, .teams = 16}};
   for (int request = 0; request < 2 * kGroups; ++request) {
     const int group = request % kGroups;
     given.pages.insert(given.pages.end(), {group * group, kGroups * kGroups + request});
@@ -392,7 +391,7 @@ TEST(Planner, AWindowSkipsTheTilesOutsideIt) {
   for_random_cases([](const Case& given, Random&) {
     for (const Item& item : plan(given).items) {
       ASSERT_LT(item.key_end - item.key_begin,
-                given.step.mask.window + kMaxTreeTokens + 2 * given.geometry.tile_keys);
+                given.step.mask.window + kMaxTreeTokens + 2 * given.tiling.tile_keys);
     }
   });
 }
@@ -415,7 +414,7 @@ TEST(Planner, InvariantModeCutsARequestAlikeInAnyBatch) {
     alone.step.requests = 1;
     alone.step.tokens = alone.query_starts[1] + 1;
     alone.step.max_keys = alone.kv_lens[0];
-    alone.geometry.teams = 3;
+    alone.tiling.teams = 3;
     EXPECT_EQ(cuts_of(alone, 0), cuts_of(given, request));
   });
 }

@@ -105,9 +105,9 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, int exp
   kernel_ = &target.choose(backend_, planned_, rows);
   const Configuration configuration = kernel_->configure(planned_, rows);
   occupancy_ = configuration.occupancy;
-  work_.geometry = configuration.geometry;
+  work_.tiling = configuration.tiling;
 
-  capacity_ = capacity_for(largest_, work_.geometry);
+  capacity_ = capacity_for(largest_, work_.tiling);
   if (share_prefixes) prepare_sharing(target);
   capacity_.slices += group_capacity_.slices;
   capacity_.partial_rows += group_capacity_.partial_rows;
@@ -122,7 +122,7 @@ std::size_t Schedule::lay_out_dense_call(void* base) {
   Arena arena(base);
   lay_out_partials(arena, planned_.cache, capacity_, work_);
   // The groups' kernel has ended before the requests' begins.
-  const int64_t floats = std::max(work_.geometry.flush_floats, sharing_.work.geometry.flush_floats);
+  const int64_t floats = std::max(work_.tiling.flush_floats, sharing_.work.tiling.flush_floats);
   work_.flushed = sharing_.work.flushed = lay_out_flushed(arena, largest_, floats);
   return arena.used();
 }
@@ -143,13 +143,13 @@ void Schedule::prepare_sharing(const Target& target) {
   }
   const AttentionKernel& tallest = target.choose(backend_, planned_, std::numeric_limits<int>::max());
   const int most_rows = static_cast<int>(std::min<int64_t>(
-      {tallest.tile_rows / 2, work_.geometry.unit_rows(), int64_t{kMostTokens} * planned_.group}));
+      {tallest.tile_rows / 2, work_.tiling.unit_rows(), int64_t{kMostTokens} * planned_.group}));
   if (most_rows < planned_.group) return;
   group_kernel_ = &tallest;
   sharing_.most_rows = most_rows;
   sharing_.page_size = cache.page_size;
-  sharing_.work.geometry = tallest.configure(planned_, tallest.tile_rows).geometry;
-  group_capacity_ = capacity_for(largest_, work_.geometry, sharing_);
+  sharing_.work.tiling = tallest.configure(planned_, tallest.tile_rows).tiling;
+  group_capacity_ = capacity_for(largest_, work_.tiling, sharing_);
 }
 
 bool Schedule::widens() const {
@@ -186,9 +186,9 @@ std::optional<Schedule::Signature> Schedule::signature(Stream stream) const {
                    static_cast<int64_t>(capture),
                    address(kernel_),
                    address(group_kernel_),
-                   work_.geometry.teams,
-                   work_.geometry.unit_rows(),
-                   work_.geometry.tile_keys,
+                   work_.tiling.teams,
+                   work_.tiling.unit_rows(),
+                   work_.tiling.tile_keys,
                    static_cast<int64_t>(workspace_size_),
                    static_cast<int64_t>(call_scratch_.bytes),
                    largest_.requests,

@@ -17,7 +17,7 @@ inline float* lay_out_flushed(Arena& arena, const Step& step, int64_t floats) {
 
 inline void lay_out_list(Arena& arena, const Capacity& capacity, WorkList& work) {
   work.max_slices = static_cast<int>(capacity.slices);
-  work.shares = arena.take<int>(work.geometry.teams + 1);
+  work.shares = arena.take<int>(work.tiling.teams + 1);
   work.items = arena.take<Item>(capacity.items);
   work.num_slices = arena.take<int>(1);
   work.parts = arena.take<Part>(capacity.slices);

@@ -71,12 +71,12 @@ void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection
                  .splits = largest_.splits,
                  .request_splits = batch.splits,
                  .lens_per_request = selection.lists};
-  layout.work.geometry = configuration_.geometry;
-  StaticSchedule& static_schedule = batch.static_schedule = StaticSchedule(layout.step, layout.work.geometry);
+  layout.work.tiling = configuration_.tiling;
+  StaticSchedule& static_schedule = batch.static_schedule = StaticSchedule(layout.step, layout.work.tiling);
   const Capacity capacity = static_schedule.splits > 0 ? static_schedule.capacity(layout.tokens)
-                                                       : capacity_for(layout.step, layout.work.geometry);
+                                                       : capacity_for(layout.step, layout.work.tiling);
   lay_out_partials(arena, cache, capacity, layout.work);
-  layout.work.flushed = lay_out_flushed(arena, layout.step, layout.work.geometry.flush_floats);
+  layout.work.flushed = lay_out_flushed(arena, layout.step, layout.work.tiling.flush_floats);
   lay_out_list(arena, capacity, layout.work);
   static_schedule.work = layout.work;
   if (static_schedule.splits == 0) layout.scratch = lay_out_planner(arena, layout.tokens, capacity);

@@ -173,7 +173,7 @@ void Target::plan(const Step& step, const PlannerScratch& scratch, const WorkLis
 
 void Target::measure_depths(const Problem& problem, const WorkList& work, const Request* requests) const {
   if (on_cpu_) {
-    for (const Item& item : std::span(work.items, work.shares[work.geometry.teams])) {
+    for (const Item& item : std::span(work.items, work.shares[work.tiling.teams])) {
       latens::measure_depths(problem, requests, item, 0, 1);
     }
   } else if constexpr (kHasCuda) {

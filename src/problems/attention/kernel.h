@@ -10,7 +10,7 @@
 namespace latens {
 
 struct Configuration {
-  Geometry geometry;
+  Tiling tiling;
   Occupancy occupancy;
 };
 
@@ -42,7 +42,7 @@ inline const AttentionKernel* choose_kernel(std::span<const AttentionKernel> tab
 }
 
 // Teams of one member for each KV head and row tile, as many as `workers` can run at once.
-inline Geometry team_geometry(Geometry tiles, int workers, int kv_heads, int rows) {
+inline Tiling team_tiling(Tiling tiles, int workers, int kv_heads, int rows) {
   constexpr int kMaxRowTiles = 4;  // more would idle too many members on a mixed batch's short requests
   tiles.row_tiles = std::clamp(ceil_div(rows, tiles.tile_rows), 1, kMaxRowTiles);
   tiles.teams = std::max(1, workers / (kv_heads * tiles.row_tiles));

@@ -32,27 +32,27 @@ struct Capacity {
 };
 
 // The most that any lengths can need, for a step of at most these requests, tokens and keys.
-inline Capacity capacity_for(const Step& step, const Geometry& geometry) {
+inline Capacity capacity_for(const Step& step, const Tiling& tiling) {
   const int64_t rows = int64_t{step.tokens} * step.group;
-  const int64_t units = rows / geometry.unit_rows() + std::min(step.requests + 1, step.tokens);
-  const int64_t tiles = ceil_div(step.max_keys, geometry.tile_keys);
+  const int64_t units = rows / tiling.unit_rows() + std::min(step.requests + 1, step.tokens);
+  const int64_t tiles = ceil_div(step.max_keys, tiling.tile_keys);
   int64_t splits = step.splits;
-  if (step.mode == SplitMode::kBalanced) splits = geometry.teams;
+  if (step.mode == SplitMode::kBalanced) splits = tiling.teams;
   if (step.mode == SplitMode::kInvariant) {
     splits = std::min(kInvariantMaxSplits, ceil_div(step.max_keys, kInvariantSplitKeys));
   }
   splits = std::min(splits, tiles);
   int64_t slots = splits > 1 ? units * splits : 0;
   // Only a team's first and last items can be splits. In a queue, a split stands for over half a share.
-  if (step.mode == SplitMode::kBalanced) slots = std::min(slots, int64_t{2} * geometry.teams);
+  if (step.mode == SplitMode::kBalanced) slots = std::min(slots, int64_t{2} * tiling.teams);
   if (step.mode == SplitMode::kInvariant)
     slots = std::min(slots, int64_t{step.requests} * kInvariantMaxSplits);
-  return {units, units + slots, slots, slots * geometry.unit_rows()};
+  return {units, units + slots, slots, slots * tiling.unit_rows()};
 }
 
 // The same for the step's groups. Their slices and partial rows are in addition to the step's own.
-inline Capacity capacity_for(const Step& step, const Geometry& geometry, const Sharing& sharing) {
-  const Geometry& groups = sharing.work.geometry;
+inline Capacity capacity_for(const Step& step, const Tiling& tiling, const Sharing& sharing) {
+  const Tiling& groups = sharing.work.tiling;
   const int64_t rows =
       std::min(int64_t{step.tokens} * step.group, int64_t{step.requests} * sharing.most_rows);
   const int64_t units = rows / groups.unit_rows() + step.requests / 2;
@@ -60,11 +60,11 @@ inline Capacity capacity_for(const Step& step, const Geometry& geometry, const S
   const int64_t shared_rows = splits * groups.unit_rows() + rows;
   // A sharer's own keys give a partial result even where they are not cut. Each team adds at most one cut,
   // or two in a queue.
-  const int64_t alone = capacity_for(step, geometry).partial_rows;
-  const int64_t cuts = int64_t{geometry.teams} * (geometry.queued ? 2 : 1);
-  const int64_t every_row = int64_t{step.tokens} * step.group + cuts * geometry.unit_rows();
+  const int64_t alone = capacity_for(step, tiling).partial_rows;
+  const int64_t cuts = int64_t{tiling.teams} * (tiling.queued ? 2 : 1);
+  const int64_t every_row = int64_t{step.tokens} * step.group + cuts * tiling.unit_rows();
   const int64_t own_rows = std::min(alone + rows, every_row);
-  return {units, units + splits, shared_rows / geometry.unit_rows() + int64_t{2} * step.requests,
+  return {units, units + splits, shared_rows / tiling.unit_rows() + int64_t{2} * step.requests,
           std::max<int64_t>(0, own_rows + shared_rows - alone)};
 }
 
@@ -81,7 +81,7 @@ template <class Threads>
 class Planner {
  public:
   LATENS_HD Planner(const Step& step, const PlannerScratch& scratch, const WorkList& work)
-      : step_(step), scratch_(scratch), work_(work), geometry_(work.geometry) {}
+      : step_(step), scratch_(scratch), work_(work), tiling_(work.tiling) {}
 
   LATENS_HD void run(const Sharing& sharing) {
     const bool is_sound = list_requests();
@@ -123,11 +123,11 @@ class Planner {
   }
 
   [[nodiscard]] LATENS_HD int units_of(const Request& request) const {
-    return ceil_div(request.tokens * step_.group, geometry_.unit_rows());
+    return ceil_div(request.tokens * step_.group, tiling_.unit_rows());
   }
 
   [[nodiscard]] LATENS_HD int tiles_of(const Item& whole) const {
-    return ceil_div(whole.key_end - whole.key_begin, geometry_.tile_keys);
+    return ceil_div(whole.key_end - whole.key_begin, tiling_.tile_keys);
   }
 
   [[nodiscard]] LATENS_HD int team_at(int64_t position) const { return static_cast<int>(position / quota_); }
@@ -167,7 +167,7 @@ class Planner {
     const int end = std::min(step_.mask.end(last), held);
     if (begin >= end) return {0, 0};
     // Whole tiles come by TMA.
-    return {begin - begin % geometry_.tile_keys, std::min(round_up(end, geometry_.tile_keys), held)};
+    return {begin - begin % tiling_.tile_keys, std::min(round_up(end, tiling_.tile_keys), held)};
   }
 
   [[nodiscard]] LATENS_HD Unit make_unit(int index) const {
@@ -180,8 +180,8 @@ class Planner {
     whole.leads = id < step_.requests;
     whole.first_token = request.first_token;
     whole.first_position = request.length - request.tokens;
-    whole.row_begin = (index - request.first_unit) * geometry_.unit_rows();
-    whole.row_end = std::min(whole.row_begin + geometry_.unit_rows(), request.tokens * step_.group);
+    whole.row_begin = (index - request.first_unit) * tiling_.unit_rows();
+    whole.row_end = std::min(whole.row_begin + tiling_.unit_rows(), request.tokens * step_.group);
     const KeyRange keys = keys_of(request, whole);
     whole.key_begin = keys.begin;
     whole.key_end = keys.end;
@@ -200,7 +200,7 @@ class Planner {
     sweep(units_, [&](int index, bool live) {
       Unit unit = live ? make_unit(index) : Unit{};
       const int tiles = tiles_of(unit.whole);
-      unit.start = Threads::scan(tiles + unit.splits * geometry_.item_cost, line_);
+      unit.start = Threads::scan(tiles + unit.splits * tiling_.item_cost, line_);
       longest_ = std::max(longest_, tiles);
       if (live) scratch_.units[index] = unit;
     });
@@ -211,25 +211,25 @@ class Planner {
   // Where lengths are alike, cutting every unit the same way ends sooner though a few teams idle.
   LATENS_HD void choose_cuts() {
     const bool balances = step_.mode == SplitMode::kBalanced && units_ > 0;
-    teams_ = geometry_.teams;
-    for (int per_sm = geometry_.teams_per_sm - 1; balances && per_sm > 0; --per_sm) {
-      const int fewer = geometry_.teams * per_sm / geometry_.teams_per_sm;
-      if (line_ < int64_t{teams_} * geometry_.least_share && units_ <= fewer) teams_ = fewer;
+    teams_ = tiling_.teams;
+    for (int per_sm = tiling_.teams_per_sm - 1; balances && per_sm > 0; --per_sm) {
+      const int fewer = tiling_.teams * per_sm / tiling_.teams_per_sm;
+      if (line_ < int64_t{teams_} * tiling_.least_share && units_ <= fewer) teams_ = fewer;
     }
     quota_ = std::max<int64_t>(1, ceil_div<int64_t>(line_, teams_));
     if (!balances) return;
-    if (geometry_.queued) return choose_last_round();
+    if (tiling_.queued) return choose_last_round();
     const int splits = std::max(1, teams_ / units_);
     const int64_t rounds = ceil_div(units_, teams_);
-    const int64_t even_cost = rounds * (ceil_div(longest_, splits) + geometry_.item_cost);
-    if (even_cost <= quota_ + int64_t{2} * geometry_.item_cost) even_splits_ = splits;
+    const int64_t even_cost = rounds * (ceil_div(longest_, splits) + tiling_.item_cost);
+    if (even_cost <= quota_ + int64_t{2} * tiling_.item_cost) even_splits_ = splits;
   }
 
   // A queue runs units of about one length in rounds. Those that are left over are cut to fill one or two.
   LATENS_HD void choose_last_round() {
     constexpr int kMergeTiles = 4;
     constexpr int kLeastTeams = 8;  // that share a head's keys in L2 when all heads run at once
-    if (4 * line_ < int64_t{3} * units_ * (longest_ + geometry_.item_cost)) {
+    if (4 * line_ < int64_t{3} * units_ * (longest_ + tiling_.item_cost)) {
       // Uneven units end together if a prompt's shortest come last.
       const bool starts_short = 2 * tiles_of(scratch_.units[0].whole) <= longest_;
       if (starts_short && teams_ >= kLeastTeams) last_units_ = 2 * teams_;
@@ -239,7 +239,7 @@ class Planner {
     int least_cost = longest_ - kMergeTiles;
     for (int rounds = 1; left > 0 && rounds <= 2; ++rounds) {
       const int splits = std::max(1, std::min(rounds * teams_ / left, longest_ / kLeastQueuedTiles));
-      const int cost = ceil_div(left * splits, teams_) * (ceil_div(longest_, splits) + geometry_.item_cost);
+      const int cost = ceil_div(left * splits, teams_) * (ceil_div(longest_, splits) + tiling_.item_cost);
       if (cost >= least_cost) continue;
       least_cost = cost;
       last_units_ = left;
@@ -248,14 +248,14 @@ class Planner {
   }
 
   [[nodiscard]] LATENS_HD bool cuts_the_line() const {
-    return step_.mode == SplitMode::kBalanced && even_splits_ == 0 && !geometry_.queued;
+    return step_.mode == SplitMode::kBalanced && even_splits_ == 0 && !tiling_.queued;
   }
 
   LATENS_HD static int rows_of(const Unit& unit) { return unit.whole.row_end - unit.whole.row_begin; }
 
   [[nodiscard]] LATENS_HD int slices_of(const Unit& unit) const {
     if (step_.of_groups || unit.shared_splits + unit.splits <= 1) return 0;
-    return unit.splits + ceil_div(unit.shared_splits * rows_of(unit), geometry_.unit_rows());
+    return unit.splits + ceil_div(unit.shared_splits * rows_of(unit), tiling_.unit_rows());
   }
 
   LATENS_HD void count_splits() {
@@ -266,14 +266,14 @@ class Planner {
       const int tiles = tiles_of(unit.whole);
       if (tiles > 0 && even_splits_ > 0) unit.splits = std::min(even_splits_, tiles);
       if (tiles > 0 && cuts_the_line()) {
-        const int64_t first_tile = unit.start + geometry_.item_cost;
+        const int64_t first_tile = unit.start + tiling_.item_cost;
         unit.splits = team_at(first_tile + tiles - 1) - team_at(first_tile) + 1;
       }
       if (last_splits_ > 0) {
         if (index < last_units_) unit.splits = std::max(1, std::min(last_splits_, tiles / kLeastQueuedTiles));
-      } else if (tiles > quota_ && step_.mode == SplitMode::kBalanced && geometry_.queued) {
+      } else if (tiles > quota_ && step_.mode == SplitMode::kBalanced && tiling_.queued) {
         // Rounding up would give a few units a second round of their own.
-        const int64_t shares = units_ < teams_ ? int64_t{tiles + geometry_.item_cost} * teams_ / line_
+        const int64_t shares = units_ < teams_ ? int64_t{tiles + tiling_.item_cost} * teams_ / line_
                                                : ceil_div<int64_t>(tiles, quota_);
         unit.splits = std::max(1, std::min(static_cast<int>(shares), tiles / kLeastQueuedTiles));
       }
@@ -299,16 +299,16 @@ class Planner {
   [[nodiscard]] LATENS_HD Cut cut(const Unit& unit, int unit_index, int split) const {
     const int tiles = tiles_of(unit.whole);
     if (cuts_the_line()) {
-      const int64_t origin = unit.start + (tiles > 0 ? geometry_.item_cost : 0);
+      const int64_t origin = unit.start + (tiles > 0 ? tiling_.item_cost : 0);
       const int team = team_at(origin) + split;
       return {team, std::max<int64_t>(0, team * quota_ - origin), (team + 1) * quota_ - origin};
     }
     const auto boundary = [&](int i) { return i * (tiles / unit.splits) + std::min(i, tiles % unit.splits); };
-    if (geometry_.queued)
+    if (tiling_.queued)
       return {last_units_ > 0 && unit_index >= last_units_ ? 1 : 0, boundary(split), boundary(split + 1)};
     const int team = even_splits_ > 0
                          ? (unit_index * even_splits_ + split) / ceil_div(units_, teams_)
-                         : team_at(unit.start + boundary(split) + int64_t{split} * geometry_.item_cost);
+                         : team_at(unit.start + boundary(split) + int64_t{split} * tiling_.item_cost);
     return {team, boundary(split), boundary(split + 1)};
   }
 
@@ -336,8 +336,8 @@ class Planner {
       const Cut keys = cut(unit, unit_index, split);
       Item item = unit.whole;
       item.key_end = static_cast<int>(
-          std::min<int64_t>(item.key_end, item.key_begin + keys.end_tile * geometry_.tile_keys));
-      item.key_begin += static_cast<int>(keys.first_tile) * geometry_.tile_keys;
+          std::min<int64_t>(item.key_end, item.key_begin + keys.end_tile * tiling_.tile_keys));
+      item.key_begin += static_cast<int>(keys.first_tile) * tiling_.tile_keys;
       if (item.partial != kWhole) {
         item.partial += (unit.shared_splits + split) * rows_of(unit);
         item.leads = split == 0;
@@ -354,7 +354,7 @@ class Planner {
       *work_.num_slices = slices_;
       *work_.counter = 0;
     }
-    sweep(geometry_.teams + 1, [&](int team, bool live) {
+    sweep(tiling_.teams + 1, [&](int team, bool live) {
       // The number of items that belong to earlier teams.
       const auto team_before = [&](int i) { return scratch_.item_teams[i - 1]; };
       if (live) work_.shares[team] = last_at_most(items_ + 1, team - 1, team_before);
@@ -364,7 +364,7 @@ class Planner {
   const Step& step_;
   const PlannerScratch& scratch_;
   const WorkList& work_;
-  const Geometry& geometry_;
+  const Tiling& tiling_;
   const Sharer* sharers_ = nullptr;  // set where the step has groups
   Gathered* gathered_ = nullptr;
   int teams_ = 0;  // that get work

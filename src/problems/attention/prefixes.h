@@ -164,14 +164,14 @@ class PrefixFinder {
 
   // All of a group's rows are cut alike, so that each of its requests has one count of splits.
   LATENS_HD bool cut_groups() {
-    const Geometry& geometry = sharing_.work.geometry;
+    const Tiling& tiling = sharing_.work.tiling;
     int64_t tokens = 0;
     int64_t units = 0;
     int64_t keys = 0;  // that the units read
     int64_t saving = 0;
     in_step<Threads>(step_.requests, [&](int index, bool live) {
       const int count = live ? sharing_.marks[index] : 0;
-      const int64_t own_units = ceil_div(count * step_.group, geometry.unit_rows());
+      const int64_t own_units = ceil_div(count * step_.group, tiling.unit_rows());
       const int64_t own_keys = live ? sharers_[index].keys : 0;
       const int64_t start = Threads::scan(count, tokens);
       Threads::scan(own_units, units);
@@ -182,7 +182,7 @@ class PrefixFinder {
     if (saving <= sharing_.least_saving) return false;
     if (Threads::rank() == 0) sharing_.starts[step_.requests] = static_cast<int>(tokens);
     // With few splits to a unit, rounding their count down would idle many teams.
-    const int64_t items = int64_t{geometry.teams} * (4 * units > geometry.teams ? kMaxGroupRounds : 1);
+    const int64_t items = int64_t{tiling.teams} * (4 * units > tiling.teams ? kMaxGroupRounds : 1);
     for_each_request([&](int index) {
       Sharer& own = sharers_[index];
       if (own.keys > 0) {

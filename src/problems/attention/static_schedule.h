@@ -14,16 +14,16 @@ struct StaticSchedule {
   int most_splits = 0;  // which, unlike `splits`, never falls as the keys grow
 
   StaticSchedule() = default;
-  StaticSchedule(const Step& step, const Geometry& geometry) : group(step.group), max_keys(step.max_keys) {
-    if (step.mode != SplitMode::kBalanced || geometry.queued || group > geometry.unit_rows()) return;
-    const int tiles = std::max(1, ceil_div(step.max_keys, geometry.tile_keys));
-    const int room = geometry.teams / step.tokens;
-    const int worthwhile = std::min(room, tiles / std::max(geometry.least_share, 1));
-    most_splits = std::clamp(std::max(room / geometry.teams_per_sm, worthwhile), 1, tiles);
+  StaticSchedule(const Step& step, const Tiling& tiling) : group(step.group), max_keys(step.max_keys) {
+    if (step.mode != SplitMode::kBalanced || tiling.queued || group > tiling.unit_rows()) return;
+    const int tiles = std::max(1, ceil_div(step.max_keys, tiling.tile_keys));
+    const int room = tiling.teams / step.tokens;
+    const int worthwhile = std::min(room, tiles / std::max(tiling.least_share, 1));
+    most_splits = std::clamp(std::max(room / tiling.teams_per_sm, worthwhile), 1, tiles);
     const int each = ceil_div(tiles, most_splits);
-    const int64_t cost = int64_t{ceil_div(step.tokens, geometry.teams)} * (each + geometry.item_cost);
-    const auto quota = ceil_div<int64_t>(int64_t{step.tokens} * (tiles + geometry.item_cost), geometry.teams);
-    const int64_t slack = quota / 16 + int64_t{2} * geometry.item_cost + geometry.least_share;
+    const int64_t cost = int64_t{ceil_div(step.tokens, tiling.teams)} * (each + tiling.item_cost);
+    const auto quota = ceil_div<int64_t>(int64_t{step.tokens} * (tiles + tiling.item_cost), tiling.teams);
+    const int64_t slack = quota / 16 + int64_t{2} * tiling.item_cost + tiling.least_share;
     if (step.tokens == 1 || cost <= quota + slack) splits = ceil_div(tiles, each);
   }
 
@@ -35,13 +35,13 @@ struct StaticSchedule {
 
   template <class Threads>
   LATENS_HD void list(int token, int tokens, int keys, bool is_padding) const {
-    const Geometry& geometry = work.geometry;
+    const Tiling& tiling = work.tiling;
     const int items = tokens * splits;
     const auto share = [&](int team) {
-      return team * (items / geometry.teams) + smaller(team, items % geometry.teams);
+      return team * (items / tiling.teams) + smaller(team, items % tiling.teams);
     };
     keys = smaller(keys, max_keys);  // repeated entries can ask for more than the scratch was laid out for
-    const int split_keys = round_up(ceil_div(keys, splits), geometry.tile_keys);
+    const int split_keys = round_up(ceil_div(keys, splits), tiling.tile_keys);
     const int first = token * splits;
     for (int split = Threads::rank(); split < splits; split += Threads::size()) {
       const int piece = first + split;
@@ -54,10 +54,10 @@ struct StaticSchedule {
       item.row_end = group;
       item.key_begin = split * split_keys < keys ? split * split_keys : 0;
       item.key_end = split * split_keys < keys ? smaller(item.key_begin + split_keys, keys) : 0;
-      work.items[share(piece % geometry.teams) + piece / geometry.teams] = item;
+      work.items[share(piece % tiling.teams) + piece / tiling.teams] = item;
       if (splits > 1) work.parts[piece] = {token, 0, group, first * group, splits, first, splits};
     }
-    for (int team = Threads::rank(); token == 0 && team <= geometry.teams; team += Threads::size()) {
+    for (int team = Threads::rank(); token == 0 && team <= tiling.teams; team += Threads::size()) {
       work.shares[team] = share(team);
       if (team == 0) *work.num_slices = splits > 1 ? items : 0;
     }

@@ -54,7 +54,7 @@ struct Part {
 };
 
 // How a kernel wants its work cut.
-struct Geometry {
+struct Tiling {
   int tile_rows = 0;
   int row_tiles = 1;
   int tile_keys = 0;
@@ -72,7 +72,7 @@ struct Geometry {
 };
 
 struct WorkList {
-  Geometry geometry;
+  Tiling tiling;
   int max_slices = 0;
   int* shares = nullptr;  // [teams + 1]: team t runs items shares[t] to shares[t + 1]
   Item* items = nullptr;

@@ -10,7 +10,7 @@
 namespace latens {
 
 // How a kernel wants its tasks cut.
-struct Tiling {
+struct ScoringTiling {
   int token_rows = 0;  // a token's rows for one KV head: the group, and any padding
   int tile_rows = 0;   // a multiple of `token_rows` where heads are summed
   int grain = 0;       // of a stretch; a multiple of the block size
@@ -36,7 +36,7 @@ struct Scoring : Problem {
   int requests = 0;
   int slice_begin = 0;
   int slice_end = 0;
-  Tiling tiling;
+  ScoringTiling tiling;
 
   // The plan.
   int* lengths = nullptr;          // for each token, the columns that it sees. Tasks write only those.
@@ -168,7 +168,7 @@ struct Scoring : Problem {
 // A backend's scoring.
 struct ScoringKernel {
   const char* (*why_not)(const Scoring&);  // null where it takes the problem
-  Tiling (*tiling)(const Scoring&);
+  ScoringTiling (*tiling)(const Scoring&);
   void (*run)(const Scoring&, Stream);  // after the slice is planned
 };
 

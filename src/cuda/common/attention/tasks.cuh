@@ -17,7 +17,7 @@ __device__ __forceinline__ bool leaves_at_once(const Problem& problem, const Wor
   if (problem.gathered == nullptr) return false;
   ptx::let_next_kernel_start();  // the requests' kernel, which waits in its turn
   ptx::wait_for_prior_kernel();
-  return ptx::uniform(work.shares[work.geometry.teams]) == 0;
+  return ptx::uniform(work.shares[work.tiling.teams]) == 0;
 }
 
 // One team member's part of an item.
@@ -36,9 +36,9 @@ struct Member {
   int lead_row;   // that of the first member with which it must keep step, even where it has no rows itself
 
   // Members are numbered by team, KV head, then row tile.
-  __device__ static Member numbered(int index, const Geometry& geometry, int heads) {
-    const int first_row = index % geometry.row_tiles * geometry.tile_rows;
-    return {index / geometry.row_tiles / heads, index / geometry.row_tiles % heads, first_row, first_row};
+  __device__ static Member numbered(int index, const Tiling& tiling, int heads) {
+    const int first_row = index % tiling.row_tiles * tiling.tile_rows;
+    return {index / tiling.row_tiles / heads, index / tiling.row_tiles % heads, first_row, first_row};
   }
 };
 

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kShapeOf<kIndex>.threads(), kShapeOf<kIndex>.b
   common::start_kernel();
   common::Tasks tasks(
       problem, work,
-      common::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+      common::Member::numbered(static_cast<int>(blockIdx.x), work.tiling, problem.cache.heads));
   for (common::Task task{}; tasks.next(task);) Attention<kShapeOf<kIndex>>(problem, work, task, memory).run();
 }
 
@@ -69,15 +69,15 @@ struct Launcher {
                                                               kShape.threads(), bytes),
                 "occupancy");
     const int workers = blocks_per_sm * cuda::sm_count();
-    Geometry geometry = team_geometry({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2},
-                                      workers, problem.cache.heads, rows);
-    geometry.flush_floats = blocks(problem, geometry) * Attention<kShape>::FlushRoom::kBlockFloats;
-    return {geometry,
-            {blocks(problem, geometry), blocks_per_sm, kShape.threads(), static_cast<std::size_t>(bytes)}};
+    Tiling tiling = team_tiling({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2}, workers,
+                                problem.cache.heads, rows);
+    tiling.flush_floats = blocks(problem, tiling) * Attention<kShape>::FlushRoom::kBlockFloats;
+    return {tiling,
+            {blocks(problem, tiling), blocks_per_sm, kShape.threads(), static_cast<std::size_t>(bytes)}};
   }
 
   static void run(const Problem& problem, const WorkList& work, Stream stream) {
-    const cuda::Launch launch{.grid = dim3(blocks(problem, work.geometry)),
+    const cuda::Launch launch{.grid = dim3(blocks(problem, work.tiling)),
                               .threads = kShape.threads(),
                               .shared_bytes = SharedState<kShape>::bytes(problem.cache),
                               .stream = stream,
@@ -85,8 +85,8 @@ struct Launcher {
     cuda::launch(attention_kernel<kIndex>, launch, problem, work);
   }
 
-  static int blocks(const Problem& problem, const Geometry& geometry) {
-    return geometry.teams * problem.cache.heads * geometry.row_tiles;
+  static int blocks(const Problem& problem, const Tiling& tiling) {
+    return tiling.teams * problem.cache.heads * tiling.row_tiles;
   }
 };
 

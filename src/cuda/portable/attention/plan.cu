@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void depths_kernel(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                               const Request* requests) {
-  const int64_t items = work.shares[work.geometry.teams];
+  const int64_t items = work.shares[work.tiling.teams];
   for (int64_t index = blockIdx.x; index < items; index += gridDim.x) {
     latens::measure_depths(problem, requests, work.items[index], static_cast<int>(threadIdx.x),
                            static_cast<int>(blockDim.x));

@@ -36,7 +36,7 @@ struct TableCopy {
   [[nodiscard]] LATENS_HD bool finds_work_list(const Step& step, const Sharing& sharing) const {
     if (reuse == Reuse::kNever) return false;
     const bool found = reuse == Reuse::kFinds;
-    bool stale = !found || (sharing.most_rows > 0 && sharing.work.shares[sharing.work.geometry.teams] > 0);
+    bool stale = !found || (sharing.most_rows > 0 && sharing.work.shares[sharing.work.tiling.teams] > 0);
     for (int request = Threads::rank(); request <= step.requests; request += Threads::size()) {
       const int old_start = found ? query_starts[request] : 0;
       const int old_length = found ? kv_lens[request] : 0;

@@ -273,12 +273,12 @@ const char* why_not(const Scoring& scoring) {
                                                "up to 128, 256, 384, 512 and 576";
 }
 
-Tiling tiling(const Scoring& scoring) {
+ScoringTiling tiling(const Scoring& scoring) {
   const int resident =
       cuda::prepare(kernel_for(scoring.cache.a), kThreads, kRoom * (sizeof(Band) + sizeof(QuerySlab))) *
       cuda::sm_count();
   Scoring tiled = scoring;
-  Tiling& tiling = tiled.tiling;
+  ScoringTiling& tiling = tiled.tiling;
   tiling.token_rows = scoring.sums_heads ? round_up(scoring.group, 16) : scoring.group;
   tiling.tile_rows = most_rows(scoring) - (scoring.sums_heads ? most_rows(scoring) % tiling.token_rows : 0);
   tiling.grain = std::lcm(scoring.block.value, kLoaderKeys);

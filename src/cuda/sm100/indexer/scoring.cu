@@ -95,7 +95,7 @@ const char* why_not_scored(const Scoring& scoring) {
   return common::why_not_fetched(scoring.cache);
 }
 
-Tiling tiling(const Scoring& scoring) {
+ScoringTiling tiling(const Scoring& scoring) {
   return {.token_rows = scoring.group,
           .tile_rows = kHeadRows,
           .grain = std::lcm(kTileKeys, scoring.block.value),

@@ -52,7 +52,7 @@ const char* why_not(const Scoring& scoring) {
 }
 
 // Blocks take tasks round-robin, so each block needs many for the last to cost little.
-Tiling tiling(const Scoring& scoring) {
+ScoringTiling tiling(const Scoring& scoring) {
   const auto padded = static_cast<int>(std::bit_ceil<unsigned>(std::max(scoring.group, 16)));
   return {scoring.sums_heads ? padded : scoring.group, kRows, kKeys, 16 * kKeys, 64 * cuda::sm_count()};
 }

@@ -68,24 +68,22 @@ AttentionKernel mla_kernel() {
   static constexpr int kThreads = WarpRoles<kFormat>::kThreads;
   static const std::string name = kKind.kernel_name(kRows);
   const auto configure = [](const Problem&, int rows) {
-    Geometry geometry = team_geometry({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
-                                      cuda::sm_count(), 1, rows);
-    geometry.flush_floats =
-        geometry.teams * geometry.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
+    Tiling tiling = team_tiling({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
+                                cuda::sm_count(), 1, rows);
+    tiling.flush_floats =
+        tiling.teams * tiling.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);
-    return Configuration{geometry,
-                         {geometry.teams * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
+    return Configuration{tiling, {tiling.teams * tiling.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    const Geometry& geometry = work.geometry;
-    const int cluster = geometry.row_tiles % 2 == 0 ? 2 : 1;
-    const bool read_once = geometry.row_tiles == cluster && problem.gathered == nullptr;
-    cuda::launch(
-        mla_attention<Shared>,
-        {dim3(geometry.row_tiles, geometry.teams), kThreads, kBlockBytes<Shared>, stream, true, cluster},
-        problem, work,
-        common::make_tensor_maps<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
-        cluster == 2);
+    const Tiling& tiling = work.tiling;
+    const int cluster = tiling.row_tiles % 2 == 0 ? 2 : 1;
+    const bool read_once = tiling.row_tiles == cluster && problem.gathered == nullptr;
+    cuda::launch(mla_attention<Shared>,
+                 {dim3(tiling.row_tiles, tiling.teams), kThreads, kBlockBytes<Shared>, stream, true, cluster},
+                 problem, work,
+                 common::make_tensor_maps<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
+                 cluster == 2);
   };
   return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
 }

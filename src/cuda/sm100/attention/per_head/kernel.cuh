@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(WarpRoles<Shared::kFormat>::kThreads, 1)
     common::start_kernel();
     common::Tasks tasks(
         problem, work,
-        common::Member::numbered(static_cast<int>(blockIdx.x), work.geometry, problem.cache.heads));
+        common::Member::numbered(static_cast<int>(blockIdx.x), work.tiling, problem.cache.heads));
     common::Task task;
     Progress progress;
     const auto for_each_tile = [&](auto visit) {
@@ -229,20 +229,20 @@ AttentionKernel per_head_kernel() {
   static const std::string name = kKind.kernel_name(kHeadRows);
   const auto configure = [](const Problem& problem, int rows) {
     const int heads = problem.cache.heads;
-    Geometry geometry = team_geometry({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
-                                      cuda::sm_count(), heads, rows);
-    geometry.flush_floats =
-        geometry.teams * heads * geometry.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
+    Tiling tiling = team_tiling({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
+                                cuda::sm_count(), heads, rows);
+    tiling.flush_floats =
+        tiling.teams * heads * tiling.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
     const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);
-    return Configuration{
-        geometry, {geometry.teams * heads * geometry.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
+    return Configuration{tiling,
+                         {tiling.teams * heads * tiling.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    const Geometry& geometry = work.geometry;
+    const Tiling& tiling = work.tiling;
     const auto tma =
         common::make_tensor_maps<typename PlaneRing<kFormat, kKeyDim>::Layout,
                                  typename PlaneRing<kFormat, kValueDim>::Layout>(problem, kTileKeys, false);
-    const dim3 blocks(geometry.teams * problem.cache.heads * geometry.row_tiles);
+    const dim3 blocks(tiling.teams * problem.cache.heads * tiling.row_tiles);
     cuda::launch(per_head_attention<Shared>, {blocks, kThreads, kBlockBytes<Shared>, stream, true}, problem,
                  work, tma);
   };

@@ -38,10 +38,9 @@ __global__ void __launch_bounds__((Config::kConsumers + 1) * ptx::kWarpgroup, 1)
 
   // Neighbouring members go to different SMs, so that a small batch spreads out.
   const int heads = Consumer::Stage::kMla ? 1 : problem.cache.heads;
-  const auto member =
-      common::Member::numbered(consumer / kCrew * gridDim.x + blockIdx.x, work.geometry, heads);
+  const auto member = common::Member::numbered(consumer / kCrew * gridDim.x + blockIdx.x, work.tiling, heads);
   const auto for_each_task = [&](auto visit) {
-    if (consumer >= kConsumers || ptx::uniform(member.team >= work.geometry.teams)) return;
+    if (consumer >= kConsumers || ptx::uniform(member.team >= work.tiling.teams)) return;
     common::Tasks tasks(problem, work, member, Consumer::Stage::kMla);
     for (common::Task task; tasks.next(task);) visit(tasks, task);
   };
@@ -72,8 +71,8 @@ __global__ void __launch_bounds__((Config::kConsumers + 1) * ptx::kWarpgroup, 1)
 }
 
 template <class Config>
-int decode_blocks(const Problem& problem, const Geometry& geometry) {
-  const int members = geometry.teams * problem.cache.heads * geometry.row_tiles;
+int decode_blocks(const Problem& problem, const Tiling& tiling) {
+  const int members = tiling.teams * problem.cache.heads * tiling.row_tiles;
   return std::max(cuda::sm_count(), ceil_div(members, Config::kConsumers / Config::kCrew));
 }
 
@@ -92,23 +91,23 @@ AttentionKernel decode_kernel(int most_rows = Config::kRows) {
     constexpr int kItemBytes = 160 * 1024 / Config::kConsumers;
     // A split is written and read again, so it should stand for several times its size in keys.
     constexpr int kPartialBytes = Config::kRows * Config::kDim * sizeof(float);
-    const Geometry tiles{.tile_rows = Config::kRows,
-                         .tile_keys = common::kTileKeys,
-                         .item_cost = std::max(1, kItemBytes / Stage::kTmaBytes),
-                         .teams_per_sm = kCrews,
-                         .least_share = 5 * kPartialBytes / Stage::kTmaBytes};
-    Geometry geometry = team_geometry(tiles, blocks * kCrews, problem.cache.heads, rows);
-    geometry.flush_floats =
-        decode_blocks<Config>(problem, geometry) * DecodeConsumer<Config>::FlushRoom::kBlockFloats;
+    const Tiling tiles{.tile_rows = Config::kRows,
+                       .tile_keys = common::kTileKeys,
+                       .item_cost = std::max(1, kItemBytes / Stage::kTmaBytes),
+                       .teams_per_sm = kCrews,
+                       .least_share = 5 * kPartialBytes / Stage::kTmaBytes};
+    Tiling tiling = team_tiling(tiles, blocks * kCrews, problem.cache.heads, rows);
+    tiling.flush_floats =
+        decode_blocks<Config>(problem, tiling) * DecodeConsumer<Config>::FlushRoom::kBlockFloats;
     return Configuration{
-        geometry, {blocks, cuda::prepare(decode_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
+        tiling, {blocks, cuda::prepare(decode_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
     common::TensorMaps tma = common::make_tensor_maps<typename Stage::Layout>(problem, common::kTileKeys,
-                                                                              work.geometry.row_tiles == 1);
+                                                                              work.tiling.row_tiles == 1);
     // One warp issues all of a tile's copies, and for short rows TMA copies take it longer.
     if (tma.box_tokens == 1 && Stage::Layout::kRowBytes < 512) tma.box_tokens = 0;
-    const dim3 blocks(decode_blocks<Config>(problem, work.geometry));
+    const dim3 blocks(decode_blocks<Config>(problem, work.tiling));
     cuda::launch(decode_attention<Config>, {blocks, kThreads, kBytes, stream, true}, problem, work, tma);
   };
   return {name.c_str(), most_rows, supports, configure, run};

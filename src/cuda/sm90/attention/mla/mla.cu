@@ -11,19 +11,19 @@ AttentionKernel mla_kernel() {
   static const std::string name = kernel_name("mla", kFormat, kLatent, kMlaRows);
   const auto supports = [](const Problem& problem) { return takes(problem, kFormat, kLatent); };
   const auto configure = [](const Problem&, int rows) {
-    const Geometry tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
-    Geometry geometry = team_geometry(tiles, cuda::sm_count(), 1, rows);
-    geometry.flush_floats = geometry.teams * geometry.row_tiles * MlaFlushRoom::kBlockFloats;
+    const Tiling tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
+    Tiling tiling = team_tiling(tiles, cuda::sm_count(), 1, rows);
+    tiling.flush_floats = tiling.teams * tiling.row_tiles * MlaFlushRoom::kBlockFloats;
     const int blocks_per_sm = cuda::prepare(mla_attention<kFormat>, kMlaThreads, kBytes);
-    return Configuration{geometry, {geometry.teams * geometry.row_tiles, blocks_per_sm, kMlaThreads, kBytes}};
+    return Configuration{tiling, {tiling.teams * tiling.row_tiles, blocks_per_sm, kMlaThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    const int row_tiles = work.geometry.row_tiles;
+    const int row_tiles = work.tiling.row_tiles;
     // Gathered rows cannot be multicast, and peers would only wait for each other.
     const bool paired = !Shared::kQuantized && row_tiles % 2 == 0 && problem.runs.keys.value % kWarpKeys == 0;
     const bool read_once = row_tiles == (paired ? 2 : 1) && problem.gathered == nullptr;
     const auto tma = common::make_tensor_maps<Layout>(problem, kWarpKeys, read_once);
-    const dim3 blocks(row_tiles, work.geometry.teams);
+    const dim3 blocks(row_tiles, work.tiling.teams);
     cuda::launch(mla_attention<kFormat>, {blocks, kMlaThreads, kBytes, stream, true, paired ? 2 : 1}, problem,
                  work, tma, paired);
   };

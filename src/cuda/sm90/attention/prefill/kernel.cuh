@@ -54,13 +54,13 @@ AttentionKernel prefill_kernel() {
   };
   const auto configure = [](const Problem& problem, int) {
     const int blocks = cuda::sm_count();
-    const Geometry geometry{.tile_rows = kPrefillRows,
-                            .tile_keys = Config::kKeys,
-                            .teams = std::max(1, blocks / problem.cache.heads),
-                            .item_cost = 1,
-                            .queued = true,
-                            .flush_floats = blocks * Config::FlushRoom::kBlockFloats};
-    return Configuration{geometry,
+    const Tiling tiling{.tile_rows = kPrefillRows,
+                        .tile_keys = Config::kKeys,
+                        .teams = std::max(1, blocks / problem.cache.heads),
+                        .item_cost = 1,
+                        .queued = true,
+                        .flush_floats = blocks * Config::FlushRoom::kBlockFloats};
+    return Configuration{tiling,
                          {blocks, cuda::prepare(prefill_attention<Config>, Config::kThreads, kBytes),
                           Config::kThreads, kBytes}};
   };

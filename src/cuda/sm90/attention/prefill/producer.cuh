@@ -87,7 +87,7 @@ class PrefillProducer {
     }
   }
 
-  [[nodiscard]] __device__ int items() const { return work_.shares[work_.geometry.teams]; }
+  [[nodiscard]] __device__ int items() const { return work_.shares[work_.tiling.teams]; }
 
   // There is one claim for each ticket, so the counter wraps to zero for the next call.
   [[nodiscard]] __device__ int claim(uint32_t count) const {
