@@ -7,6 +7,7 @@
 #include "cpu/cpu.h"
 #include "decoder.h"
 #include "define.h"
+#include "formats.h"
 #include "ops/attention/schedule.h"
 #include "ops/cache/cache.h"
 #include "ops/dispatch/info.h"
@@ -181,6 +182,7 @@ NB_MODULE(_core, module) {
   define(module, "attention", attend);
   define(module, "varlen_attention", attend_varlen);
   define(module, "merge", merge_parts);
+  define_formats(module);
   define_weights(module);
   define_decoder(module);
   define_selection(module);

@@ -9,18 +9,7 @@ from torch import Tensor
 
 from latens import _core, _ops
 from latens._checks import require_sizes, require_tensor, usable_device
-
-_STORAGE = {
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp32": torch.float32,
-    "fp8": torch.float8_e4m3fn,
-    "fp8_block": torch.float8_e4m3fn,
-    "nvfp4": torch.uint8,
-}
-_NVFP4_BLOCK = 16
-# What a tensor of another library holds, where its type alone tells.
-FORMAT_OF = {_STORAGE[format]: format for format in ("bf16", "fp16", "fp32", "fp8")}
+from latens._formats import FORMATS
 
 
 def _zeros(rows: tuple[int, ...], width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -98,7 +87,7 @@ class MLACache(_Cache):
     ) -> None:
         require_sizes("MLACache", 1, num_pages=num_pages, page_size=page_size)
         record_bytes = _core.mla_record_bytes(format, latent_dim, rope_dim)
-        dtype = torch.uint8 if format == "fp8_block" else _STORAGE[format]  # its record mixes types
+        dtype = torch.uint8 if FORMATS[format].block else FORMATS[format].dtype  # scales mix its types
         device = usable_device("MLACache", device)
         data = _zeros((num_pages, page_size), record_bytes // dtype.itemsize, dtype, device)
         self._adopt(data, format, latent_dim, rope_dim, scale)
@@ -144,15 +133,13 @@ def _allocate_rows(
     pages: tuple[int, int, int], name: str, dim: int, format: str, device: torch.device
 ) -> tuple[Tensor, Tensor | None]:
     """Zeroed codes and block scales, for K or for V."""
-
-    def zeros(width: int, dtype: torch.dtype) -> Tensor:
-        return _zeros(pages, width, dtype, device)
-
-    if format != "nvfp4":
-        return zeros(dim, _STORAGE[format]), zeros(1, torch.float32) if format == "fp8_block" else None
-    if dim % _NVFP4_BLOCK:
-        raise ValueError(f"KVCache: {name} must be a multiple of {_NVFP4_BLOCK} in nvfp4, got {dim}")
-    return zeros(dim // 2, torch.uint8), zeros(dim // _NVFP4_BLOCK, torch.float8_e4m3fn)
+    traits = FORMATS[format]
+    if traits.block > 0 and dim % traits.block:
+        raise ValueError(f"KVCache: {name} must be a multiple of {traits.block} in {format}, got {dim}")
+    codes = _zeros(pages, dim // traits.packing, traits.dtype, device)
+    return codes, _zeros(
+        pages, traits.block_scales(dim), traits.scale_dtype, device
+    ) if traits.block else None
 
 
 class KVCache(_Cache):
@@ -178,8 +165,8 @@ class KVCache(_Cache):
             "KVCache", 1, num_pages=num_pages, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim
         )
         require_sizes("KVCache", 0, v_dim=v_dim)
-        if not isinstance(format, str) or format not in _STORAGE:
-            raise ValueError(f"KVCache: format must be one of {', '.join(_STORAGE)}, got {format!r}")
+        if not isinstance(format, str) or format not in FORMATS:
+            raise ValueError(f"KVCache: format must be one of {', '.join(FORMATS)}, got {format!r}")
         device = usable_device("KVCache", device)
         pages = (num_pages, page_size, kv_heads)
         k, k_block_scales = _allocate_rows(pages, "head_dim", head_dim, format, device)
@@ -235,7 +222,7 @@ class KVCache(_Cache):
         return 0 if self.v is None else self._dim(self.v)
 
     def _dim(self, codes: Tensor) -> int:
-        return codes.shape[3] * (2 if self.format == "nvfp4" else 1)
+        return codes.shape[3] * FORMATS[self.format].packing
 
     def _tensors(self) -> list[Tensor]:
         return [t for t in (self.k, self.v, self.k_block_scales, self.v_block_scales) if t is not None]

@@ -8,6 +8,16 @@ version: str
 commit: str
 architectures: list[int]
 
+class FormatTraits:
+    name: str
+    dtype: str
+    bits: int
+    block: int
+    scale_dtype: str
+    keys_only: bool
+
+formats: list[FormatTraits]
+
 # (causal, window, shard, splits, invariant, backend)
 _PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
 # (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect)

@@ -9,7 +9,7 @@
 
 namespace latens {
 
-// Each lists its enumeration in order.
+// Each lists its enumeration in order. Format's is in formats/traits.h.
 template <class Enum>
 inline constexpr std::array<std::string_view, 0> kNames{};
 // No operation takes the types after float32. The binding passes them on, for an error to say what came.
@@ -17,9 +17,6 @@ template <>
 inline constexpr auto kNames<DType> = std::to_array<std::string_view>(
     {"bool", "uint8", "int32", "int64", "float8_e4m3fn", "float16", "bfloat16", "float32", "float64", "int8",
      "int16", "float8_e5m2", "another type"});
-template <>
-inline constexpr auto kNames<Format> =
-    std::to_array<std::string_view>({"bf16", "fp16", "fp32", "fp8", "fp8_block", "nvfp4"});
 template <>
 inline constexpr auto kNames<Method> = std::to_array<std::string_view>({"search", "nearest"});
 template <>

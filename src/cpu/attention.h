@@ -21,8 +21,8 @@ class Attention {
         work_(work),
         item_(item),
         rope_start_(padded(cache_.a.dim)),
-        key_dim_(rope_start_ + (cache_.mla ? padded(cache_.b.dim) : 0)),
-        value_dim_(padded(cache_.values().dim)),
+        key_dim_(rope_start_ + (cache_.is_latent() ? padded(cache_.b.dim) : 0)),
+        value_dim_(padded(cache_.value_dim())),
         fitting_rows_(std::min(kRoom / std::max(key_dim_, value_dim_) / 4 * 4, +kMaxRows)) {}
 
   // Returns false, with the item unfinished, if Arithmetic cannot hold the cache's values exactly.
@@ -124,7 +124,8 @@ class Attention {
             problem_.source_row(item_, first_head_ + head, first_row_ + std::min(row, rows_ - 1));
         Element* query = queries_ + index_of(head, row) * key_dim_;
         load_query(problem_.q, source, cache_.a.dim, row < rows_, query);
-        if (cache_.mla) load_query(problem_.q_rope, source, cache_.b.dim, row < rows_, query + rope_start_);
+        if (cache_.is_latent())
+          load_query(problem_.q_rope, source, cache_.b.dim, row < rows_, query + rope_start_);
       }
     }
     if (woven_) weave_queries();
@@ -139,7 +140,7 @@ class Attention {
   bool sweep_keys() {
     const int key_end = problem_.visible(item_, first_row_ + rows_ - 1).end;
     // This tile and the next, with all the pass's heads, should leave most of L2 free.
-    const bool wide_tokens = heads_ * (key_dim_ + value_dim_) > 1024 && !cache_.mla;
+    const bool wide_tokens = heads_ * (key_dim_ + value_dim_) > 1024 && !cache_.is_latent();
     const int tile_keys =
         std::min(fitting_rows_ * Arithmetic::kDepth, wide_tokens ? kTileKeys / 2 : kTileKeys);
     const int steps = heads_ * (block_rows_ / scored_rows() * (tile_keys / kBlockKeys) +
@@ -188,17 +189,17 @@ class Attention {
 
   void attend_tile(const Tile& tile, int head, Prefetcher& next) {
     // Heads' rows lie a power of two apart and evict each other from L1, so rows read often are copied.
-    const bool may_point = cache_.mla || rows_ <= kFewRows;
+    const bool may_point = cache_.is_latent() || rows_ <= kFewRows;
     const int kv_head = first_head_ + head;
     TileRows<Arithmetic> a;
     TileRows<Arithmetic> b;
     a.load(cache_.a, tile, kv_head, staging_, may_point);
-    if (cache_.mla)
+    if (cache_.is_latent())
       b.load(cache_.b, tile, kv_head, staging_ + tile.count * staged_stride(rope_start_), may_point);
     score(tile, head, a, b, next);
     for (int row = 0; row < rows_; ++row) online_softmax(tile, row, softmax_[index_of(head, row)]);
-    if (!cache_.mla) b.load(cache_.b, tile, kv_head, staging_, may_point);
-    add_values(tile, head, cache_.mla ? a : b, next);
+    if (!cache_.is_latent()) b.load(cache_.b, tile, kv_head, staging_, may_point);
+    add_values(tile, head, cache_.is_latent() ? a : b, next);
   }
 
   template <class Stored>
@@ -285,13 +286,13 @@ class Attention {
   }
 
   void finish_pass() {
-    const int dim = cache_.values().dim;
+    const int dim = cache_.value_dim();
     for (int head = 0; head < heads_; ++head) {
       for (int row = 0; row < rows_; ++row) {
         Softmax& softmax = softmax_[index_of(head, row)];
         const float rescale = softmax.add_sink(problem_.sink(item_, first_head_ + head, first_row_ + row));
         const bool empty = softmax.sum == 0.0F;
-        const float factor = cache_.values().global.of(first_head_ + head) * rescale / softmax.rounded_sum;
+        const float factor = cache_.value_scale().of(first_head_ + head) * rescale / softmax.rounded_sum;
         const float* out = out_ + index_of(head, row) * value_dim_;
         const Destination to = problem_.destination(work_, item_, first_head_ + head, first_row_ + row);
         for (int first = 0; first < dim; first += kRun) {
@@ -342,9 +343,7 @@ template <class Arithmetic>
 
 inline void attend(const Problem& problem, const WorkList& work, const Item& item) {
 #ifdef __AVX512BF16__
-  const Format format = problem.cache.format();
-  const bool in_pairs =
-      problem.q.dtype == DType::kBFloat16 && format != Format::kFP16 && format != Format::kFP32;
+  const bool in_pairs = problem.q.dtype == DType::kBFloat16 && PairFormats::has(problem.cache.format());
   if (in_pairs && attend_with<PairArithmetic>(problem, work, item)) return;
 #endif
   using InPlace = TileRows<WideningArithmetic>;

@@ -24,7 +24,9 @@ int64_t values_per_token(const CacheView& cache) {
 }
 
 bool supports(const Problem& problem) {
-  return problem.cache.key_dim() <= kMaxDim && problem.cache.values().dim <= kMaxDim;
+  const Geometry geometry = problem.cache.geometry();
+  return geometry.values != ValueChannels::kWholeKey && geometry.key_dim <= kMaxDim &&
+         geometry.value_dim <= kMaxDim;
 }
 
 // A team is one thread, which takes all KV heads: it then reads whole pages in order.

@@ -83,9 +83,9 @@ void rank_row(const Ranking& ranking, const float* scores, int length, int* out)
 
 }  // namespace
 
-const ScoringKernel& scoring_kernel() {
-  static constexpr ScoringKernel kKernel{why_not, tiling, run};
-  return kKernel;
+std::span<const ScoringKernel> scoring_kernels() {
+  static constexpr ScoringKernel kKernel{"cpu_scores", why_not, tiling, run};
+  return {&kKernel, 1};
 }
 
 void plan(const Scoring& scoring) {

@@ -7,7 +7,7 @@
 
 namespace latens::cpu {
 
-const ScoringKernel& scoring_kernel();
+std::span<const ScoringKernel> scoring_kernels();
 
 void plan(const Scoring& scoring);
 // Writes -inf in the columns that a token does not see.

@@ -14,6 +14,12 @@ LATENS_HD int padded(int dim) { return round_up(dim, kRowPadding); }
 // Between staged rows. At a power of two they would evict each other from L1.
 LATENS_HD int64_t staged_stride(int dim) { return padded(dim) + kRowPadding; }
 
+// Those with vector code here. Any other is decoded by `decode_run`, to float32.
+using VectorFormats =
+    Formats<Format::kBF16, Format::kFP16, Format::kFP32, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
+// Those whose values BF16 pairs can hold, where `TileRows::are_exact`.
+using PairFormats = Formats<Format::kBF16, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
+
 struct Tile {
   int first_key = 0;
   int count = 0;
@@ -63,8 +69,9 @@ struct TileRows {
 
   static void decode_rows(const Plane& plane, const Tile& tile, int head, Element* staging) {
     const int dim = padded(plane.dim);
-    decode_vectors(plane, tile, head, staging);
-    for (int first = plane.dim / kRowPadding * kRowPadding; first < dim; first += kRun) {
+    const bool has_vectors = VectorFormats::has(plane.format);
+    if (has_vectors) decode_vectors(plane, tile, head, staging);
+    for (int first = has_vectors ? plane.dim / kRowPadding * kRowPadding : 0; first < dim; first += kRun) {
       for (int key = 0; key < tile.count; ++key) {
         const Run values = first < plane.dim ? decode_run(plane, tile.place(key, head), first) : Run{};
         store_run<typename Arithmetic::Number>(

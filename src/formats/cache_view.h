@@ -1,9 +1,8 @@
 // Every cache, as kernels see it: two planes of encoded rows.
 #pragma once
 
-#include <latens/cache.h>
-
-#include "core/common.h"
+#include "formats/geometry.h"
+#include "formats/traits.h"
 
 namespace latens {
 
@@ -24,13 +23,6 @@ struct Paged {
   [[nodiscard]] LATENS_HD std::byte* at(int page, int offset, int head) const {
     return data + page * page_stride + offset * token_stride + head * head_stride;
   }
-};
-
-// Where NVFP4 scale `s` of a row of `S` lies.
-enum class ScaleOrder : uint8_t {
-  kPlain,
-  kQuarters,    // MLA records: (S / 4) * (s % 4) + s / 4
-  kTokenQuads,  // interleaved V scales: (t / 4) * 4 * S + 4 * s + t % 4, within a page and head
 };
 
 struct GlobalScale {
@@ -54,9 +46,9 @@ struct Plane {
   GlobalScale global;
 };
 
-// MLA: `a` is the latent and `b` is RoPE; a key is both and a value is `a`. Otherwise `a` is K and `b` is V.
+// In a latent cache a key is `a` and then its RoPE part, `b`. In a per-head one `a` is K and `b` is V.
 struct CacheView {
-  bool mla = false;
+  ValueChannels values = ValueChannels::kSeparate;
   int num_pages = 0;
   int page_size = 0;
   int heads = 0;
@@ -65,8 +57,15 @@ struct CacheView {
   bool unpaged = false;  // one page holds every request's keys, from PageTable::kv_starts on
 
   [[nodiscard]] LATENS_HD Format format() const { return a.format; }
-  [[nodiscard]] LATENS_HD int key_dim() const { return mla ? a.dim + b.dim : a.dim; }
-  [[nodiscard]] LATENS_HD const Plane& values() const { return mla ? a : b; }
+  [[nodiscard]] LATENS_HD bool is_latent() const { return values != ValueChannels::kSeparate; }
+  [[nodiscard]] LATENS_HD int key_dim() const { return is_latent() ? a.dim + b.dim : a.dim; }
+
+  [[nodiscard]] LATENS_HD int value_dim() const {
+    return (values == ValueChannels::kSeparate ? 0 : a.dim) + (values == ValueChannels::kLatent ? 0 : b.dim);
+  }
+
+  [[nodiscard]] LATENS_HD const GlobalScale& value_scale() const { return is_latent() ? a.global : b.global; }
+  [[nodiscard]] Geometry geometry() const { return {values, key_dim(), key_dim() - a.dim, value_dim()}; }
 };
 
 }  // namespace latens

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "formats/numbers.h"
+#include "formats/traits.h"
 
 namespace latens::fp8_block {
 
-inline constexpr int kMlaBlock = 128;
+inline constexpr int kMlaBlock = traits_of(Format::kFP8Block).record.block;
 inline constexpr float kFloor = 1e-4F;
 inline constexpr float kLargestFloat = 0x1.fffffep127F;
 

@@ -2,13 +2,13 @@
 // is code * scale * global scale.
 #pragma once
 
-#include <latens/cache.h>
-
 #include "formats/run.h"
+#include "formats/traits.h"
 
 namespace latens::nvfp4 {
 
-inline constexpr int kBlock = kRun;
+inline constexpr int kBlock = traits_of(Format::kNVFP4).block;
+static_assert(kBlock == kRun && kBlock == traits_of(Format::kNVFP4).record.block);
 
 // The even element of a pair sits in the low nibble.
 using Codes = Pack<uint8_t, kBlock / 2>;

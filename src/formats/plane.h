@@ -12,11 +12,7 @@ LATENS_HD std::byte* codes_at(const Plane& plane, Place place) {
 }
 
 // The bytes that a row's codes take.
-LATENS_HD int code_bytes(const Plane& plane) {
-  if (plane.format == Format::kNVFP4) return plane.dim / 2;
-  if (plane.format == Format::kFP8 || plane.format == Format::kFP8Block) return plane.dim;
-  return plane.dim * (plane.format == Format::kFP32 ? 4 : 2);
-}
+LATENS_HD int code_bytes(const Plane& plane) { return code_bytes(plane.format, plane.dim); }
 
 // Where the E4M3 scale of an NVFP4 row's `block` lies.
 LATENS_HD std::byte* nvfp4_scale_at(const Plane& plane, Place place, uint32_t block) {
@@ -51,13 +47,15 @@ LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
       return load_run<FP16>(row, first, count);
     case Format::kFP32:
       return load_run<FP32>(row, first, count);
+    case Format::kFP8:
+      return load_run<E4M3>(row, first, count);
+    case Format::kFP8Block:
+      return load_run<E4M3>(row, first, count) * fp8_scale(plane, place, first / plane.block);
     case Format::kNVFP4:
       return nvfp4::decode(nvfp4::Codes::load(row + first / 2),
                            static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
-    default:
-      return load_run<E4M3>(row, first, count) *
-             (plane.format == Format::kFP8Block ? fp8_scale(plane, place, first / plane.block) : 1.0F);
   }
+  __builtin_unreachable();
 }
 
 // A row that is to be encoded, in BF16, FP16 or float32.
@@ -69,41 +67,40 @@ struct Source {
 };
 
 // Every run of a block finds the block's scale for itself, so that runs need nothing of each other.
-LATENS_HD float choose_fp8_scale(const Plane& plane, const Source& source, int block, float global) {
+LATENS_HD float choose_fp8_scale(const Plane& plane, const Source& source, int block) {
   float largest = 0.0F;
   for (int first = block * plane.block; first < (block + 1) * plane.block; first += kRun) {
     largest = at_least(largest_magnitude(load_run(source.row, source.dtype, first, plane.dim)), largest);
   }
-  return source.mla ? fp8_block::mla_scale(largest / global) : fp8_block::key_scale(largest / global);
+  return source.mla ? fp8_block::mla_scale(largest) : fp8_block::key_scale(largest);
 }
 
 LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
   const Run values = load_run(source.row, source.dtype, first, plane.dim);
   const int count = run_length(first, plane.dim);
   std::byte* row = codes_at(plane, place);
-  float divisor = plane.global.of(place.head);
-  if (plane.format == Format::kNVFP4) {
-    const uint8_t scale = nvfp4::choose_scale(values, divisor, source.method);
-    nvfp4::encode(values, scale, divisor).store(row + first / 2);
-    *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
-    return;
-  }
-  if (plane.format == Format::kFP8Block) {
-    const int block = first / plane.block;
-    const Pack<float, 1> scale{{choose_fp8_scale(plane, source, block, divisor)}};
-    if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, block));
-    divisor *= scale.at[0];
-  }
-  const Run scaled = values / divisor;
+  const float global = plane.global.of(place.head);
   switch (plane.format) {
     case Format::kBF16:
-      return store_run<BF16>(scaled, row, first, count);
+      return store_run<BF16>(values, row, first, count);
     case Format::kFP16:
-      return store_run<FP16>(scaled, row, first, count);
+      return store_run<FP16>(values, row, first, count);
     case Format::kFP32:
-      return store_run<FP32>(scaled, row, first, count);
-    default:
-      return store_run<E4M3>(scaled, row, first, count);
+      return store_run<FP32>(values, row, first, count);
+    case Format::kFP8:
+      return store_run<E4M3>(values / global, row, first, count);
+    case Format::kFP8Block: {
+      const int block = first / plane.block;
+      const Pack<float, 1> scale{{choose_fp8_scale(plane, source, block)}};
+      if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, block));
+      return store_run<E4M3>(values / scale.at[0], row, first, count);
+    }
+    case Format::kNVFP4: {
+      const uint8_t scale = nvfp4::choose_scale(values, global, source.method);
+      nvfp4::encode(values, scale, global).store(row + first / 2);
+      *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
+      return;
+    }
   }
 }
 

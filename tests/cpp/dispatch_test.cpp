@@ -5,10 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "core/names.h"
 #include "formats/mla_record.h"
 #include "ops/dispatch/backends.h"
-#include "ops/gemm/gpu_linear.h"
+#include "ops/gemm/kernels.h"
 
 namespace latens::test {
 namespace {
@@ -33,17 +32,17 @@ Problem with_queries(const CacheView& cache, DType dtype) {
 
 DType query_type(Format format) { return format == kFP16 ? DType::kFloat16 : DType::kBFloat16; }
 
-CacheView pages(bool is_mla, int heads) { return {is_mla, 8, 64, heads, {}, {}}; }
+CacheView pages(ValueChannels values, int heads) { return {values, 8, 64, heads, {}, {}}; }
 
 Problem mla(Format format, int latent_dim = 512) {
-  CacheView cache = pages(true, 1);
+  CacheView cache = pages(ValueChannels::kLatent, 1);
   const int64_t record = mla_record(format, latent_dim, 64).size;
   set_mla_planes(cache, format, latent_dim, 64, {aligned_address(), cache.page_size * record, record, 0}, {});
   return with_queries(cache, query_type(format));
 }
 
 Problem per_head(Format format, int key_dim, int value_dim) {
-  CacheView cache = pages(false, 2);
+  CacheView cache = pages(ValueChannels::kSeparate, 2);
   const auto packed = [&](int64_t bytes) {
     return Paged{aligned_address(), bytes * cache.heads * cache.page_size, bytes * cache.heads, bytes};
   };
@@ -59,7 +58,7 @@ Problem per_head(Format format, int key_dim, int value_dim) {
 Problem per_head(Format format, int dim) { return per_head(format, dim, dim); }
 
 std::string kernel_for(Backend backend, const Problem& problem, int rows) {
-  const AttentionKernel* kernel = choose_kernel(kernels_of(backend), problem, rows);
+  const AttentionKernel* kernel = choose_kernel(attention_kernels_of(backend), rows, problem);
   return kernel != nullptr ? kernel->name : "none";
 }
 
@@ -81,7 +80,7 @@ std::vector<Problem> every_kind_of_problem() {
     std::vector kinds{mla(format), per_head(format, 192, 128)};
     for (const int dim : {64, 128, 256}) kinds.push_back(per_head(format, dim));
     for (const Problem& problem : kinds) {
-      if (format == kFP8Block && !problem.cache.mla) continue;  // it holds no values
+      if (format == kFP8Block && !problem.cache.is_latent()) continue;  // it holds no values
       problems.push_back(problem);
       if (format == kFP8) problems.push_back(with_queries(problem.cache, DType::kE4M3));
     }
@@ -91,7 +90,7 @@ std::vector<Problem> every_kind_of_problem() {
 
 void expect_every_row_reachable(Backend backend) {
   std::set<std::string> unreached;
-  for (const AttentionKernel& kernel : kernels_of(backend))
+  for (const AttentionKernel& kernel : attention_kernels_of(backend))
     EXPECT_TRUE(unreached.insert(kernel.name).second) << "two rows are named " << kernel.name;
   for (const Problem& problem : every_kind_of_problem()) {
     EXPECT_STREQ(refusal_of(backend, problem), nullptr);
@@ -124,12 +123,12 @@ MatrixView matrix(Encoding encoding, int rows, int columns) {
   return view;
 }
 
-GemmKernel gemm_for(Backend backend, Encoding x, int tokens, Encoding w, int features, int columns = 4096) {
+std::string gemm_for(Backend backend, Encoding x, int tokens, Encoding w, int features, int columns = 4096) {
   Gemm gemm;
   gemm.x = matrix(x, tokens, columns);
   gemm.w = matrix(w, features, columns);
   gemm.out = matrix(Encoding::kBF16, tokens, features);
-  return choose_gemm(gemm, backend, kSms);
+  return choose_kernel(gemm_kernels_of(backend), tokens, gemm, kSms)->name;
 }
 
 // One request's scores, by four heads.
@@ -150,7 +149,8 @@ Scoring token_scores(Format format, int tokens) {
 }
 
 bool takes(Backend backend, const Scoring& scoring) {
-  return refusal_of(backend, scoring) == nullptr && scoring_kernel_of(backend).why_not(scoring) == nullptr;
+  return refusal_of(backend, scoring) == nullptr &&
+         choose_kernel(scoring_kernels_of(backend), scoring.group, scoring) != nullptr;
 }
 
 template <Backend kBackend_, bool kIsBuilt>
@@ -174,6 +174,25 @@ TEST_F(Sm100Dispatch, ReachesEveryRow) { expect_every_row_reachable(kBackend); }
 TEST_F(Sm90Dispatch, LeavesOddCachesToPortable) { expect_odd_caches_left_to_portable(kBackend); }
 TEST_F(Sm100Dispatch, LeavesOddCachesToPortable) { expect_odd_caches_left_to_portable(kBackend); }
 
+TEST(Geometry, SaysWhichChannelsAreValues) {
+  EXPECT_EQ(per_head(kBF16, 192, 128).cache.geometry(), (Geometry{ValueChannels::kSeparate, 192, 0, 128}));
+  Problem problem = mla(kBF16);
+  EXPECT_EQ(problem.cache.geometry(), (Geometry{ValueChannels::kLatent, 576, 64, 512}));
+  problem.cache.values = ValueChannels::kWholeKey;
+  EXPECT_EQ(problem.cache.geometry(), (Geometry{ValueChannels::kWholeKey, 576, 64, 576}));
+  // Its planes are those of MLA, for which no kernel may take it.
+  for (const Backend backend : {Backend::kCpu, Backend::kPortable, Backend::kSm90, Backend::kSm100})
+    EXPECT_EQ(kernel_for(backend, problem, 16), "none");
+}
+
+TEST(Formats, RunsNoFormatAsAnother) {
+  const auto name_of = []<Format kFormat>() { return traits_of(kFormat).name; };
+  using Two = Formats<kFP8, kNVFP4>;
+  EXPECT_STREQ(Two::dispatch(kNVFP4, name_of), "nvfp4");
+  EXPECT_THROW(Two::dispatch(kFP8Block, name_of), Error);
+  EXPECT_FALSE(Two::has_all(is_quantized));
+}
+
 TEST_F(PortableDispatch, Attention) {
   EXPECT_EQ(ladder(kBackend, per_head(kNVFP4, 128)),
             "portable_bf16_dim128_rows16, 17: portable_bf16_dim128_rows64");
@@ -186,7 +205,7 @@ TEST_F(PortableDispatch, Attention) {
 
 TEST_F(Sm90Dispatch, Mla) {
   const auto expect = [](Format format, const std::string& decode) {
-    const std::string name(kNames<Format>[static_cast<size_t>(format)]);
+    const std::string name(traits_of(format).name);
     EXPECT_EQ(ladder(kBackend, mla(format)), decode + ", 33: sm90_mla_" + name + "_rows64");
   };
   expect(kBF16, "sm90_decode_mla_bf16_rows16, 17: sm90_decode_mla_bf16_rows32");
@@ -200,8 +219,8 @@ TEST_F(Sm90Dispatch, Mla) {
 TEST_F(Sm90Dispatch, PerHead) {
   for (const Format format : {kBF16, kFP16, kFP8, kNVFP4}) {
     const auto name = [&](const std::string& family, int dim, int rows) {
-      return "sm90_" + family + "_d" + std::to_string(dim) + "_" +
-             std::string(kNames<Format>[static_cast<size_t>(format)]) + "_rows" + std::to_string(rows);
+      return "sm90_" + family + "_d" + std::to_string(dim) + "_" + std::string(traits_of(format).name) +
+             "_rows" + std::to_string(rows);
     };
     const auto from = [](int rows) { return ", " + std::to_string(rows) + ": "; };
     for (const int dim : {64, 128, 256}) {
@@ -228,35 +247,35 @@ TEST_F(Sm100Dispatch, Attention) {
 }
 
 TEST_F(PortableDispatch, Gemm) {
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, Encoding::kNVFP4, 4096), GemmKernel::kSkinny);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, Encoding::kNVFP4, 16384), GemmKernel::kSkinny);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, Encoding::kNVFP4, 4096), GemmKernel::kPortableTiled);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 1, Encoding::kFP8, 4096), GemmKernel::kPortableTiled);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP16, 1, Encoding::kMXFP4, 4096), GemmKernel::kPortableTiled);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, Encoding::kNVFP4, 4096), "portable_skinny");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, Encoding::kNVFP4, 16384), "portable_skinny");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, Encoding::kNVFP4, 4096), "portable_gemm");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 1, Encoding::kFP8, 4096), "portable_gemm");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP16, 1, Encoding::kMXFP4, 4096), "portable_gemm");
 }
 
 TEST_F(Sm90Dispatch, Gemm) {
   for (const Encoding w : {Encoding::kNVFP4, Encoding::kMXFP4, Encoding::kFP8, Encoding::kBF16}) {
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096), GemmKernel::kSm90Gemv);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096, 4096 + 32), GemmKernel::kSkinny);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 2, w, 16384), GemmKernel::kSkinny);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 1024), GemmKernel::kSkinny);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096), "sm90_gemv");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 1, w, 4096, 4096 + 32), "portable_skinny");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 2, w, 16384), "portable_skinny");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 1024), "portable_skinny");
     EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 3, w, 16384),
-              is_quantized(w) ? GemmKernel::kSm90Tiled : GemmKernel::kSkinny);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, w, 1024), GemmKernel::kSm90Tiled);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), GemmKernel::kSm90Tiled);
+              is_quantized(w) ? "sm90_gemm" : "portable_skinny");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 9, w, 1024), "sm90_gemm");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), "sm90_gemm");
   }
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 4096, Encoding::kFP8, 4096), GemmKernel::kSm90Fp8);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 128, Encoding::kFP8, 16384), GemmKernel::kSm90Tiled);
-  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 256, Encoding::kFP8, 4096), GemmKernel::kSm90Tiled);
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 4096, Encoding::kFP8, 4096), "sm90_gemm_fp8");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 128, Encoding::kFP8, 16384), "sm90_gemm");
+  EXPECT_EQ(gemm_for(kBackend, Encoding::kFP8, 256, Encoding::kFP8, 4096), "sm90_gemm");
 }
 
 TEST_F(Sm100Dispatch, Gemm) {
   for (const Encoding w : {Encoding::kNVFP4, Encoding::kMXFP4, Encoding::kFP8}) {
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 16384), GemmKernel::kSkinny);
-    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), GemmKernel::kSm100Tiled);
-    EXPECT_EQ(gemm_for(kBackend, w, 64, w, 4096), GemmKernel::kSm100Tiled);
-    EXPECT_EQ(gemm_for(kBackend, w, 65, w, 4096), GemmKernel::kSm100Native);
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 8, w, 16384), "portable_skinny");
+    EXPECT_EQ(gemm_for(kBackend, Encoding::kBF16, 4096, w, 4096), "sm100_gemm");
+    EXPECT_EQ(gemm_for(kBackend, w, 64, w, 4096), "sm100_gemm");
+    EXPECT_EQ(gemm_for(kBackend, w, 65, w, 4096), "sm100_gemm_native");
   }
 }
 

@@ -14,6 +14,7 @@ from latens._cache import KVCache
 from latens._decoder.checkpoint import EMBEDDING, HEAD, require_finite
 from latens._decoder.config import Config
 from latens._decoder.memory import require_memory
+from latens._formats import FORMATS
 from latens._weights import QuantizedTensor, quantize
 
 Matrix = Tensor | QuantizedTensor
@@ -21,7 +22,7 @@ Matrix = Tensor | QuantizedTensor
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The bytes that a value takes, with its share of the block scales.
 _WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "nvfp4": 9 / 16, "mxfp4": 17 / 32}
-_CACHE_FORMATS = ["bf16", "fp16", "fp32", "fp8", "nvfp4"]
+_CACHE_FORMATS = [name for name, traits in FORMATS.items() if not traits.keys_only]
 _PAGE = 64
 CHUNK = 512  # the tokens of a prompt that one step takes
 _CPU_TILE = 96  # the tokens for which the CPU's GEMM dequantizes a weight once

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import latens
+from latens._formats import FORMATS
 from latens.bench import timing
 from latens.bench.suite import WrongResultError
 
@@ -20,7 +21,7 @@ _MOST_SCORES = 2**28  # that the check holds at once
 
 # Parts of a row's name, for every suite.
 NUMBER = r"[1-9]\d{0,6}"
-FORMAT = "(?P<format>bf16|fp16|fp32|fp8|fp8_block|nvfp4)"
+FORMAT = f"(?P<format>{'|'.join(FORMATS)})"
 SIZES = "".join(f"(-{size}(?P<{size}>{NUMBER}))?" for size in ("h", "kv", "d", "q", "p"))
 BATCH = f"(?P<batch>{NUMBER})x(?P<length>{NUMBER})"
 _NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{SIZES}-({BATCH}|ragged)")

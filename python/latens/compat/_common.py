@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from latens._cache import FORMAT_OF
 from latens._checks import is_recording, require_tensor
+from latens._formats import FORMAT_OF
 
 _E4M3, _FLOAT32 = torch.float8_e4m3fn, torch.float32
 _MOST_CONSTANTS = 1024

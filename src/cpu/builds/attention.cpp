@@ -12,7 +12,8 @@ inline void append_token(const Transfer& transfer, Method method, int64_t token)
     const Rows& rows = second ? transfer.b : transfer.a;
     for (place.head = 0; place.head < transfer.cache.heads; ++place.head) {
       for (int first = 0; first < plane.dim; first += kRun) {
-        encode_run(plane, place, first, {rows.at(token, place.head), rows.dtype, method, transfer.cache.mla});
+        encode_run(plane, place, first,
+                   {rows.at(token, place.head), rows.dtype, method, transfer.cache.is_latent()});
       }
     }
   }
@@ -64,7 +65,7 @@ inline void merge_splits(const Problem& problem, const WorkList& work, int slice
       return PartRow{from.out, from.dtype, *from.lse};
     };
     merge_row(unit.splits, part, problem.result(problem.query_row(unit, head, unit.row_begin + row)),
-              problem.cache.values().dim);
+              problem.cache.value_dim());
   }
 }
 

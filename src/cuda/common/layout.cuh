@@ -109,17 +109,26 @@ struct alignas(128) Operand {
   }
 };
 
-// A place in a ring of stages, and the parity of its mbarrier's phase.
-template <int kStages>
+// A place in a ring of stages, and the parity of its mbarrier's phase. Leave out `kStages` for a ring whose
+// size is not a constant.
+template <int kStages = 0>
 struct RingCursor {
   int stage = 0;
   uint32_t phase = 0;
 
   __device__ void advance() {
+    static_assert(kStages > 0);
     if (++stage == kStages) {
       stage = 0;
       phase ^= 1;
     }
+  }
+
+  __device__ void advance(int by, int stages) {
+    stage += by;
+    if (stage < stages) return;
+    stage -= stages;
+    phase ^= 1;
   }
 };
 

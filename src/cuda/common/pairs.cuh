@@ -4,6 +4,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
+
 #include "cuda/ptx/arithmetic.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "formats/cache_view.h"
@@ -44,19 +46,17 @@ __device__ __forceinline__ __half2 both(const __half2& pair, int half) {
   return half == 0 ? __low2half2(pair) : __high2half2(pair);
 }
 
-constexpr bool is_16_bit(Format format) { return format == Format::kBF16 || format == Format::kFP16; }
+// The formats that `dequantize` has, and so the most that a tuned kernel can take.
+using PairFormats = Formats<Format::kBF16, Format::kFP16, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
+// Those of them that have per-head values.
+using HeadFormats = Formats<Format::kBF16, Format::kFP16, Format::kFP8, Format::kNVFP4>;
 
 // Every quantized value, with its block scale, is exact in FP16 and cheapest to dequantize there.
 constexpr DType operand_type(Format format) {
   return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16;
 }
 
-constexpr int pairs_per_word(Format format) {
-  if (is_16_bit(format)) return 1;
-  return format == Format::kNVFP4 ? 4 : 2;
-}
-
-constexpr int code_bytes(Format format, int values) { return values * 2 / pairs_per_word(format); }
+constexpr int pairs_per_word(Format format) { return 16 / traits_of(format).bits; }
 
 // What `dequantize` leaves out, besides the global scale.
 constexpr float dequantize_factor(Format format) { return format == Format::kNVFP4 ? 0x1p14F : 1.0F; }
@@ -68,6 +68,7 @@ static __constant__ uint32_t nibble_shifts[] = {1 << 9, 1 << 5, 1 << 1};
 // index and index + 4.
 template <Format kFormat>
 __device__ __forceinline__ uint32_t dequantize(uint32_t word, int index, const __half2& scale) {
+  static_assert(PairFormats::has(kFormat));
   if constexpr (is_16_bit(kFormat)) {
     return word;
   } else if constexpr (kFormat == Format::kNVFP4) {

@@ -15,7 +15,7 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
   constexpr std::array kOnFp8{DType::kE4M3, DType::kBFloat16, DType::kFloat16, DType::kFloat32};
   if (cache.format() == Format::kFP8) dtypes = DTypes(kOnFp8).first(dtypes.size() + 1);
   const Tensor& q = operands.q;
-  checks.require(cache.mla || !operands.q_rope, "q_rope needs an MLACache, got a KVCache");
+  checks.require(cache.is_latent() || !operands.q_rope, "q_rope needs an MLACache, got a KVCache");
   checks.input("q", q, dtypes, {"T", "H", operands.q_rope ? cache.a.dim : cache.key_dim()});
   const int64_t heads = q.shape[1];
   if (operands.q_rope)
@@ -109,7 +109,7 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   Problem problem;
   const CacheView& cache = problem.cache =
       unpaged ? unpaged_view_of(checks, operands.cache) : view_of(checks, operands.cache);
-  checks.require(cache.values().dim > 0, "cache must hold values, got one of keys alone");
+  checks.require(cache.value_dim() > 0, "cache must hold values, got one of keys alone");
   check_queries(checks, operands, cache);
   problem.runs = Runs(cache, cache.page_size);
   const Tensor& q = operands.q;
@@ -118,7 +118,7 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   problem.by_group = Divisor(problem.group);
   problem.q = rows_of(q);
   problem.q_rope = rows_of(operands.q_rope);
-  if (cache.mla && !operands.q_rope) {
+  if (cache.is_latent() && !operands.q_rope) {
     problem.q_rope = problem.q;
     if (problem.tokens > 0) problem.q_rope.data += int64_t{cache.a.dim} * size_of(q.dtype);
   }
@@ -131,7 +131,7 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   if (operands.out) {
     const std::array dtypes{problem.out.dtype, DType::kFloat32};
     checks.output("out", operands.out, DTypes(dtypes).first(q.dtype == DType::kFloat32 ? 1 : 2),
-                  {q.shape[0], q.shape[1], cache.values().dim});
+                  {q.shape[0], q.shape[1], cache.value_dim()});
     problem.out = rows_of(operands.out);
   }
   if (operands.lse) checks.output("lse", operands.lse, kFloat32Only, {q.shape[0], q.shape[1]});

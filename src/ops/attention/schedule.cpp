@@ -198,7 +198,7 @@ std::optional<Schedule::Signature> Schedule::signature(Stream stream) const {
                    static_cast<int64_t>(largest_.mode),
                    mask.causal ? mask.window : 0,
                    cache.heads,
-                   cache.values().dim};
+                   cache.value_dim()};
 }
 
 std::size_t Schedule::lay_out(void* base) {
@@ -303,7 +303,7 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
     checks.require(given == planned, what, " must be ", planned, ", as in the plan, got ", given);
   };
   const auto kind = [](const CacheView& cache) {
-    return std::string_view(cache.mla ? "MLACache" : "KVCache");
+    return std::string_view(cache.is_latent() ? "MLACache" : "KVCache");
   };
   const CacheView& planned = planned_.cache;
   const CacheView& cache = problem.cache;
@@ -313,7 +313,7 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
   same("the cache's page_size", planned.page_size, cache.page_size);
   same("the cache's kv_heads", planned.heads, cache.heads);
   same("the cache's key dimension", planned.key_dim(), cache.key_dim());
-  same("the cache's value dimension", planned.values().dim, cache.values().dim);
+  same("the cache's value dimension", planned.value_dim(), cache.value_dim());
   same("the number of q's heads", planned_.group * planned.heads, problem.group * cache.heads);
   if (problem.q.dtype != planned_.q.dtype) {
     checks.fail(Error::Kind::kType, "q must be ", planned_.q.dtype, ", as in the plan, got ",

@@ -7,7 +7,7 @@
 namespace latens {
 
 inline void lay_out_partials(Arena& arena, const CacheView& cache, const Capacity& capacity, WorkList& work) {
-  work.partial_out = arena.take<float>(capacity.partial_rows * cache.heads * cache.values().dim);
+  work.partial_out = arena.take<float>(capacity.partial_rows * cache.heads * cache.value_dim());
   work.partial_lse = arena.take<float>(capacity.partial_rows * cache.heads);
 }
 
@@ -44,7 +44,7 @@ inline Problem widen(const Target& target, const Problem& problem, uint16_t* roo
   wide.q = wide.q_rope = {reinterpret_cast<std::byte*>(room), heads * row_bytes, row_bytes, DType::kFloat16};
   wide.q_rope.data += int64_t{2} * cache.a.dim;
   target.widen({problem.q, wide.q, problem.tokens, heads, cache.a.dim});
-  if (cache.mla) target.widen({problem.q_rope, wide.q_rope, problem.tokens, heads, cache.b.dim});
+  if (cache.is_latent()) target.widen({problem.q_rope, wide.q_rope, problem.tokens, heads, cache.b.dim});
   return wide;
 }
 

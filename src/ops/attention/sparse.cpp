@@ -6,6 +6,7 @@
 #include "cpu/selection.h"
 #include "cuda/sm90/attention/attention.h"
 #include "ops/attention/scratch.h"
+#include "ops/dispatch/kernel_log.h"
 
 namespace latens {
 namespace {
@@ -195,6 +196,8 @@ void Sparse::run(const Target& target, const Problem& problem, const Selection& 
     if (!layout.is_kv_major) {
       run_by_token(target, problem, slice, part, layout);
     } else if constexpr (kHasCuda) {
+      log_kernel(kv_major_kernel_->name, "attention of ", part.tokens, " tokens to blocks of ",
+                 selection.block);
       portable::list_kv_major(layout.kv_major, target.stream());
       kv_major_kernel_->run(slice, layout.kv_major, target.stream());
       portable::merge_blocks(slice, layout.kv_major, target.stream());

@@ -8,6 +8,12 @@
 namespace latens {
 namespace {
 
+// Elements of one byte may come as either type.
+DTypes types_for(DType dtype) {
+  static constexpr std::array kBytes{DType::kUInt8, DType::kE4M3};
+  return size_of(dtype) == 1 ? DTypes(kBytes) : DTypes(std::ranges::find(kFloatTypes, dtype), 1);
+}
+
 int64_t record_bytes(const Checks& checks, Format format, int latent_dim, int rope_dim) {
   checks.option("format", format);
   checks.range("latent_dim", latent_dim, 1, limits::kDim);
@@ -24,15 +30,15 @@ Paged paged_of(const Tensor& tensor, bool has_heads) {
 }
 
 // The sizes of a cache whose checked first tensor is `codes`.
-CacheView sizes_of(const Checks& checks, const Tensor& codes, Format format, bool mla) {
+CacheView sizes_of(const Checks& checks, const Tensor& codes, Format format, ValueChannels values) {
   checks.require(format != Format::kFP32 || codes.device.type == Device::Type::kCpu,
                  "format fp32 needs a cache on the CPU, got one on ", codes.device);
-  const int64_t heads = mla ? 1 : codes.shape[2];
+  const int64_t heads = values == ValueChannels::kSeparate ? codes.shape[2] : 1;
   checks.range("num_pages", codes.shape[0], 1, limits::kCount);
   checks.range("page_size", codes.shape[1], 1, limits::kCount);
   checks.range("kv_heads", heads, 1, limits::kKvHeads);
   return {
-      mla, static_cast<int>(codes.shape[0]), static_cast<int>(codes.shape[1]), static_cast<int>(heads), {},
+      values, static_cast<int>(codes.shape[0]), static_cast<int>(codes.shape[1]), static_cast<int>(heads), {},
       {}};
 }
 
@@ -50,9 +56,9 @@ CacheView checked_view(const Checks& checks, const MLACache& cache) {
   const DTypes dtypes = storage_types(format);
   checks.input("data", cache.data, dtypes, {"pages", "page_size", bytes / size_of(dtypes.front())});
 
-  CacheView view = sizes_of(checks, cache.data, format, true);
+  CacheView view = sizes_of(checks, cache.data, format, ValueChannels::kLatent);
   const Paged records = paged_of(cache.data, false);
-  if (format == Format::kFP8Block) require_aligned(checks, "data", records, sizeof(float));
+  require_aligned(checks, "data", records, size_of(traits_of(format).scale_dtype));
   set_mla_planes(view, format, cache.latent_dim, cache.rope_dim, records,
                  global_scale(checks, "scale", cache.scale, format, 1));
   return view;
@@ -69,26 +75,23 @@ struct Side {
 };
 
 Plane plane_of(const Checks& checks, const CacheView& view, Format format, const Side& side) {
-  const int64_t dim = side.codes.shape[3] * (format == Format::kNVFP4 ? 2 : 1);
+  const FormatTraits traits = traits_of(format);
+  const int64_t dim = side.codes.shape[3] * (8 * size_of(traits.dtype) / traits.bits);
   checks.range(side.dim_name, dim, 1, limits::kDim);
   Plane plane{format, static_cast<int>(dim), 0, ScaleOrder::kPlain, paged_of(side.codes, true), {}, {}};
   plane.global = global_scale(checks, side.scale_name, side.scale, format, view.heads);
 
   Tensor scales = side.scales;
-  DTypes scale_types = kFloat32Only;
-  if (format == Format::kNVFP4) {
-    checks.require(dim % nvfp4::kBlock == 0, side.dim_name, " must be a multiple of 16 in nvfp4, got ", dim);
-    plane.block = nvfp4::kBlock;
-    scale_types = storage_types(Format::kFP8);
-  } else if (format == Format::kFP8Block) {
-    plane.block = plane.dim;
-    if (scales.rank == 3) scales.shape[scales.rank++] = 1;
-  } else {
+  if (traits.block == 0) {
     checks.require(!scales, side.scales_name, " must be left out in ", format,
                    ", which has none, got a tensor");
     return plane;
   }
-  checks.input(side.scales_name, scales, scale_types,
+  plane.block = traits.block == kWholeRow ? plane.dim : traits.block;
+  if (traits.block == kWholeRow && scales.rank == 3) scales.shape[scales.rank++] = 1;
+  checks.require(dim % plane.block == 0, side.dim_name, " must be a multiple of ", plane.block, " in ",
+                 format, ", got ", dim);
+  checks.input(side.scales_name, scales, types_for(traits.scale_dtype),
                {view.num_pages, view.page_size, view.heads, plane.dim / plane.block});
   plane.scales = paged_of(scales, true);
   return plane;
@@ -98,7 +101,7 @@ CacheView checked_view(const Checks& checks, const KVCache& cache) {
   const Format format = cache.format;
   checks.option("format", format);
   checks.input("k", cache.k, storage_types(format), {"pages", "page_size", "kv_heads", "dim"});
-  CacheView view = sizes_of(checks, cache.k, format, false);
+  CacheView view = sizes_of(checks, cache.k, format, ValueChannels::kSeparate);
   view.a = plane_of(checks, view, format,
                     {"head_dim", "k_block_scales", "k_scale", cache.k, cache.k_block_scales, cache.k_scale});
 
@@ -109,7 +112,7 @@ CacheView checked_view(const Checks& checks, const KVCache& cache) {
                    "v_block_scales, v_scale and interleaved_v_scales need v, got a cache of keys alone");
     return view;
   }
-  checks.require(format != Format::kFP8Block, "format fp8_block holds keys alone (v_dim=0), got v_dim ",
+  checks.require(!traits_of(format).keys_only, "format ", format, " holds keys alone (v_dim=0), got v_dim ",
                  cache.v.shape[3]);
   view.b = plane_of(checks, view, format,
                     {"v_dim", "v_block_scales", "v_scale", cache.v, cache.v_block_scales, cache.v_scale});
@@ -126,7 +129,7 @@ CacheView checked_view(const Checks& checks, const KVCache& cache) {
 
 GlobalScale global_scale(const Checks& checks, const char* name, const Scale& scale, Format format,
                          int heads) {
-  const bool scaled = format == Format::kFP8 || format == Format::kNVFP4;
+  const bool scaled = traits_of(format).has_global_scale;
   if (!scale.tensor) {
     checks.require(scaled || is_one(scale), name, " must be 1 in ", format, ", which has none, got ",
                    scale.value);
@@ -143,11 +146,7 @@ GlobalScale global_scale(const Checks& checks, const char* name, const Scale& sc
   return {static_cast<const float*>(tensor.data), shared ? 0 : 1, 1.0F};
 }
 
-DTypes storage_types(Format format) {
-  static constexpr std::array kBytes{DType::kUInt8, DType::kE4M3};
-  static_assert(Format::kBF16 == Format{0} && Format::kFP16 == Format{1} && Format::kFP32 == Format{2});
-  return is_quantized(format) ? DTypes(kBytes) : DTypes(kFloatTypes).subspan(static_cast<int>(format), 1);
-}
+DTypes storage_types(Format format) { return types_for(traits_of(format).dtype); }
 
 Checks checks_for(const char* operation, const Cache& cache, const char* anchor) {
   const auto* mla = std::get_if<MLACache>(&cache);

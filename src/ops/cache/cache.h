@@ -23,8 +23,4 @@ GlobalScale global_scale(const Checks& checks, const char* name, const Scale& sc
 // The element types that may hold a format's codes.
 DTypes storage_types(Format format);
 
-constexpr bool is_quantized(Format format) {
-  return format == Format::kFP8 || format == Format::kFP8Block || format == Format::kNVFP4;
-}
-
 }  // namespace latens

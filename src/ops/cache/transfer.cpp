@@ -21,7 +21,7 @@ Rows rows_for(const Checks& checks, const Transfer& transfer, const Plane& plane
     if (direction == Direction::kAppend) return checks.input(name, tensor, kFloatTypes, shape);
     checks.output(name, tensor, kFloat32Only, shape);
   };
-  if (!transfer.cache.mla) {
+  if (!transfer.cache.is_latent()) {
     check({transfer.tokens, transfer.cache.heads, plane.dim});
     return rows_of(tensor);
   }
@@ -37,8 +37,8 @@ Transfer transfer_of(const Checks& checks, const Cache& cache, const Tensor& a, 
   transfer.slots = {static_cast<const std::byte*>(slots.data), size_of(slots.dtype), slots.dtype};
   transfer.tokens = slots.shape[0];
   checks.range("the number of slots", transfer.tokens, 0, limits::kCount / view.heads);
-  transfer.a = rows_for(checks, transfer, view.a, view.mla ? "latent" : "k", a, direction);
-  transfer.b = rows_for(checks, transfer, view.b, view.mla ? "rope" : "v", b, direction);
+  transfer.a = rows_for(checks, transfer, view.a, view.is_latent() ? "latent" : "k", a, direction);
+  transfer.b = rows_for(checks, transfer, view.b, view.is_latent() ? "rope" : "v", b, direction);
   return transfer;
 }
 

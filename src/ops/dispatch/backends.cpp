@@ -10,7 +10,6 @@
 #include "cuda/sm100/attention/attention.h"
 #include "cuda/sm90/attention/attention.h"
 #include "cuda/sm90/indexer/scoring.h"
-#include "ops/cache/cache.h"
 #include "ops/dispatch/info.h"
 
 namespace latens {
@@ -27,7 +26,7 @@ std::optional<Backend> preferred_backend(int capability) {
   return std::nullopt;
 }
 
-std::span<const AttentionKernel> kernels_of([[maybe_unused]] Backend backend) {
+std::span<const AttentionKernel> attention_kernels_of([[maybe_unused]] Backend backend) {
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) return sm90::attention_kernels();
   }
@@ -56,22 +55,22 @@ const char* refusal_of(Backend backend, const Scoring& scoring) {
   // keys.
   const int64_t few = is_quantized(scoring.cache.format()) ? 192 : 64;
   if (int64_t{scoring.tokens} * scoring.group <= few * scoring.requests) return "it has few rows";
-  return scoring_kernel_of(backend).why_not(scoring);
+  return scoring_kernels_of(backend).back().why_not(scoring);
 }
 
 const char* refusal_of(Backend /*backend*/, const Gemm& /*gemm*/) { return nullptr; }
 
-const ScoringKernel& scoring_kernel_of([[maybe_unused]] Backend backend) {
+std::span<const ScoringKernel> scoring_kernels_of([[maybe_unused]] Backend backend) {
   if constexpr (kHasSm90) {
-    if (backend == Backend::kSm90) return sm90::scoring_kernel();
+    if (backend == Backend::kSm90) return sm90::scoring_kernels();
   }
   if constexpr (kHasSm100) {
-    if (backend == Backend::kSm100) return sm100::scoring_kernel();
+    if (backend == Backend::kSm100) return sm100::scoring_kernels();
   }
   if constexpr (kHasCuda) {
-    if (backend == Backend::kPortable) return portable::scoring_kernel();
+    if (backend == Backend::kPortable) return portable::scoring_kernels();
   }
-  return cpu::scoring_kernel();
+  return cpu::scoring_kernels();
 }
 
 std::string driver_mismatch() {

@@ -31,8 +31,9 @@ inline constexpr bool kHasSm100 = false;
 // The backend that `auto` prefers on a GPU, or none if this build cannot run there.
 std::optional<Backend> preferred_backend(int capability);
 
-std::span<const AttentionKernel> kernels_of(Backend backend);
-const ScoringKernel& scoring_kernel_of(Backend backend);
+// The GEMM's tables join several backends' kernels, and are in ops/gemm/kernels.h.
+std::span<const AttentionKernel> attention_kernels_of(Backend backend);
+std::span<const ScoringKernel> scoring_kernels_of(Backend backend);
 
 // Why a backend that is tuned for one architecture leaves the work to portable, or null.
 const char* refusal_of(Backend backend, const Problem& problem);

@@ -68,19 +68,20 @@ class FirstUseCheck {
     std::vector<int> numbers(kSlots);
     std::iota(numbers.begin(), numbers.end(), 0);
     const Tensor slots = of(numbers, DType::kInt32, {kSlots});
-    if (like.mla) {
+    if (like.is_latent()) {
       const int64_t record = mla_record_bytes(format) / size_of(type);
       const MLACache cache{empty(type, {kPages, kPageSize, record}), format};
       append(cache, random(DType::kBFloat16, {kSlots, like.a.dim}),
              random(DType::kBFloat16, {kSlots, like.b.dim}), slots, Method::kNearest, stream());
       return cache;
     }
-    const bool is_nvfp4 = format == Format::kNVFP4;
+    const FormatTraits traits = traits_of(format);
     const auto plane = [&](int dim) -> std::array<Tensor, 3> {
       if (dim == 0) return {};
-      return {empty(type, {kPages, kPageSize, 1, is_nvfp4 ? dim / 2 : dim}),
-              is_nvfp4 ? empty(DType::kE4M3, {kPages, kPageSize, 1, dim / nvfp4::kBlock}) : Tensor{},
-              random(DType::kBFloat16, {kSlots, 1, dim})};
+      return {
+          empty(type, {kPages, kPageSize, 1, code_bytes(format, dim) / size_of(type)}),
+          traits.block > 0 ? empty(traits.scale_dtype, {kPages, kPageSize, 1, dim / traits.block}) : Tensor{},
+          random(DType::kBFloat16, {kSlots, 1, dim})};
     };
     const auto [k, k_scales, keys] = plane(like.a.dim);
     const auto [v, v_scales, values] = plane(like.b.dim);
@@ -176,7 +177,7 @@ bool passes_first_use_check(const Problem& problem, Device device, Stream stream
     for (const int tokens : {2, 16}) {  // for the lowest tile of rows, and for the tallest in a cluster
       const Tensor q = check.random(dtype, {tokens, kHeads, like.key_dim()});
       // Each backend rounds the probabilities to 16 bits, from running maxes of its own.
-      check.compare({tokens, kHeads, like.values().dim}, 0.01, [&](Backend backend, const Tensor& out) {
+      check.compare({tokens, kHeads, like.value_dim()}, 0.01, [&](Backend backend, const Tensor& out) {
         const Operands operands{.q = q, .cache = cache, .scale = 8 / std::sqrt(like.key_dim()), .out = out};
         const PlanOptions options{.splits = {1}, .backend = backend};
         attention(operands, batch, options, check.workspace(workspace_size(operands, batch, options)),
@@ -184,7 +185,7 @@ bool passes_first_use_check(const Problem& problem, Device device, Stream stream
       });
     }
   };
-  return verdict("attention", device, stream, run, like.mla, like.format(), like.a.dim, dtype);
+  return verdict("attention", device, stream, run, like.is_latent(), like.format(), like.a.dim, dtype);
 }
 
 bool passes_first_use_check(const Scoring& scoring, Device device, Stream stream) {

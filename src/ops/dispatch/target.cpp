@@ -8,6 +8,7 @@
 #include "cpu/cpu.h"
 #include "cuda/portable/portable.h"
 #include "ops/dispatch/first_use_check.h"
+#include "ops/dispatch/kernel_log.h"
 #include "problems/attention/depths.h"
 
 namespace latens {
@@ -61,6 +62,13 @@ Target::~Target() {
   if constexpr (kHasCuda) cuda::leave_device(previous_);
 }
 
+int Target::sm_count() const {
+  if constexpr (kHasCuda) {
+    if (!on_cpu_) return cuda::sm_count();
+  }
+  return 0;
+}
+
 bool Target::checks_indices() const {
   if constexpr (kHasCuda) {
     if (!on_cpu_) {
@@ -84,8 +92,8 @@ void Target::check_scale(const char* name, const GlobalScale& scale, int heads) 
 }
 
 void Target::check_scales(const CacheView& cache) const {
-  check_scale(cache.mla ? "scale" : "k_scale", cache.a.global, cache.heads);
-  if (!cache.mla) check_scale("v_scale", cache.b.global, cache.heads);
+  check_scale(cache.is_latent() ? "scale" : "k_scale", cache.a.global, cache.heads);
+  if (!cache.is_latent()) check_scale("v_scale", cache.b.global, cache.heads);
 }
 
 bool Target::runs(Backend backend) const {
@@ -139,13 +147,13 @@ void Target::require_support(Backend backend, const AttentionKernel* kernel, con
   checks_.require(
       kernel != nullptr && kernel->supports(problem), "backend ", backend, " has no kernel for ",
       problem.q.dtype, " q on a cache of format ", cache.format(), " with keys of ", cache.key_dim(),
-      " and values of ", cache.values().dim,
+      " and values of ", cache.value_dim(),
       on_cpu_ ? "; it takes dimensions up to 4096"
               : "; a GPU takes dimensions up to 576, in multiples of 16, or of 8 in a 16-bit KVCache");
 }
 
 const AttentionKernel& Target::choose(Backend backend, const Problem& problem, int rows) const {
-  const AttentionKernel* chosen = choose_kernel(kernels_of(backend), problem, rows);
+  const AttentionKernel* chosen = choose_kernel(attention_kernels_of(backend), rows, problem);
   require_support(backend, chosen, problem);
   return *chosen;
 }
@@ -190,6 +198,10 @@ void Target::widen(const Widening& widening) const {
 }
 
 void Target::attend(const Pass& requests, const Pass* groups) const {
+  const Problem& problem = requests.problem;
+  const CacheView& cache = problem.cache;
+  log_kernel(requests.kernel.name, checks_.operation(), " of ", problem.tokens, " tokens and ",
+             problem.group * cache.heads, " heads on ", cache.format(), " keys of ", cache.key_dim());
   // Groups go first. Between the others, even an idle kernel would hold up the merge.
   if (groups != nullptr) groups->kernel.run(groups->problem, groups->work, stream_);
   requests.kernel.run(requests.problem, requests.work, stream_);  // which on the CPU also merges

@@ -44,6 +44,7 @@ class Target {
 
   [[nodiscard]] bool on_cpu() const { return on_cpu_; }
   [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] int sm_count() const;  // 0 on the CPU
   // The one that LATENS_BACKEND names, or else the fastest that the device has.
   [[nodiscard]] Backend best_backend() const { return forced().value_or(best_); }
 

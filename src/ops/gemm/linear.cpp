@@ -1,8 +1,9 @@
 #include "ops/gemm/linear.h"
 
 #include "cpu/weights.h"
+#include "ops/dispatch/kernel_log.h"
 #include "ops/dispatch/target.h"
-#include "ops/gemm/gpu_linear.h"
+#include "ops/gemm/kernels.h"
 #include "ops/gemm/matrices.h"
 
 namespace latens {
@@ -100,8 +101,10 @@ void linear(const Linear& operands, Workspace workspace, Stream stream) {
       bytes == 0 || (workspace.data != nullptr && reinterpret_cast<std::uintptr_t>(workspace.data) % 16 == 0),
       "workspace must point to memory aligned to 16 bytes, got address ", workspace.data);
   if (gemm.out.rows == 0 || gemm.out.columns == 0) return;
-  if (target.on_cpu()) return cpu::linear(gemm, workspace.data);
-  run_on_gpu(gemm, backend, workspace.data, stream);
+  const GemmKernel& kernel = *choose_kernel(gemm_kernels_of(backend), gemm.x.rows, gemm, target.sm_count());
+  log_kernel(kernel.name, "linear of ", gemm.x.rows, " tokens by ", gemm.w.rows, " x ", gemm.w.columns,
+             " weights of ", bits_per_code(gemm.w.encoding), " bits");
+  kernel.run(gemm, workspace.data, stream);
 }
 
 }  // namespace latens

@@ -5,6 +5,7 @@
 #include "cuda/portable/indexer/selection.h"
 #include "ops/attention/arguments.h"
 #include "ops/cache/cache.h"
+#include "ops/dispatch/kernel_log.h"
 #include "ops/limits.h"
 
 namespace latens {
@@ -220,12 +221,17 @@ std::size_t Indexing::workspace_size() const {
 
 const ScoringKernel& Indexing::choose_kernel(const Target& target) const {
   const Backend backend = target.resolve(backend_, scoring_);
-  const ScoringKernel* kernel = &scoring_kernel_of(backend);
-  const char* refusal = kernel->why_not(scoring_);
-  checks_.require(refusal == nullptr, "backend ", backend, " cannot score ",
-                  scoring_.group * scoring_.cache.heads, " heads on an index_cache of format ",
-                  scoring_.cache.format(), " and head_dim ", scoring_.cache.a.dim, " with block_size ",
-                  scoring_.block.value, ": ", refusal);
+  const std::span table = scoring_kernels_of(backend);
+  const int heads = scoring_.group * scoring_.cache.heads;
+  const ScoringKernel* kernel = latens::choose_kernel(table, scoring_.group, scoring_);
+  if (kernel == nullptr) {
+    checks_.fail(Error::Kind::kValue, "backend ", backend, " cannot score ", heads,
+                 " heads on an index_cache of format ", scoring_.cache.format(), " and head_dim ",
+                 scoring_.cache.a.dim, " with block_size ", scoring_.block.value, ": ",
+                 table.back().why_not(scoring_));
+  }
+  log_kernel(kernel->name, checks_.operation(), " of ", scoring_.tokens, " tokens and ", heads, " heads on ",
+             scoring_.cache.format(), " keys of ", scoring_.cache.a.dim);
   return *kernel;
 }
 

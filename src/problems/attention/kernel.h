@@ -3,9 +3,8 @@
 
 #include <latens/attention.h>
 
-#include <span>
-
 #include "problems/attention/problem.h"
+#include "problems/kernel_table.h"
 
 namespace latens {
 
@@ -27,19 +26,6 @@ struct AttentionKernel {
   bool takes_fp8_queries = false;  // for any other kernel they are first widened to FP16
   bool finds_max_logits = false;
 };
-
-// Of the kernels that support the problem, the first whose `tile_rows` hold a request's `rows`, or else the
-// first with the most. Null if none supports it.
-inline const AttentionKernel* choose_kernel(std::span<const AttentionKernel> table, const Problem& problem,
-                                            int rows) {
-  const AttentionKernel* chosen = nullptr;
-  for (const AttentionKernel& kernel : table) {
-    if (!kernel.supports(problem) || (chosen != nullptr && kernel.tile_rows <= chosen->tile_rows)) continue;
-    chosen = &kernel;
-    if (kernel.tile_rows >= rows) break;
-  }
-  return chosen;
-}
 
 // Teams of one member for each KV head and row tile, as many as `workers` can run at once.
 inline Tiling team_tiling(Tiling tiles, int workers, int kv_heads, int rows) {

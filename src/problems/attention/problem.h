@@ -172,7 +172,7 @@ struct Problem {
 
   [[nodiscard]] LATENS_HD Destination partial(const WorkList& work, int partial_row, int kv_head) const {
     const int64_t index = int64_t{partial_row} * cache.heads + kv_head;
-    return {reinterpret_cast<std::byte*>(work.partial_out + index * cache.values().dim),
+    return {reinterpret_cast<std::byte*>(work.partial_out + index * cache.value_dim()),
             work.partial_lse + index, DType::kFloat32};
   }
 

@@ -6,6 +6,7 @@
 
 #include "formats/numbers.h"
 #include "problems/attention/problem.h"
+#include "problems/kernel_table.h"
 
 namespace latens {
 
@@ -165,11 +166,15 @@ struct Scoring : Problem {
   }
 };
 
-// A backend's scoring.
+// A row of a backend's table of scoring kernels.
 struct ScoringKernel {
+  const char* name;
   const char* (*why_not)(const Scoring&);  // null where it takes the problem
   ScoringTiling (*tiling)(const Scoring&);
   void (*run)(const Scoring&, Stream);  // after the slice is planned
+  int tile_rows = kAnyRows;
+
+  [[nodiscard]] bool supports(const Scoring& scoring) const { return why_not(scoring) == nullptr; }
 };
 
 }  // namespace latens

@@ -10,7 +10,7 @@ from sglang.srt.runtime_context import attention_backends, get_parallel, get_spe
 from torch import Tensor
 
 import latens
-from latens._cache import FORMAT_OF
+from latens._formats import FORMAT_OF
 from latens.integrations.sglang._interface import NAME
 
 _FORMATS = FORMAT_OF | {torch.float4_e2m1fn_x2: "nvfp4"}

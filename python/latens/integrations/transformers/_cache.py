@@ -15,11 +15,10 @@ from transformers.cache_utils import (
 )
 
 import latens
-from latens._cache import FORMAT_OF
+from latens._formats import FORMAT_OF, FORMATS
 from latens.integrations.transformers._step import PAGE, FirstOffset, Opaque, Step, token_major
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-FORMATS = [*DTYPES, "fp8", "fp8_block", "nvfp4"]
+DTYPES = {name: traits.dtype for name, traits in FORMATS.items() if traits.bits >= 16}
 
 
 class LatensCache(Cache):
@@ -30,7 +29,7 @@ class LatensCache(Cache):
     """
 
     def __init__(self, format: str | None = None) -> None:
-        if format is not None and format not in FORMATS:
+        if format not in (None, *FORMATS):
             raise ValueError(f"LatensCache: format must be one of {', '.join(FORMATS)}, got {format!r}")
         super().__init__(layer_class_to_replicate=partial(Layer, format))  # type: ignore[arg-type]
         self._format = format

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
-from latens.integrations.transformers._cache import FORMATS, LatensCache, in_place_of
+from latens._formats import FORMATS
+from latens.integrations.transformers._cache import LatensCache, in_place_of
 
 _CACHE_NAMES = "cache", "past_key_values"  # the argument's name follows the release
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import latens
-from latens._cache import FORMAT_OF
+from latens._formats import FORMAT_OF
 from latens.integrations._serving import Step
 
 # By `kv_cache_dtype`. Any other name leaves the format to the buffer's own type.

@@ -54,6 +54,9 @@ struct ExactDequantizer {
 
 // Of 16 values. Several are loaded before the first is dequantized.
 struct CodedRun {
+  static_assert(Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4>::has_all(is_quantized),
+                "portable attention takes every format, so `load` and `dequantize` need each");
+
   Chunk codes;
   uint8_t scale;
 

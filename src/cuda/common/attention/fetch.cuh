@@ -3,22 +3,18 @@
 // tensor core.
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
 #include <bit>
 #include <numeric>
 
 #include "cuda/common/layout.cuh"
+#include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
-#include "cuda/runtime.h"
 #include "problems/attention/problem.h"
 
 namespace latens::common {
 
-// Boxes are counted in 8-byte elements, as one may be only 256 elements wide.
-inline constexpr int kBoxElement = 8;
+inline constexpr int kBoxElement = 8;  // in bytes
 
 // A cache's TMA descriptors, which a kernel takes as a parameter, and how it is to use them.
 struct TensorMaps {
@@ -30,43 +26,16 @@ struct TensorMaps {
 // Makes the TMA descriptor, or tensor map, of one plane.
 template <class Layout>
 CUtensorMap make_cache_tensor_map(const CacheView& cache, const Paged& rows, int box_tokens) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    cuda::check(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "cudaGetDriverEntryPointByVersion");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const auto size = [](int count) { return static_cast<cuuint64_t>(count); };
   // An axis of one element may come with any stride.
-  const auto stride = [](int count, int64_t bytes) {
-    return static_cast<cuuint64_t>(count > 1 ? bytes : 16);
-  };
+  const auto axis = [](int size, int64_t stride, int box) { return Axis{size, size > 1 ? stride : 16, box}; };
   // A deep box is only for MLA, which has no use for the axis of heads.
   constexpr int kDepth = Layout::kDepth;
-  cuuint64_t sizes[] = {Layout::kRowBytes / kDepth / kBoxElement, size(cache.page_size),
-                        size(cache.heads * kDepth), size(cache.num_pages)};
-  cuuint64_t strides[] = {stride(cache.page_size, rows.token_stride),
-                          kDepth > 1 ? Layout::kSpan : stride(cache.heads, rows.head_stride),
-                          stride(cache.num_pages, rows.page_stride)};
-  cuuint32_t box[] = {Layout::kSpan / kBoxElement, static_cast<cuuint32_t>(box_tokens), kDepth, 1};
-  if constexpr (kByLines<Layout>) {
-    std::swap(sizes[1], sizes[2]);
-    std::swap(strides[0], strides[1]);
-    std::swap(box[1], box[2]);
-  }
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  // The swizzles of 32, 64 and 128 bytes are numbered 1, 2 and 3.
-  const auto swizzle =
-      static_cast<CUtensorMapSwizzle>(Layout::kSwizzled ? std::bit_width(Layout::kSpan / 32U) : 0);
-  CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, rows.data, sizes, strides, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error(Error::Kind::kDevice, "cuTensorMapEncodeTiled: error " + std::to_string(status));
-  }
-  return map;
+  Axis axes[] = {axis(cache.page_size, rows.token_stride, box_tokens),
+                 kDepth > 1 ? Axis{kDepth, Layout::kSpan, kDepth} : axis(cache.heads, rows.head_stride, 1),
+                 axis(cache.num_pages, rows.page_stride, 1)};
+  if constexpr (kByLines<Layout>) std::swap(axes[0], axes[1]);
+  return make_tensor_map(rows.data,
+                         {Layout::kRowBytes / kDepth, Layout::kSpan, Layout::kSwizzled, kBoxElement}, axes);
 }
 
 // For a warp that fetches `rows` keys at a time. `read_once` says that no other block wants the same bytes.
@@ -78,7 +47,7 @@ TensorMaps make_tensor_maps(const Problem& problem, int rows, bool read_once) {
   if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
     tma.box_tokens = run;
     tma.maps[0] = make_cache_tensor_map<Layout>(cache, cache.a.codes, run);
-    if (!cache.mla && cache.b.dim > 0)
+    if (!cache.is_latent() && cache.b.dim > 0)
       tma.maps[1] = make_cache_tensor_map<ValueLayout>(cache, cache.b.codes, run);
   } else if (!Layout::kSwizzled) {
     tma.box_tokens = 1;

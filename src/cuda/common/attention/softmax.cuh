@@ -9,10 +9,7 @@
 namespace latens::common {
 
 // The format of an MLA record's RoPE part.
-constexpr Format rope_format(Format format) {
-  if (format == Format::kFP8Block) return Format::kBF16;
-  return format == Format::kNVFP4 ? Format::kFP8 : format;
-}
+constexpr Format rope_format(Format format) { return traits_of(format).record.rope; }
 
 // Scales stay out of the tensor cores, so that no key is rounded:
 // score = (latent product * latent + RoPE product) * score, and out = sum * out.

@@ -50,12 +50,14 @@ struct Launcher {
 
   static bool supports(const Problem& problem) {
     const CacheView& cache = problem.cache;
-    const int dim = std::max(cache.key_dim(), cache.values().dim);
-    const bool has_format = cache.format() == Format::kFP8Block ? cache.mla : cache.format() != Format::kFP32;
-    const bool pads = !cache.mla && (cache.format() == Format::kBF16 || cache.format() == Format::kFP16);
-    const int multiple = pads ? kFragment / 2 : kFragment;
-    const bool has_dims = cache.a.dim % multiple == 0 && cache.b.dim % multiple == 0 && dim <= kMaxDim;
-    return has_format && has_dims && widened(problem.q.dtype) == kShape.type &&
+    const Geometry geometry = cache.geometry();
+    const int dim = std::max(geometry.key_dim, geometry.value_dim);
+    const FormatTraits traits = traits_of(cache.format());
+    const bool has_format = traits.bits <= 16 && (geometry.is_latent() || !traits.keys_only);
+    const int multiple = !geometry.is_latent() && traits.bits == 16 ? kFragment / 2 : kFragment;
+    const bool has_geometry = geometry.values != ValueChannels::kWholeKey && cache.a.dim % multiple == 0 &&
+                              cache.b.dim % multiple == 0 && dim <= kMaxDim;
+    return has_format && has_geometry && widened(problem.q.dtype) == kShape.type &&
            kShape.max_dim == (dim <= kSmallDim ? kSmallDim : kMaxDim) &&
            SharedState<kShape>::bytes(cache) <= kSharedLimit;
   }

@@ -148,7 +148,8 @@ class Attention {
       const bool present = task_.row_begin + row < task_.row_end;
       std::byte* to = queries_ + row * query_stride();
       copy_row(to, problem_.q.at(token, head), cache_.a.dim, present);
-      if (cache_.mla) copy_row(to + 2 * cache_.a.dim, problem_.q_rope.at(token, head), cache_.b.dim, present);
+      if (cache_.is_latent())
+        copy_row(to + 2 * cache_.a.dim, problem_.q_rope.at(token, head), cache_.b.dim, present);
     }
   }
 
@@ -339,9 +340,9 @@ class Attention {
   __device__ void add_values(Output& out) {
     scale_output(out);
     const uint32_t values =
-        fragment_address(tile_ + (cache_.mla ? 0 : 2 * padded(cache_.a.dim)), tile_stride());
+        fragment_address(tile_ + (cache_.is_latent() ? 0 : 2 * padded(cache_.a.dim)), tile_stride());
     const float inverse_unit = has_block_scales() ? 1.0F / value_unit_ : 1.0F;
-    const int dim = cache_.values().dim;
+    const int dim = cache_.value_dim();
 #pragma unroll 2
     for (int key = 0; key < kKeys; key += kFragment) {
       uint32_t probs[kRowFragments][4];
@@ -406,7 +407,7 @@ class Attention {
           .write_lse((max_logit + (log2f(sum * rescale + prob) - kProbExponent)) * kLn2);
     }
     __syncthreads();
-    const float unit = cache_.values().global.of(task_.kv_head) * (has_block_scales() ? value_unit_ : 1.0F);
+    const float unit = cache_.value_scale().of(task_.kv_head) * (has_block_scales() ? value_unit_ : 1.0F);
 #pragma unroll
     for (int i = 0; i < 2 * kRowFragments; ++i) {
       const int row = 8 * i + sum_row();
@@ -416,7 +417,7 @@ class Attention {
 #pragma unroll
       for (int j = 0; j < 2 * kColumnFragments; ++j) {
         const int first = column_of(j / 2) + j % 2 * 8;
-        if (first >= cache_.values().dim) continue;
+        if (first >= cache_.value_dim()) continue;
         common::store_runs<1, 2>(to, first + sum_column(), 0, [&](int, int column) {
           return factor == 0.0F ? 0.0F : out[i / 2][j / 2][j % 2][i % 2 * 2 + column] * factor * unit;
         });

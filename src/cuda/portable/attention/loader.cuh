@@ -42,8 +42,7 @@ class Loader {
  public:
   // Starts to fill a plane's columns of a tile whose rows are `stride` bytes apart.
   __device__ static void load(const Plane& plane, const Place* places, std::byte* to, int stride) {
-    if (plane.format != Format::kBF16 && plane.format != Format::kFP16)
-      return dequantize(plane, places, to, stride);
+    if (!is_16_bit(plane.format)) return dequantize(plane, places, to, stride);
 #pragma unroll 1
     for (int key = group(); key < kKeys; key += kGroups) {
       copy_row(to + key * stride, codes_at(plane, places[key]), plane.dim, places[key].page != kAbsent);

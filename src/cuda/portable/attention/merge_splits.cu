@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
   constexpr int kMaxBlocksPerSlice = 64;
   constexpr int kBlockCells = 8 * kThreads;  // loads are on average two thirds used
-  const Shape shape{Divisor(problem.cache.values().dim / 4), Divisor(problem.cache.heads)};
+  const Shape shape{Divisor(problem.cache.value_dim() / 4), Divisor(problem.cache.heads)};
   const int cells = work.tiling.unit_rows() * problem.cache.heads * shape.row_cells.value;
   const int per_slice = std::min(kMaxBlocksPerSlice, ceil_div(cells, kBlockCells));
   // Most steps have far fewer slices than there is room for, and a second wave of idle blocks takes time.

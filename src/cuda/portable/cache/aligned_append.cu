@@ -290,18 +290,17 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
   } else if constexpr (kFormat == Format::kFP8) {
     append_8_bit<Number, false>(job, worker);
   } else {
+    static_assert(is_16_bit(kFormat));
     append_16_bit<Number, kFormat>(worker);
   }
 }
 
 template <class Number>
 auto kernel_for(Format format, bool shares_blocks) {
-  using enum Format;
-  if (format == kBF16) return append_kernel<Number, kBF16, 1>;
-  if (format == kFP16) return append_kernel<Number, kFP16, 1>;
-  if (format == kFP8) return append_kernel<Number, kFP8, 1>;
-  if (format == kFP8Block) return append_kernel<Number, kFP8Block, 1>;
-  return shares_blocks ? append_kernel<Number, kNVFP4, 4> : append_kernel<Number, kNVFP4, 1>;
+  return common::PairFormats::dispatch(format, [&]<Format kFormat>() {
+    constexpr int kSharers = kFormat == Format::kNVFP4 ? 4 : 1;
+    return shares_blocks ? append_kernel<Number, kFormat, kSharers> : append_kernel<Number, kFormat, 1>;
+  });
 }
 
 bool is_aligned(const void* address, int64_t strides, int bytes) {
@@ -313,7 +312,7 @@ bool suits(const Plane& plane, const Rows& rows, DType dtype) {
   return plane.dim == 0 || (rows.dtype == dtype && plane.dim % kVector == 0 && plane.block <= 32 * kVector &&
                             is_aligned(rows.data, rows.token_stride | rows.head_stride, 16) &&
                             is_aligned(codes.data, codes.page_stride | codes.token_stride | codes.head_stride,
-                                       common::is_16_bit(plane.format) ? 16 : 8));
+                                       is_16_bit(plane.format) ? 16 : 8));
 }
 
 // How many lanes share an NVFP4 block. More of them end sooner only while the GPU has lanes to spare.
@@ -321,7 +320,7 @@ int lanes_per_block(const Transfer& transfer, Method method) {
   const CacheView& cache = transfer.cache;
   if (cache.format() != Format::kNVFP4) return 1;
   const int64_t blocks =
-      transfer.tokens * cache.heads * (cache.a.dim + (cache.mla ? 0 : cache.b.dim)) / nvfp4::kBlock;
+      transfer.tokens * cache.heads * (cache.a.dim + (cache.is_latent() ? 0 : cache.b.dim)) / nvfp4::kBlock;
   const int busy = 256 * cuda::sm_count();  // threads
   const int64_t spare = busy / std::max<int64_t>(blocks, 1);
   if (spare < 4) return 1;
@@ -335,6 +334,7 @@ bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
   const CacheView& cache = transfer.cache;
   const DType dtype = transfer.a.dtype;
   const int64_t slots = int64_t{cache.num_pages} * cache.page_size;
+  if (!common::PairFormats::has(cache.format())) return false;
   if (slots > kMost || !suits(cache.a, transfer.a, dtype) || !suits(cache.b, transfer.b, dtype)) return false;
 
   const int lanes = lanes_per_block(transfer, method);
@@ -352,7 +352,7 @@ bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
           .page_size = Divisor(cache.page_size),
           .searcher_bits = lanes > 1 ? std::countr_zero(lanes / 4U) : 0,
           .method = method,
-          .mla = cache.mla};
+          .mla = cache.is_latent()};
   const auto blocks_of = [&](const Job::Side& of) {
     return of.plane.dim > 0 ? ceil_div<int64_t>(int64_t{job.rows} << of.row_bits, kThreads) : 0;
   };

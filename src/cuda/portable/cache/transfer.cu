@@ -42,7 +42,7 @@ struct Append {
     if (!transfer.locate(job.token, place)) return;
     const Rows& rows = job.second ? transfer.b : transfer.a;
     encode_run(job.second ? transfer.cache.b : transfer.cache.a, place, job.first,
-               {rows.at(job.token, job.head), rows.dtype, method, transfer.cache.mla});
+               {rows.at(job.token, job.head), rows.dtype, method, transfer.cache.is_latent()});
   }
 };
 

@@ -77,7 +77,7 @@ class KeyLoader {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const int first = kSlab * slab + channel_of<kFormat>(0, lane() % 4);
-      const std::byte* codes = of_key(row_, n) + first / 8 * common::code_bytes(kFormat, 8);
+      const std::byte* codes = of_key(row_, n) + first / 8 * code_bytes(kFormat, 8);
 #pragma unroll
       for (int i = 0; i < kChunks; ++i) {
         const int left = dim - first - kSlab / kChunks * i;

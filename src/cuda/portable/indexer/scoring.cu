@@ -110,7 +110,7 @@ class Scorer {
           memcpy(octets[i], &values, sizeof(values));
         }
       };
-      const bool rescales = !common::is_16_bit(kFormat) && scoring_.q.dtype == DType::kBFloat16;
+      const bool rescales = !is_16_bit(kFormat) && scoring_.q.dtype == DType::kBFloat16;
       uint32_t largest = 0;
 #pragma unroll 1
       for (int slab = 0; slab < slabs && rescales; ++slab) {
@@ -124,7 +124,7 @@ class Scorer {
         load(slab);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if constexpr (!common::is_16_bit(kFormat))
+          if constexpr (!is_16_bit(kFormat))
             common::match_keys<kFormat>(octets[i], scoring_.q.dtype, headroom);
 #pragma unroll
           for (int pair = 0; pair < 4; ++pair) {
@@ -230,7 +230,7 @@ class Scorer {
 
 // Sixteen-bit codes take as many registers as the keys beside them.
 template <Format kFormat, bool kAligned>
-__global__ void __launch_bounds__(kThreads, kAligned && !common::is_16_bit(kFormat) ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kAligned && !is_16_bit(kFormat) ? 3 : 2)
     score_kernel(const __grid_constant__ Scoring scoring, const __grid_constant__ Divisor page_size) {
   extern __shared__ __align__(16) std::byte shared[];
   ptx::wait_for_prior_kernel();
@@ -254,16 +254,14 @@ auto kernel_for(const Plane& plane) {
 }
 
 auto kernel_for(const Plane& plane) {
-  if (plane.format == Format::kBF16) return kernel_for<Format::kBF16>(plane);
-  if (plane.format == Format::kFP16) return kernel_for<Format::kFP16>(plane);
-  if (plane.format == Format::kFP8) return kernel_for<Format::kFP8>(plane);
-  if (plane.format == Format::kFP8Block) return kernel_for<Format::kFP8Block>(plane);
-  return kernel_for<Format::kNVFP4>(plane);
+  return common::PairFormats::dispatch(plane.format,
+                                       [&]<Format kFormat>() { return kernel_for<kFormat>(plane); });
 }
 
 int most_rows(const Scoring& scoring) { return kRoom / slabs_of(scoring) * 16; }
 
 const char* why_not(const Scoring& scoring) {
+  if (!common::PairFormats::has(scoring.cache.format())) return "a GPU has no kernel for that format";
   const int dim = scoring.cache.a.dim;
   if (dim % 16 != 0 || dim > kMaxDim) return "a GPU takes dimensions in multiples of 16 up to 576";
   if (!scoring.sums_heads)
@@ -307,9 +305,9 @@ void run(const Scoring& scoring, Stream stream) {
 
 }  // namespace
 
-const ScoringKernel& scoring_kernel() {
-  static constexpr ScoringKernel kKernel{why_not, tiling, run};
-  return kKernel;
+std::span<const ScoringKernel> scoring_kernels() {
+  static constexpr ScoringKernel kKernel{"portable_scores", why_not, tiling, run};
+  return {&kKernel, 1};
 }
 
 }  // namespace latens::portable

@@ -6,7 +6,7 @@
 
 namespace latens::portable {
 
-const ScoringKernel& scoring_kernel();
+std::span<const ScoringKernel> scoring_kernels();
 
 void plan(const Scoring& scoring, Stream stream);
 void fill_unseen(const Scoring& scoring, Stream stream);

@@ -13,6 +13,6 @@ std::span<const AttentionKernel> attention_kernels();
 // Null where one of them takes the problem.
 const char* why_not(const Problem& problem);
 
-const ScoringKernel& scoring_kernel();
+std::span<const ScoringKernel> scoring_kernels();
 
 }  // namespace latens::sm100

@@ -23,7 +23,7 @@ inline constexpr int kPanelBytes = kTileKeys * 128;
 
 template <Format kFormat>
 struct WarpRoles {
-  static constexpr int kMmaWarps = common::is_16_bit(kFormat) ? 1 : 4;
+  static constexpr int kMmaWarps = is_16_bit(kFormat) ? 1 : 4;
   static constexpr int kFirstQk = 4;
   static constexpr int kFirstPv = kFirstQk + kMmaWarps;
   static constexpr int kFirstProducer = kFirstPv + kMmaWarps;

@@ -1,7 +1,7 @@
 // FP8 by FP8, NVFP4 by NVFP4 and MXFP4 by MXFP4, whose codes the tensor core reads as they lie. In a
 // persistent block, one producer warp loads codes by TMA, four load block scales, one multiplies, and four
 // write the tile before.
-#include "cuda/common/gemm/tensor_map.cuh"
+#include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/sm100/gemm/accumulator.cuh"
@@ -206,9 +206,7 @@ void launch(const Gemm& gemm, Stream stream) {
 bool suits_native(const Gemm& gemm) {
   constexpr int kLeastTokens = 65;  // with fewer, memory sets the pace, and the tiled GEMM can split K
   const auto copyable = [](const MatrixView& matrix) {
-    return matrix.columns > 0 && matrix.stride > 0 &&
-           (reinterpret_cast<uintptr_t>(matrix.codes) | matrix.stride) % 16 == 0 &&
-           (reinterpret_cast<uintptr_t>(matrix.block_scales) | matrix.scale_stride) % 4 == 0;
+    return matrix.columns > 0 && common::suits_tma(codes_of(matrix)) && scales_of(matrix).is_aligned(4);
   };
   return gemm.x.encoding == gemm.w.encoding && is_quantized(gemm.w.encoding) && copyable(gemm.x) &&
          copyable(gemm.w) && gemm.w.rows % 4 == 0 && gemm.x.rows >= kLeastTokens;

@@ -1,5 +1,5 @@
 // Block scores: the first half of per-head attention, with a running maximum in place of the softmax.
-#include "cuda/common/attention/tma_eligibility.h"
+#include "cuda/common/tma_eligibility.h"
 #include "cuda/sm100/attention/attention.h"
 #include "cuda/sm100/attention/per_head/stage.cuh"
 
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(Shared<kFormat>::kThreads, 1)
 const char* why_not_scored(const Scoring& scoring) {
   const Format format = scoring.cache.format();
   if (scoring.sums_heads) return "it gives block scores alone";
-  if (format == Format::kFP8Block || scoring.cache.a.dim != kDim || size_of(scoring.q.dtype) != 2)
+  if (!common::HeadFormats::has(format) || scoring.cache.a.dim != kDim || size_of(scoring.q.dtype) != 2)
     return "it takes 16-bit queries on bf16, fp16, fp8 and nvfp4 at head_dim 128";
   if (scoring.block.value % kRun != 0) return "it takes a block_size that is a multiple of 16";
   return common::why_not_fetched(scoring.cache);
@@ -115,18 +115,15 @@ void launch(const Scoring& scoring, Stream stream) {
 }
 
 void run(const Scoring& scoring, Stream stream) {
-  const Format format = scoring.cache.format();
-  if (format == Format::kBF16) return launch<Format::kBF16>(scoring, stream);
-  if (format == Format::kFP16) return launch<Format::kFP16>(scoring, stream);
-  if (format == Format::kFP8) return launch<Format::kFP8>(scoring, stream);
-  launch<Format::kNVFP4>(scoring, stream);
+  common::HeadFormats::dispatch(scoring.cache.format(),
+                                [&]<Format kFormat>() { launch<kFormat>(scoring, stream); });
 }
 
 }  // namespace
 
-const ScoringKernel& scoring_kernel() {
-  static constexpr ScoringKernel kRow{.why_not = why_not_scored, .tiling = tiling, .run = run};
-  return kRow;
+std::span<const ScoringKernel> scoring_kernels() {
+  static constexpr ScoringKernel kKernel{"sm100_scores", why_not_scored, tiling, run};
+  return {&kKernel, 1};
 }
 
 }  // namespace latens::sm100

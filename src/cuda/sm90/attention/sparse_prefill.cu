@@ -102,7 +102,7 @@ class Producer {
                            smaller(selection.step.length_of(task.request), selection.step.max_keys));
     const int first_key = task.key_begin + 32 * warp_;
     ptx::Barrier& loaded = shared_.loaded[stage];
-    if (common::is_16_bit(cache.format())) {
+    if (is_16_bit(cache.format())) {
       const common::Fetch<32> fetch(problem_, tma_, item, first_key);
       await_bands(readers);
       const uint32_t to = ptx::shared_address(shared_.blocks[stage]) + 32 * warp_ * Keys::kSpan;
@@ -310,7 +310,10 @@ bool supports(const Problem& problem) {
   const CacheView& cache = problem.cache;
   const Rows& q = problem.q;
   const bool aligned = (reinterpret_cast<intptr_t>(q.data) | q.token_stride | q.head_stride) % 16 == 0;
-  return aligned && (takes(problem, cache.format(), 64) || takes(problem, cache.format(), 128));
+  const auto takes = [&](int dim) {
+    return common::CacheKind{cache.format(), Geometry::per_head(dim, dim)}.takes(cache);
+  };
+  return aligned && common::HeadFormats::has(cache.format()) && (takes(64) || takes(128));
 }
 
 template <int kDim>
@@ -320,7 +323,7 @@ void run_at(const Problem& problem, const KvMajor& kv_major, Stream stream) {
   // A block need not begin a page, so a TMA copy must divide both.
   const int rows = std::gcd(32, kv_major.selection.block);
   const common::TensorMaps tma =
-      common::is_16_bit(problem.cache.format())
+      is_16_bit(problem.cache.format())
           ? common::make_tensor_maps<typename Shared<kDim>::Keys>(problem, rows, false)
           : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, sizeof(Shared<kDim>));

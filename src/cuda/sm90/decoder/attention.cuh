@@ -150,16 +150,18 @@ class HeadAttention {
       rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
     }
     gemv::sync();
-    const Format format = rotate_.cache.format();
-    if (format == Format::kNVFP4) attend<Format::kNVFP4>(scratch);
-    if (format == Format::kFP8) attend<Format::kFP8>(scratch);
-    if (format == Format::kBF16) attend<Format::kBF16>(scratch);
-    if (format == Format::kFP16) attend<Format::kFP16>(scratch);
+    attend_as(common::HeadFormats{}, scratch);
     gemv::sync();
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
   }
 
  private:
+  template <Format... kFormats>
+  __device__ void attend_as(Formats<kFormats...> /*formats*/, Scratch& scratch) const {
+    const Format format = rotate_.cache.format();
+    ((format == kFormats ? attend<kFormats>(scratch) : void()), ...);
+  }
+
   [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
 
   __device__ void post(const Scratch& scratch, int channel) const {

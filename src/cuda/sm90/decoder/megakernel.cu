@@ -169,15 +169,15 @@ bool is_one_page(const CacheView& cache, const Paged& rows) {
 bool suits(const Layer& layer, Encoding encoding) {
   const CacheView& cache = layer.rotate.cache;
   const auto readable = [&](const Plane& plane) {
-    return plane.format != Format::kFP8Block && plane.order == ScaleOrder::kPlain &&
+    return common::HeadFormats::has(plane.format) && plane.order == ScaleOrder::kPlain &&
            plane.dim <= HeadAttention::kMaxDim && is_one_page(cache, plane.codes) &&
            is_one_page(cache, plane.scales) &&
            is_aligned(plane.codes.data, plane.codes.token_stride | plane.codes.head_stride);
   };
   const auto streams = [&](const Gemm& gemm) { return gemm.w.encoding == encoding && gemv::suits(gemm); };
-  return readable(cache.a) && readable(cache.b) && layer.rotate.query_heads <= cuda::sm_count() &&
-         is_aligned(layer.gains[0]) && is_aligned(layer.gains[1]) &&
-         std::ranges::all_of(layer.gemms, streams);
+  return !cache.is_latent() && readable(cache.a) && readable(cache.b) &&
+         layer.rotate.query_heads <= cuda::sm_count() && is_aligned(layer.gains[0]) &&
+         is_aligned(layer.gains[1]) && std::ranges::all_of(layer.gemms, streams);
 }
 
 // The launch is cooperative, so it waits until all its blocks fit the GPU at once.

@@ -3,8 +3,8 @@
 // by TMA, and two consumer warpgroups take turns to multiply and to add their short sums to float32 ones, as
 // in DeepGEMM.
 #include "cuda/common/gemm/epilogue.cuh"
-#include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
+#include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/tma.cuh"

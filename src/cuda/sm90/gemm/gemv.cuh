@@ -6,12 +6,12 @@
 #pragma once
 
 #include "cuda/common/gemm/dequantize.cuh"
-#include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
+#include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/decoder/handoff.cuh"
-#include "cuda/sm90/gemm/ring.cuh"
+#include "cuda/sm90/gemm/stage_window.cuh"
 
 namespace latens::sm90::gemv {
 
@@ -55,11 +55,11 @@ struct TensorMaps {
 
   explicit TensorMaps(const MatrixView& w)
       : codes(common::make_tensor_map(
-            w.codes, kPieceBytes, kPieceBytes,
+            w.codes, {kPieceBytes, kPieceBytes},
             {{w.rows, w.stride, kFeatures / 2},
              {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kPartitionWarps}})) {
     if (is_4_bit(w.encoding))
-      scales = common::make_tensor_map(w.block_scales, scales_of(w).bytes, scale_span(w.encoding),
+      scales = common::make_tensor_map(w.block_scales, {scales_of(w).bytes, scale_span(w.encoding)},
                                        {{w.rows, w.scale_stride, kFeatures / 2}});
   }
 };
@@ -167,7 +167,7 @@ class Producer {
 
   Ring ring_;
   StageWindow window_{kWindow};
-  StageCursor next_;
+  common::RingCursor<> next_;
 };
 
 __device__ __forceinline__ void unpack(const uint4& octet, DType dtype, float (&values)[8]) {
@@ -407,7 +407,7 @@ class Consumer {
 
   Ring ring_;
   common::Thread thread_;
-  StageCursor cursor_;
+  common::RingCursor<> cursor_;
   int lead_;  // the partition's next stage, counted from the first of the tile
 };
 

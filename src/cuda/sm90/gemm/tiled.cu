@@ -7,14 +7,14 @@
 
 #include "cuda/common/gemm/dequantize.cuh"
 #include "cuda/common/gemm/epilogue.cuh"
-#include "cuda/common/gemm/tensor_map.cuh"
 #include "cuda/common/layout.cuh"
+#include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/gemm/gemm.h"
-#include "cuda/sm90/gemm/ring.cuh"
+#include "cuda/sm90/gemm/stage_window.cuh"
 
 namespace latens::sm90 {
 namespace {
@@ -160,7 +160,7 @@ class Tiles {
     const int group =
         4 * thread.warp + (gated ? thread.row % 2 * 2 + thread.row / 4 : thread.row / 4 * 2 + thread.row % 2);
     const int row = gated ? half * (features_ / 2) + 2 * group : 4 * group + 2 * half;
-    StageCursor cursor{partition};
+    common::RingCursor<> cursor{partition};
     for_each_tile([&](const common::TilePlace& place) {
       ptx::wait_for_prior_kernel();
       const auto make_epilogue = [&] {
@@ -208,7 +208,7 @@ class Tiles {
   // Calls visit(place, step, stage) as each stage falls empty.
   template <class Visit>
   __device__ void for_each_stage(Visit visit) const {
-    StageCursor cursor;
+    common::RingCursor<> cursor;
     for_each_tile([&](const common::TilePlace& place) {
 #pragma unroll 1
       for (int step = begin_; step < end_; step += kSteps, cursor.advance(1, job_.stages)) {
@@ -441,7 +441,7 @@ void run(const TiledGemm& tiled, Stream stream) {
   const StageShape shape(kTokens, w.encoding);
   Job job{{}, {}, tiled, partitions_for(features), stages_for(kTokens, features, w.encoding)};
   const auto map = [&](const ByteRows& rows, int span) {
-    return common::make_tensor_map(rows.data, rows.bytes, span, {{w.rows, rows.stride, features / 2}});
+    return common::make_tensor_map(rows.data, {rows.bytes, span}, {{w.rows, rows.stride, features / 2}});
   };
   if (tiled.steps > 0) job.codes = map(codes_of(w), shape.span);
   job.scales_by_tma = scales_of(w).bytes > 0 && common::suits_tma(w);

@@ -1,7 +1,6 @@
 // An indexer's scores for prefill. A producer warpgroup feeds two consumers from a ring of key tiles. While
 // one of those folds its products, the other has the tensor cores.
 #include "cuda/ptx/pdl.cuh"
-#include "cuda/sm90/attention/table.h"
 #include "cuda/sm90/indexer/block_scorer.cuh"
 #include "cuda/sm90/indexer/scoring.h"
 #include "cuda/sm90/indexer/token_scorer.cuh"
@@ -38,6 +37,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 const char* why_not(const Scoring& scoring) {
   const CacheView& cache = scoring.cache;
+  if (!common::PairFormats::has(cache.format())) return "it has no kernel for that format";
   if (cache.a.dim != kDim) return "it takes a head_dim of 128";
   if (scoring.sums_heads && scoring.group > 128) return "it sums up to 128 heads";
   if (!scoring.sums_heads && (scoring.block.value < 16 || kKeys % scoring.block.value != 0))
@@ -46,9 +46,7 @@ const char* why_not(const Scoring& scoring) {
   if ((reinterpret_cast<intptr_t>(q.data) | q.token_stride | q.head_stride) % 16 != 0) {
     return "index_q's address and strides must be multiples of 16 bytes";
   }
-  return !common::is_16_bit(cache.format()) || is_copyable(cache, cache.a.codes, 16)
-             ? nullptr
-             : "the cache's address and strides must be positive multiples of 16 bytes";
+  return is_16_bit(cache.format()) ? common::why_not_fetched(cache) : nullptr;
 }
 
 // Blocks take tasks round-robin, so each block needs many for the last to cost little.
@@ -62,7 +60,7 @@ void run_with(const Scoring& scoring, Stream stream) {
   constexpr int kBytes = sizeof(Scorer<DType::kBFloat16>);
   const auto kernel = scoring.q.dtype == DType::kBFloat16 ? prefill_scores<Scorer, DType::kBFloat16>
                                                           : prefill_scores<Scorer, DType::kFloat16>;
-  const common::TensorMaps tma = common::is_16_bit(scoring.cache.format())
+  const common::TensorMaps tma = is_16_bit(scoring.cache.format())
                                      ? common::make_tensor_maps<Layout>(scoring, kWarpKeys, false)
                                      : common::TensorMaps{};
   cuda::prepare(kernel, kThreads, kBytes);
@@ -76,9 +74,9 @@ void run(const Scoring& scoring, Stream stream) {
 
 }  // namespace
 
-const ScoringKernel& scoring_kernel() {
-  static constexpr ScoringKernel kKernel{why_not, tiling, run};
-  return kKernel;
+std::span<const ScoringKernel> scoring_kernels() {
+  static constexpr ScoringKernel kKernel{"sm90_scores", why_not, tiling, run};
+  return {&kKernel, 1};
 }
 
 }  // namespace latens::sm90

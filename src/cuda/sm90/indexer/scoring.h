@@ -5,6 +5,6 @@
 
 namespace latens::sm90 {
 
-const ScoringKernel& scoring_kernel();
+std::span<const ScoringKernel> scoring_kernels();
 
 }  // namespace latens::sm90

@@ -61,7 +61,7 @@ __device__ __forceinline__ void load_keys(const Scoring& scoring, const common::
     const Item& item = task.item;
     for (int key = item.key_begin; key < item.key_end; key += kKeys, cursor.advance()) {
       ptx::Barrier& full = ring.full[cursor.stage];
-      if (common::is_16_bit(plane.format)) {
+      if (is_16_bit(plane.format)) {
         const common::Fetch<kWarpKeys> fetch(scoring, tma, item, key + kWarpKeys * warp);
         ring.empty[cursor.stage].wait(cursor.phase ^ 1);
         const uint32_t to = ptx::shared_address(ring.keys[cursor.stage]) + kWarpKeys * warp * Layout::kSpan;

@@ -64,9 +64,10 @@ __global__ void __launch_bounds__(WarpRoles<Shared::kFormat>::kThreads, 1)
 template <Format kFormat, int kRows>
 AttentionKernel mla_kernel() {
   using Shared = MlaShared<kFormat, kRows>;
-  static constexpr CacheKind kKind{true, kFormat, {kLatent, kRope}};
+  static_assert(common::PairFormats::has(kFormat));
+  static constexpr common::CacheKind kKind{kFormat, kMlaGeometry};
   static constexpr int kThreads = WarpRoles<kFormat>::kThreads;
-  static const std::string name = kKind.kernel_name(kRows);
+  static const std::string name = kKind.kernel_name("sm100_mla", kRows);
   const auto configure = [](const Problem&, int rows) {
     Tiling tiling = team_tiling({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
                                 cuda::sm_count(), 1, rows);
@@ -85,7 +86,8 @@ AttentionKernel mla_kernel() {
                  common::make_tensor_maps<typename Shared::Layout>(problem, Shared::kKeys / 2, read_once),
                  cluster == 2);
   };
-  return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem); }, configure, run};
+  return {name.c_str(), kRows, [](const Problem& problem) { return kKind.takes(problem.cache); }, configure,
+          run};
 }
 
 }  // namespace latens::sm100

@@ -74,8 +74,7 @@ class MlaMmas {
 #pragma unroll 1
       for (int slab = 0; slab < slabs; ++slab) {
         const int panel = slab % kLatentPanels;
-        dequantize_keys<kFormat>(pairs, stage, common::code_bytes(kFormat, 64) * panel, panel,
-                                 slab >= kLatentPanels);
+        dequantize_keys<kFormat>(pairs, stage, code_bytes(kFormat, 64) * panel, panel, slab >= kLatentPanels);
         pass_slab(0, pairs, [&](auto keys) { multiply(Shared::kType, panel, slab > 0, keys); });
       }
       dequantize_keys<kRopeFormat>(pairs, stage, kRecord.rope, 0, false);

@@ -5,12 +5,16 @@
 #include <variant>
 
 #include "cuda/sm100/attention/mla/terms.cuh"
+#include "cuda/sm100/attention/table.h"
 #include "formats/mla_record.h"
 
 namespace latens::sm100 {
 
-inline constexpr int kLatent = 512;
-inline constexpr int kRope = 64;
+inline constexpr Geometry kMlaGeometry = common::DeepSeekMla::kGeometry;
+inline constexpr int kLatent = kMlaGeometry.nope_dim();
+inline constexpr int kRope = kMlaGeometry.rope_dim;
+static_assert(kMlaGeometry.values == ValueChannels::kLatent && kLatent == 512 && kRope == 64,
+              "tensor memory is laid out for these widths");
 inline constexpr int kLatentPanels = kLatent / 64;
 
 // Swizzled panels of records whose size is no multiple of a panel's. A TMA copy pads the last with zeros.
@@ -24,7 +28,7 @@ struct MlaShared {
   static constexpr Format kFormat = kFormat_;
   static constexpr int kRows = kRows_;
   static constexpr DType kType = common::operand_type(kFormat);
-  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
+  static constexpr bool kQuantized = !is_16_bit(kFormat);
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
   // At few rows the block-scaled MMA reads NVFP4 keys where they lie. It needs 128 of them.
   static constexpr bool kNative = kFormat == Format::kNVFP4 && kRows <= 16;

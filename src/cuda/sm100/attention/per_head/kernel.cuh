@@ -224,9 +224,10 @@ __global__ void __launch_bounds__(WarpRoles<Shared::kFormat>::kThreads, 1)
 template <Format kFormat, int kKeyDim, int kValueDim = kKeyDim>
 AttentionKernel per_head_kernel() {
   using Shared = HeadShared<kFormat, kKeyDim, kValueDim>;
-  static constexpr CacheKind kKind{false, kFormat, {kKeyDim, kValueDim}};
+  static_assert(common::HeadFormats::has(kFormat));
+  static constexpr common::CacheKind kKind{kFormat, Geometry::per_head(kKeyDim, kValueDim)};
   static constexpr int kThreads = WarpRoles<kFormat>::kThreads;
-  static const std::string name = kKind.kernel_name(kHeadRows);
+  static const std::string name = kKind.kernel_name("sm100", kHeadRows);
   const auto configure = [](const Problem& problem, int rows) {
     const int heads = problem.cache.heads;
     Tiling tiling = team_tiling({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
@@ -246,8 +247,8 @@ AttentionKernel per_head_kernel() {
     cuda::launch(per_head_attention<Shared>, {blocks, kThreads, kBlockBytes<Shared>, stream, true}, problem,
                  work, tma);
   };
-  return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem); }, configure,
-          run};
+  return {name.c_str(), kHeadRows, [](const Problem& problem) { return kKind.takes(problem.cache); },
+          configure, run};
 }
 
 }  // namespace latens::sm100

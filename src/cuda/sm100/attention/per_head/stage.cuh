@@ -11,9 +11,9 @@ inline constexpr int kHeadRows = 128;
 // One plane's way to the tensor core, in half of shared memory.
 template <Format kFormat, int kDim>
 struct alignas(1024) PlaneRing {
-  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
+  static constexpr bool kQuantized = !is_16_bit(kFormat);
   static constexpr int kScales = kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // bytes in a row
-  using Layout = common::Swizzled<common::code_bytes(kFormat, kDim)>;
+  using Layout = common::Swizzled<code_bytes(kFormat, kDim)>;
   using Dequantized = common::Swizzled<2 * kDim>;
   static constexpr int kDequantizedBytes = kQuantized ? 2 * Dequantized::kBytes : 0;
   static constexpr int kStages =
@@ -95,7 +95,7 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
   uint32_t runs[4][4];
   const auto read = [&](int first) { read_queries<8>(runs, from != nullptr ? from + 2 * first : nullptr); };
   int headroom = 0;
-  if (!common::is_16_bit(kFormat) && dtype == DType::kBFloat16) {
+  if (!is_16_bit(kFormat) && dtype == DType::kBFloat16) {
     uint32_t largest = 0;
 #pragma unroll 1
     for (int first = 0; first < kDim; first += 32) {
@@ -110,7 +110,7 @@ __device__ __forceinline__ float stage_query(uint32_t to, const std::byte* from,
     uint32_t pairs[16];
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
-      if constexpr (!common::is_16_bit(kFormat)) common::match_keys<kFormat>(runs[run], dtype, headroom);
+      if constexpr (!is_16_bit(kFormat)) common::match_keys<kFormat>(runs[run], dtype, headroom);
       memcpy(&pairs[4 * run], runs[run], sizeof(runs[run]));
     }
     __syncwarp();

@@ -78,13 +78,14 @@ int decode_blocks(const Problem& problem, const Tiling& tiling) {
 
 template <class Config>
 AttentionKernel decode_kernel(int most_rows = Config::kRows) {
-  using Stage = sm90::Stage<Config::kFormat, Config::kDim>;
+  using Stage = typename DecodeConsumer<Config>::Stage;
   constexpr int kThreads = (Config::kConsumers + 1) * ptx::kWarpgroup;
   constexpr int kBytes = sizeof(DecodeShared<Config>);
   constexpr int kCrews = Config::kConsumers / Config::kCrew;
+  static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry};
   static const std::string name =
-      kernel_name(Stage::kMla ? "decode_mla" : "decode", Config::kFormat, Config::kDim, Config::kRows);
-  const auto supports = [](const Problem& problem) { return takes(problem, Config::kFormat, Config::kDim); };
+      kKind.kernel_name(Stage::kMla ? "sm90_decode_mla" : "sm90_decode", Config::kRows);
+  const auto supports = [](const Problem& problem) { return kKind.takes(problem.cache); };
   const auto configure = [](const Problem& problem, int rows) {
     const int blocks = cuda::sm_count();
     // An item's start and end take a fixed time, in which a consumer would read about this many bytes.

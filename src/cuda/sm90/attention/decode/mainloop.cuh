@@ -12,15 +12,16 @@ namespace latens::sm90 {
 
 // A type, because nvcc cannot launch a kernel whose template argument is a struct value. More consumers in a
 // block hide the dequantization's latency, and fewer leave fewer splits to merge.
-template <Format kFormat_, int kDim_, int kRows_, int kConsumers_>
+template <Format kFormat_, class Shape_, int kRows_, int kConsumers_>
 struct DecodeConfig {
   static constexpr Format kFormat = kFormat_;
-  static constexpr int kDim = kDim_;
+  using Shape = Shape_;
+  static constexpr int kDim = Shape::kGeometry.nope_dim();
   static constexpr int kRows = kRows_;
   static constexpr int kConsumers = kConsumers_;
   // The consumers that share a task, and take its tiles in turn. A latent's partial results are large, so a
   // block sums its own, where its stages leave room.
-  static constexpr int kCrew = kDim == kLatent && kFormat != Format::kFP8Block ? kConsumers : 1;
+  static constexpr int kCrew = Shape::kGeometry.is_latent() && kFormat != Format::kFP8Block ? kConsumers : 1;
 };
 
 template <class Config>
@@ -28,16 +29,18 @@ class DecodeConsumer {
   static constexpr Format kFormat = Config::kFormat;
   static constexpr Format kRopeFormat = common::rope_format(kFormat);
   static constexpr DType kType = common::operand_type(kFormat);
+  using Shape = typename Config::Shape;
   static constexpr int kDim = Config::kDim;
+  static constexpr int kRope = Shape::kGeometry.rope_dim;
   static constexpr int kRows = Config::kRows;
   static constexpr int kCrew = Config::kCrew;
   static constexpr int kColumns = kRows / 4;           // the query rows that one thread sees
   static constexpr int kStagers = std::min(kCrew, 2);  // the consumers that stage the queries
-  using Values = ValueReader<kFormat, kDim>;
+  using Values = ValueReader<kFormat, Shape>;
   using Row = common::CarefulRow<kFormat>;
 
  public:
-  using Stage = sm90::Stage<kFormat, kDim>;
+  using Stage = sm90::Stage<kFormat, Shape>;
   static constexpr int kSums = kDim / 64 * kRows / 2;
   using FlushRoom = common::FlushRoom<4 * Config::kConsumers, kSums + kColumns * common::kRowFloats>;
   static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
@@ -88,7 +91,7 @@ class DecodeConsumer {
       }
       scratch_.full[ring_.stage].wait(ring_.phase);
       Stage& stage = stages_[ring_.stage];
-      KeyReader<kFormat, kDim> keys(stage, thread_);
+      KeyReader<kFormat, Shape> keys(stage, thread_);
       float scores[kRows / 2] = {};
       multiply_keys(scores, keys, factors);
       if (problem_.softcap > 0) {
@@ -129,8 +132,7 @@ class DecodeConsumer {
     auto& pairs = crew_.queries.pairs;
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      if constexpr (!common::is_16_bit(kFormat))
-        common::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
+      if constexpr (!is_16_bit(kFormat)) common::match_keys<kPart>(runs[i], problem_.q.dtype, headroom);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         // The word of a key's codes that holds this pair.
@@ -160,7 +162,7 @@ class DecodeConsumer {
     const std::byte* rope_from =
         Stage::kMla ? problem_.q_rope.at(query.token, query.head) + 16 * (lane % 8) : main_from;
     uint32_t main[ceil_div(kDim / 8, kLanesPerQuery)][4];
-    uint32_t rope[ceil_div(kRope / 8, kLanesPerQuery)][4] = {};
+    uint32_t rope[ceil_div(larger(kRope / 8, 1), kLanesPerQuery)][4] = {};
     const auto load = [&]<class Word>() {
       common::load_runs<Word, 8 * kLanesPerQuery>(main, main_from);
       if constexpr (Stage::kMla) common::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
@@ -171,7 +173,7 @@ class DecodeConsumer {
       load.template operator()<uint16_t>();
     }
     int headroom = 0;
-    if (!common::is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
+    if (!is_16_bit(kFormat) && problem_.q.dtype == DType::kBFloat16) {
       uint32_t* largest = crew_.largest_query;
       const uint32_t own =
           __reduce_max_sync(~0U, max(common::largest_bf16(main), common::largest_bf16(rope)));
@@ -203,7 +205,7 @@ class DecodeConsumer {
   }
 
   // Each batch is dequantized while the tensor cores work on the one before.
-  __device__ void multiply_keys(float (&scores)[kRows / 2], KeyReader<kFormat, kDim>& keys,
+  __device__ void multiply_keys(float (&scores)[kRows / 2], KeyReader<kFormat, Shape>& keys,
                                 const common::Factors& factors) const {
     constexpr int kBatches = kDim / 64;
     Codes<kFormat> codes = keys.template load<kFormat>(0);

@@ -14,14 +14,19 @@ namespace latens::sm90 {
 
 using common::Thread;
 
-// `kDim` is kLatent for MLA, and otherwise a head's dimension.
-template <Format kFormat, int kDim>
+template <Format kFormat, class Shape>
 struct Stage {
-  static constexpr bool kMla = kDim == kLatent;
-  static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
-  using Records = std::conditional_t<common::is_16_bit(kFormat), common::SwizzledLines<kRecord.size>,
+  static constexpr Geometry kGeometry = Shape::kGeometry;
+  static constexpr bool kMla = kGeometry.is_latent();
+  static constexpr int kDim = kGeometry.nope_dim();
+  static_assert(kGeometry.value_dim == kDim && kDim % 64 == 0, "one reader's batches serve keys and values");
+  static_assert(kMla ? kGeometry == Geometry::mla(512, 64) && common::PairFormats::has(kFormat)
+                     : common::HeadFormats::has(kFormat),
+                "the readers know where these formats' block scales lie, and a record's at these widths");
+  static constexpr MlaRecord kRecord = mla_record(kFormat, kDim, kGeometry.rope_dim);
+  using Records = std::conditional_t<is_16_bit(kFormat), common::SwizzledLines<kRecord.size>,
                                      common::Padded<kRecord.size>>;
-  using Layout = std::conditional_t<kMla, Records, common::Swizzled<common::code_bytes(kFormat, kDim)>>;
+  using Layout = std::conditional_t<kMla, Records, common::Swizzled<code_bytes(kFormat, kDim)>>;
 
   static constexpr int kValues = kMla ? 0 : Layout::kBytes;
   static constexpr int kTmaBytes = kValues + Layout::kBytes;
@@ -63,9 +68,10 @@ struct Codes {
 };
 
 // Reads a warp's 16 keys, 64 channels to a batch.
-template <Format kFormat, int kDim>
+template <Format kFormat, class Shape>
 class KeyReader {
-  using Stage = sm90::Stage<kFormat, kDim>;
+  using Stage = sm90::Stage<kFormat, Shape>;
+  static constexpr int kDim = Stage::kDim;
   using Layout = typename Stage::Layout;
 
  public:
@@ -105,7 +111,7 @@ class KeyReader {
 
   template <Format kPart>
   [[nodiscard]] __device__ Codes<kPart> load(int batch) {
-    const int first_byte = batch < kDim / 64 ? common::code_bytes(kFormat, 64 * batch) : Stage::kRecord.rope;
+    const int first_byte = batch < kDim / 64 ? code_bytes(kFormat, 64 * batch) : Stage::kRecord.rope;
     if constexpr (kPart == Format::kNVFP4) read_nvfp4_scales(batch);
     Codes<kPart> codes;
 #pragma unroll
@@ -161,9 +167,10 @@ class KeyReader {
 
 // Reads a warp's quarter of the channels, transposed. A batch is 32 tokens by up to 32 channels.
 // A slice is 8 channels, one for each `Thread::row`, and two slices make a warp's part of one wgmma.
-template <Format kFormat, int kDim>
+template <Format kFormat, class Shape>
 class ValueReader {
-  using Stage = sm90::Stage<kFormat, kDim>;
+  using Stage = sm90::Stage<kFormat, Shape>;
+  static constexpr int kDim = Stage::kDim;
   using Layout = typename Stage::Layout;
   static constexpr int kPairs = common::pairs_per_word(kFormat);
   // With 64 channels of NVFP4, two warps share a chunk of 16 bytes, and take two nibbles in four each.

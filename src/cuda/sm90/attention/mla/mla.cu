@@ -8,8 +8,10 @@ AttentionKernel mla_kernel() {
   using Shared = MlaShared<kFormat>;
   using Layout = std::conditional_t<Shared::kQuantized, typename Shared::CodeLayout, KeyLayout>;
   constexpr int kBytes = sizeof(Shared);
-  static const std::string name = kernel_name("mla", kFormat, kLatent, kMlaRows);
-  const auto supports = [](const Problem& problem) { return takes(problem, kFormat, kLatent); };
+  static_assert(common::PairFormats::has(kFormat));
+  static constexpr common::CacheKind kKind{kFormat, kMlaGeometry};
+  static const std::string name = kKind.kernel_name("sm90_mla", kMlaRows);
+  const auto supports = [](const Problem& problem) { return kKind.takes(problem.cache); };
   const auto configure = [](const Problem&, int rows) {
     const Tiling tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
     Tiling tiling = team_tiling(tiles, cuda::sm_count(), 1, rows);

@@ -9,6 +9,12 @@
 
 namespace latens::sm90 {
 
+inline constexpr Geometry kMlaGeometry = common::DeepSeekMla::kGeometry;
+inline constexpr int kLatent = kMlaGeometry.nope_dim();
+inline constexpr int kRope = kMlaGeometry.rope_dim;
+static_assert(kMlaGeometry.values == ValueChannels::kLatent && kLatent == 512 && kRope == 64,
+              "each PV warpgroup holds 256 channels, and each producer warp dequantizes 128");
+
 inline constexpr int kMlaRows = 64;
 inline constexpr int kPvWarps = 8;
 inline constexpr int kWarpKeys = common::kTileKeys / kPvWarps;  // that each of them loads
@@ -62,7 +68,7 @@ struct alignas(8) BlockScales {
 
 template <Format kFormat>
 struct MlaShared {
-  static constexpr bool kQuantized = !common::is_16_bit(kFormat);
+  static constexpr bool kQuantized = !is_16_bit(kFormat);
   static constexpr MlaRecord kRecord = mla_record(kFormat, kLatent, kRope);
   using CodeLayout = common::Padded<kRecord.size>;
   static constexpr int kStages = kQuantized ? 2 : 3;
@@ -124,7 +130,7 @@ class RecordDequantizer {
     }
     // The tensor cores keep shared memory busy, so reads go a step ahead where registers allow.
     constexpr Format kRopeFormat = common::rope_format(kFormat);
-    const int from = common::code_bytes(kFormat, 128) * quarter;
+    const int from = code_bytes(kFormat, 128) * quarter;
     auto words = read<Words<kFormat>>(from);
 #pragma unroll
     for (unsigned i = 0; i < 4; ++i) {
@@ -133,14 +139,13 @@ class RecordDequantizer {
         for (int block = 0; block < 2; ++block)
           scales[block] = common::both(block_scales[i % 2 * 2 + block], i / 2);
       }
-      const auto current = kFormat == Format::kNVFP4
-                               ? words
-                               : read<Words<kFormat>>(from + common::code_bytes(kFormat, 32) * i);
-      if (i < 3) words = read<Words<kFormat>>(from + common::code_bytes(kFormat, 32) * (i + 1));
+      const auto current =
+          kFormat == Format::kNVFP4 ? words : read<Words<kFormat>>(from + code_bytes(kFormat, 32) * i);
+      if (i < 3) words = read<Words<kFormat>>(from + code_bytes(kFormat, 32) * (i + 1));
       dequantize(KeyLayout::moved(KeyLayout::at(key, 256 * quarter), 0, 64 * i), current, scales);
     }
     if (quarter >= 2) return;
-    const auto rope = read<Words<kRopeFormat>>(kRecord.rope + common::code_bytes(kRopeFormat, 32) * quarter);
+    const auto rope = read<Words<kRopeFormat>>(kRecord.rope + code_bytes(kRopeFormat, 32) * quarter);
     dequantize(KeyLayout::at(key, 2 * kLatent + 64 * quarter), rope, scales);
   }
 

@@ -180,7 +180,7 @@ class PrefillConsumer {
 
   __device__ void store(const Out& out, const Ending& ending) const {
     const common::Thread thread{warp_, ptx::fresh_lane()};
-    if constexpr (common::is_16_bit(kFormat)) {
+    if constexpr (is_16_bit(kFormat)) {
       const bool aligned = common::is_aligned(ending.outs[0], 16) && common::is_aligned(ending.outs[1], 16);
       if (__all_sync(~0U, aligned && ending.dtype != DType::kFloat32)) return store_sectors(out, ending);
     }

@@ -3,8 +3,10 @@
 namespace latens::sm90 {
 
 std::vector<AttentionKernel> prefill_fp8_query_kernels() {
-  return {prefill_kernel<Format::kFP8, 64, true>(), prefill_kernel<Format::kFP8, 128, true>(),
-          prefill_kernel<Format::kFP8, 192, true>(), prefill_kernel<Format::kFP8, 256, true>()};
+  return {prefill_kernel<Format::kFP8, PerHead<64>, true>(),
+          prefill_kernel<Format::kFP8, PerHead<128>, true>(),
+          prefill_kernel<Format::kFP8, PerHead<192, 128>, true>(),
+          prefill_kernel<Format::kFP8, PerHead<256>, true>()};
 }
 
 }  // namespace latens::sm90

@@ -43,14 +43,15 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-template <Format kFormat, int kDim, bool kFp8Queries = false>
+template <Format kFormat, class Shape, bool kFp8Queries = false>
 AttentionKernel prefill_kernel() {
-  using Config = PrefillConfig<kFormat, kDim, kFp8Queries>;
+  using Config = PrefillConfig<kFormat, Shape, kFp8Queries>;
   constexpr int kBytes = sizeof(typename Config::Shared);
+  static constexpr common::CacheKind kKind{kFormat, Shape::kGeometry};
   static const std::string name =
-      kernel_name(kFp8Queries ? "prefill_q8" : "prefill", kFormat, kDim, kPrefillRows);
+      kKind.kernel_name(kFp8Queries ? "sm90_prefill_q8" : "sm90_prefill", kPrefillRows);
   const auto supports = [](const Problem& problem) {
-    return takes(problem, kFormat, kDim) && (!kFp8Queries || problem.q.dtype == DType::kE4M3);
+    return kKind.takes(problem.cache) && (!kFp8Queries || problem.q.dtype == DType::kE4M3);
   };
   const auto configure = [](const Problem& problem, int) {
     const int blocks = cuda::sm_count();

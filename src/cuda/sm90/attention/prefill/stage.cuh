@@ -28,9 +28,9 @@ template <Format kFormat, int kDim, int kKeys, bool kSpread>
 struct DequantizedRing {
   static constexpr int kWarpKeys = kKeys / 4;
   static constexpr int kScaleBytes = kFormat == Format::kNVFP4 ? kDim / 16 : 0;
-  static constexpr int kCodeStages = common::code_bytes(kFormat, kDim) <= 96 ? 2 : 1;  // as there is room
+  static constexpr int kCodeStages = code_bytes(kFormat, kDim) <= 96 ? 2 : 1;  // as there is room
   using Layout = common::Swizzled<2 * kDim, kKeys>;
-  using FetchedLayout = common::Swizzled<common::code_bytes(kFormat, kDim), kWarpKeys>;
+  using FetchedLayout = common::Swizzled<code_bytes(kFormat, kDim), kWarpKeys>;
 
   alignas(1024) std::byte tiles[2][Layout::kBytes];
   std::byte codes[kCodeStages][4][FetchedLayout::kBytes];
@@ -44,7 +44,7 @@ struct DequantizedRing {
     const int key = lane % kWarpKeys;
     constexpr int kStride = 32 * 32 / kWarpKeys;  // in channels
     const int first = lane / kWarpKeys * 32;
-    const uint32_t from = FetchedLayout::at(key, common::code_bytes(kFormat, first));
+    const uint32_t from = FetchedLayout::at(key, code_bytes(kFormat, first));
     const uint32_t to = Layout::at(kWarpKeys * warp + key, 2 * first);
     alignas(16) uint32_t words[kChannels / 32][4][4 / kPairs];
     alignas(16) uint32_t own_scales[kDim / 64] = {};
@@ -56,8 +56,7 @@ struct DequantizedRing {
     const auto read = [&](int group) {
 #pragma unroll
       for (int i = 0; i < 4 / kPairs; ++i) {
-        const uint32_t at =
-            FetchedLayout::moved(from, 0, common::code_bytes(kFormat, kStride * group) + 16 * i);
+        const uint32_t at = FetchedLayout::moved(from, 0, code_bytes(kFormat, kStride * group) + 16 * i);
         reinterpret_cast<uint4*>(words[group])[i] =
             *reinterpret_cast<const uint4*>(codes[tile % kCodeStages][warp] + at);
       }
@@ -167,14 +166,16 @@ struct PrefillBarriers {
 };
 
 // With kFp8Queries, queries and probabilities are E4M3 too.
-template <Format kFormat_, int kDim_, bool kFp8Queries_ = false>
+template <Format kFormat_, class Shape, bool kFp8Queries_ = false>
 struct PrefillConfig {
   static constexpr Format kFormat = kFormat_;
-  static constexpr int kDim = kDim_;
+  static_assert(!Shape::kGeometry.is_latent() && common::HeadFormats::has(kFormat),
+                "keys and values have a ring each");
+  static constexpr int kDim = Shape::kGeometry.key_dim;
   static constexpr bool kFp8Queries = kFp8Queries_;
-  static constexpr bool kDequantizes = !common::is_16_bit(kFormat) && !kFp8Queries;
+  static constexpr bool kDequantizes = !is_16_bit(kFormat) && !kFp8Queries;
   static constexpr DType kType = kFp8Queries ? DType::kE4M3 : common::operand_type(kFormat);
-  static constexpr int kValueDim = value_dim_for(kDim);
+  static constexpr int kValueDim = Shape::kGeometry.value_dim;
   // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
   static constexpr int kKeys = kValueDim == 256 || (kDequantizes && kDim > 128) ? 64 : 128;
   // One warpgroup cannot do all the loading in time, but ptxas refuses a 256-wide wgmma in a block of four.
@@ -187,7 +188,7 @@ struct PrefillConfig {
   static constexpr int kThreads = (2 + kProducers) * ptx::kWarpgroup;
   static constexpr int kConsumerRegisters = [] {
     if (kProducers == 2 && kDequantizes) return kKeys == 128 ? 208 : 184;
-    return kValueDim == 256 && !common::is_16_bit(kFormat) ? 216 : 232;
+    return kValueDim == 256 && !is_16_bit(kFormat) ? 216 : 232;
   }();
   static constexpr int kProducerRegisters =
       kProducers == 1 ? 504 - 2 * kConsumerRegisters : 256 - kConsumerRegisters;
@@ -206,7 +207,7 @@ struct PrefillConfig {
     Keys keys;
     Values values;
     alignas(1024) std::byte queries[QueryLayout::kBytes];
-    uint4 outputs[8][common::is_16_bit(kFormat) ? 64 * kOutputRuns : 1];  // each warp's, on their way out
+    uint4 outputs[8][is_16_bit(kFormat) ? 64 * kOutputRuns : 1];  // each warp's, on their way out
     // Each of these comes with its queries.
     PrefillRow rows[2][kHasRoomForRows ? kPrefillRows : 1];
     KeyRange unmasked[2][8];      // for each warp

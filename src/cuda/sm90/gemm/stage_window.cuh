@@ -1,28 +1,16 @@
-// Walks a ring of stages whose size is not a constant.
+// Paces the producer of a GEMM.
 #pragma once
 
+#include "cuda/common/layout.cuh"
 #include "cuda/ptx/mbarrier.cuh"
 
 namespace latens::sm90 {
-
-// A stage, and the parity of its mbarrier's phase.
-struct StageCursor {
-  int stage = 0;
-  uint32_t phase = 0;
-
-  __device__ void advance(int by, int stages) {
-    stage += by;
-    if (stage < stages) return;
-    stage -= stages;
-    phase ^= 1;
-  }
-};
 
 // Limits the stages that are under way. Once memory is busy, more would only delay the loads that something
 // waits for.
 struct StageWindow {
   int spare;  // at most the ring's size
-  StageCursor oldest{};
+  common::RingCursor<> oldest{};
 
   // Comes before each stage's copies.
   __device__ void admit(ptx::Barrier* full, int stages) {

@@ -1,12 +1,9 @@
-#include "ops/gemm/gpu_linear.h"
+#include "ops/gemm/tiled.h"
 
 #include <algorithm>
 
 #include "core/arena.h"
-#include "cuda/device.h"
 #include "cuda/portable/gemm/gemm.h"
-#include "cuda/sm100/gemm/gemm.h"
-#include "cuda/sm90/gemm/gemm.h"
 #include "ops/dispatch/backends.h"
 
 namespace latens {
@@ -14,19 +11,6 @@ namespace {
 
 constexpr int kMaxSplits = 16;
 constexpr int64_t kMaxPartials = 8 << 20;  // floats, which should stay in L2
-
-bool is_skinny(const Gemm& gemm) {
-  const MatrixView& w = gemm.w;
-  return gemm.x.rows <= portable::kSkinnyTokens && !is_quantized(gemm.x.encoding) && passes_of(gemm) == 1 &&
-         w.row_bytes() % kChunkBytes == 0 && codes_of(gemm.x).is_aligned(kChunkBytes) &&
-         codes_of(w).is_aligned(kChunkBytes) && scales_of(w).is_aligned(step_scales(w.encoding) / 4);
-}
-
-// Whether Hopper's tiled kernel, which starts later, overtakes the skinny one.
-bool favours_tiles(const Gemm& gemm) {
-  const MatrixView& w = gemm.w;
-  return is_quantized(w.encoding) && gemm.x.rows > 2 && w.rows * w.row_bytes() >= 16 << 20;
-}
 
 // The workspace of a tiled GEMM, whatever its kernel.
 struct Layout {
@@ -80,42 +64,11 @@ struct Layout {
 
 }  // namespace
 
-GemmKernel choose_gemm(const Gemm& gemm, [[maybe_unused]] Backend backend, [[maybe_unused]] int sms) {
-  if constexpr (kHasSm90) {
-    if (backend == Backend::kSm90) {
-      if (sm90::suits_gemv(gemm, sms)) return GemmKernel::kSm90Gemv;
-      if (is_skinny(gemm) && !favours_tiles(gemm)) return GemmKernel::kSkinny;
-      return sm90::suits_fp8_cores(gemm, sms) ? GemmKernel::kSm90Fp8 : GemmKernel::kSm90Tiled;
-    }
-  }
-  if (is_skinny(gemm)) return GemmKernel::kSkinny;
-  if constexpr (kHasSm100) {
-    if (backend == Backend::kSm100)
-      return sm100::suits_native(gemm) ? GemmKernel::kSm100Native : GemmKernel::kSm100Tiled;
-  }
-  return GemmKernel::kPortableTiled;
-}
+std::size_t tiled_workspace_size(const Gemm& gemm) { return Layout(gemm, nullptr).bytes; }
 
-std::size_t gpu_workspace_size(const Gemm& gemm) {
-  return is_skinny(gemm) && !favours_tiles(gemm) ? 0 : Layout(gemm, nullptr).bytes;
-}
-
-void run_on_gpu([[maybe_unused]] const Gemm& gemm, [[maybe_unused]] Backend backend,
-                [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
+void multiply_tiled([[maybe_unused]] const TiledKernel& kernel, [[maybe_unused]] const Gemm& gemm,
+                    [[maybe_unused]] void* workspace, [[maybe_unused]] Stream stream) {
   if constexpr (kHasCuda) {
-    const GemmKernel chosen = choose_gemm(gemm, backend, cuda::sm_count());
-    if (chosen == GemmKernel::kSkinny) return portable::multiply_skinny(gemm, stream);
-    auto* tiled_kernel = portable::tiled_kernel;
-    if constexpr (kHasSm90) {
-      if (chosen == GemmKernel::kSm90Gemv) return sm90::multiply_gemv(gemm, stream);
-      if (chosen == GemmKernel::kSm90Fp8) return sm90::multiply_fp8(gemm, stream);
-      if (chosen == GemmKernel::kSm90Tiled) tiled_kernel = sm90::tiled_kernel;
-    }
-    if constexpr (kHasSm100) {
-      if (chosen == GemmKernel::kSm100Native) return sm100::multiply_native(gemm, stream);
-      if (chosen == GemmKernel::kSm100Tiled) tiled_kernel = sm100::tiled_kernel;
-    }
-    const TiledKernel kernel = tiled_kernel(gemm);
     Layout layout(gemm, workspace);
     TiledGemm& job = layout.job;
     job.factor = kernel.factor;
