@@ -6,6 +6,12 @@
 
 namespace latens::python {
 
+nb::handle option(const nb::dict& options, const char* name) {
+  const nb::handle value = PyDict_GetItem(options.ptr(), interned(name).ptr());
+  if (!value) throw nb::key_error(name);
+  return value;
+}
+
 void Arguments::refuse_type(Name name, const char* expected, nb::handle object) const {
   checks_.fail(Error::Kind::kType, name, " must be ", expected, ", got ", nb::inst_name(object).c_str());
 }
@@ -130,16 +136,18 @@ Operands Arguments::queries(nb::handle q, const Cache& cache) const {
   return {tensor("q", q[0]), tensor("q_rope", q[1]), cache};
 }
 
-Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& call) const {
+Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::dict& call) const {
   Operands operands = queries(q, cache);
-  operands.scale = number("scale", call[0]);
-  operands.out = tensor("out", call[5]);
-  operands.lse = optional_tensor("lse", call[6]);
-  if (!call[1].is_none()) operands.softcap = number("softcap", call[1]);
-  operands.sinks = optional_tensor("sinks", call[2]);
-  operands.tree_mask = optional_tensor("tree_mask", call[3]);
-  if (!call[4].is_none()) operands.q_scale = scale("q_scale", call[4]);
-  select(operands, call[7], call[8], call[9]);
+  operands.scale = get(&Arguments::number, call, "scale");
+  operands.out = get(&Arguments::tensor, call, "out");
+  operands.lse = get(&Arguments::optional_tensor, call, "lse");
+  if (const nb::handle cap = option(call, "softcap"); !cap.is_none())
+    operands.softcap = number("softcap", cap);
+  operands.sinks = get(&Arguments::optional_tensor, call, "sinks");
+  operands.tree_mask = get(&Arguments::optional_tensor, call, "tree_mask");
+  if (const nb::handle factor = option(call, "q_scale"); !factor.is_none())
+    operands.q_scale = scale("q_scale", factor);
+  select(operands, option(call, "blocks"), option(call, "block_size"), option(call, "tokens"));
   if (Tensor& lse = operands.lse; foreign_ && lse.rank == 3) {  // [B, H, S]
     std::swap(lse.shape[1], lse.shape[2]);
     std::swap(lse.strides[1], lse.strides[2]);
@@ -151,11 +159,18 @@ Operands Arguments::operands(nb::handle q, const Cache& cache, const nb::tuple& 
   return operands;
 }
 
-Dialect Arguments::dialect(const nb::tuple& call) const {
+Dialect Arguments::dialect(const nb::dict& call) const {
   if (!foreign_) return {};
-  const auto parts = nb::cast<nb::tuple>(call[10]);
-  return {number("empty_lse", parts[0]), optional_tensor("max_logits", parts[1]),
-          flag("skips_unheld", parts[2]), flag("checks_only", parts[3])};
+  const auto dialect = nb::cast<nb::dict>(option(call, "dialect"));
+  return {.empty_lse = get(&Arguments::number, dialect, "empty_lse"),
+          .max_logits = get(&Arguments::optional_tensor, dialect, "max_logits"),
+          .skips_unheld = get(&Arguments::flag, dialect, "skips_unheld"),
+          .checks_only = get(&Arguments::flag, dialect, "checks_only")};
+}
+
+nb::handle Arguments::kept(const nb::dict& call) const {
+  if (!foreign_) return nb::none();
+  return option(nb::cast<nb::dict>(option(call, "dialect")), "kept");
 }
 
 void Arguments::select(Operands& operands, nb::handle blocks, nb::handle block_size,
@@ -176,14 +191,15 @@ Shard Arguments::shard(nb::handle object) const {
           integer("shard's interleave", object[2])};
 }
 
-PlanOptions Arguments::options(int64_t requests, const nb::tuple& plan) const {
+PlanOptions Arguments::options(int64_t requests, const nb::dict& plan) const {
   PlanOptions options;
-  options.causal = flag("causal", plan[0]);
-  if (!plan[1].is_none()) options.window = integer("window", plan[1]);
-  options.shard = shard(plan[2]);
-  const nb::handle splits = plan[3];
-  options.invariant = flag("invariant", plan[4]);
-  options.backend = choice<Backend>("backend", plan[5]);
+  options.causal = get(&Arguments::flag, plan, "causal");
+  if (const nb::handle window = option(plan, "window"); !window.is_none())
+    options.window = integer("window", window);
+  options.shard = shard(option(plan, "shard"));
+  options.invariant = get(&Arguments::flag, plan, "invariant");
+  options.backend = get(&Arguments::choice<Backend>, plan, "backend");
+  const nb::handle splits = option(plan, "splits");
   if (splits.is_none()) return options;
   if (is_tensor(splits)) refuse_type("splits", "an int or a host sequence of them", splits);
   if (PySequence_Check(splits.ptr()) == 0) {

@@ -13,14 +13,16 @@ namespace latens::python {
 // MLA's queries may come as (latent, rope).
 inline bool is_pair(nb::handle q) { return nb::isinstance<nb::tuple>(q) && nb::len(q) == 2; }
 
+// An entry of a dict from latens/_options.py, which keeps it alive. `name` must be a literal.
+nb::handle option(const nb::dict& options, const char* name);
+
 class Arguments {
  public:
   explicit Arguments(const char* operation) : checks_(operation) {}
-  // `call` is (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect).
-  // A drop-in's `dialect` is a latens._ops.Dialect, and its tensors may come as its original takes
-  // them, as each view that torch made of them would cost a microsecond or two.
-  Arguments(const char* operation, const nb::tuple& call)
-      : checks_(operation), foreign_(!call[10].is_none()) {}
+  // A drop-in's `call` has a dialect. Its tensors may come as its original takes them, as each view that
+  // torch made of them would cost a microsecond or two.
+  Arguments(const char* operation, const nb::dict& call)
+      : checks_(operation), foreign_(!option(call, "dialect").is_none()) {}
 
   [[nodiscard]] Tensor tensor(Name name, nb::handle object) const;
   [[nodiscard]] Tensor optional_tensor(Name name, nb::handle object) const;
@@ -39,13 +41,21 @@ class Arguments {
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;
   [[nodiscard]] Cache unpaged(nb::handle k, nb::handle v) const;
   [[nodiscard]] Operands queries(nb::handle q, const Cache& cache) const;
-  [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::tuple& call) const;
-  [[nodiscard]] Dialect dialect(const nb::tuple& call) const;
+  [[nodiscard]] Operands operands(nb::handle q, const Cache& cache, const nb::dict& call) const;
+  [[nodiscard]] Dialect dialect(const nb::dict& call) const;
+  // The dialect's list of that name, or None.
+  [[nodiscard]] nb::handle kept(const nb::dict& call) const;
   void select(Operands& operands, nb::handle blocks, nb::handle block_size, nb::handle tokens) const;
-  // `plan` is (causal, window, shard, splits, invariant, backend).
-  [[nodiscard]] PlanOptions options(int64_t requests, const nb::tuple& plan) const;
+  [[nodiscard]] PlanOptions options(int64_t requests, const nb::dict& plan) const;
 
  private:
+  // Converts an option, with errors that name it.
+  template <class Value>
+  [[nodiscard]] Value get(Value (Arguments::*convert)(Name, nb::handle) const, const nb::dict& options,
+                          const char* name) const {
+    return (this->*convert)(name, option(options, name));
+  }
+
   [[noreturn]] void refuse_type(Name name, const char* expected, nb::handle object) const;
   [[nodiscard]] std::size_t index_among(Name name, nb::handle object,
                                         std::span<const std::string_view> names) const;

@@ -79,17 +79,17 @@ bool run_once(Any q, const Operands& operands, const Batch& batch, const PlanOpt
   return schedule.finds_max_logits();
 }
 
-bool attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::tuple& plan,
-            const nb::tuple& call) {
+bool attend(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, const nb::dict& plan,
+            const nb::dict& call) {
   const Arguments arguments("attention", call);
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   return run_once(q, operands, batch, arguments.options(batch.page_table.shape[0], plan),
-                  arguments.dialect(call), call[10].is_none() ? nb::none() : nb::object(call[10][4]));
+                  arguments.dialect(call), arguments.kept(call));
 }
 
-void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const nb::tuple& plan,
-                   const nb::tuple& call) {
+void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const nb::dict& plan,
+                   const nb::dict& call) {
   const Arguments arguments("varlen_attention", call);
   const Operands operands = arguments.operands(q, arguments.unpaged(k, v), call);
   const Batch batch{.query_starts = arguments.tensor("query_starts", query_starts),
@@ -114,11 +114,12 @@ struct OwningPlan {
   nb::object workspace;
 };
 
-OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any max_query_len,
-                     Any share_prefixes, const nb::tuple& settings, const nb::tuple& selection) {
+OwningPlan make_plan(Any q, Any cache, Any page_table, Any kv_lens, Any query_starts, Any blocks,
+                     Any block_size, Any tokens, Any max_query_len, Any share_prefixes,
+                     const nb::dict& settings) {
   const Arguments arguments("plan");
   Operands operands = arguments.queries(q, arguments.cache(cache));
-  arguments.select(operands, selection[0], selection[1], selection[2]);
+  arguments.select(operands, blocks, block_size, tokens);
   const Batch batch = arguments.batch(page_table, kv_lens, query_starts);
   PlanOptions options = arguments.options(batch.page_table.shape[0], settings);
   if (!max_query_len.is_none()) options.max_query_len = arguments.integer("max_query_len", max_query_len);
@@ -135,7 +136,7 @@ void update_plan(OwningPlan& self, Any page_table, Any kv_lens, Any query_starts
   submit(batch.page_table.device, [&](Stream stream) { self.plan.update(batch, stream); });
 }
 
-void run_plan(const OwningPlan& self, Any q, Any cache, const nb::tuple& call) {
+void run_plan(const OwningPlan& self, Any q, Any cache, const nb::dict& call) {
   const Arguments arguments("plan");
   const Operands operands = arguments.operands(q, arguments.cache(cache), call);
   submit(operands.q.device, [&](Stream stream) { self.plan.run(operands, stream); });

@@ -9,6 +9,7 @@ from torch import Tensor
 from latens import _core, _ops
 from latens._cache import KVCache, MLACache
 from latens._checks import require_dtype, require_tensor
+from latens._options import call_options, plan_options
 
 Queries: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
@@ -79,8 +80,21 @@ def attention(
     `lse` is float32 [T, H], in natural log. docs/api.md describes the options.
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
-    options = (causal, window, shard, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, None)
+    options = plan_options(
+        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
+    )
+    call = call_options(
+        scale=scale,
+        out=out,
+        lse=lse,
+        softcap=softcap,
+        sinks=sinks,
+        tree_mask=tree_mask,
+        q_scale=q_scale,
+        blocks=blocks,
+        block_size=block_size,
+        tokens=tokens,
+    )
     _ops.attention(q, cache, page_table, kv_lens, query_starts, options, call)
     return out, lse
 
@@ -110,8 +124,8 @@ def varlen_attention(
     """
     require_tensor("varlen_attention", "v", v)
     out, lse = _results("varlen_attention", q, v.shape[-1] if v.ndim else 0, out, None, out_dtype)
-    options = (causal, window, None, splits, invariant, backend)
-    call = (scale, softcap, sinks, tree_mask, None, out, lse, None, 1, None, None)
+    options = plan_options(causal=causal, window=window, splits=splits, invariant=invariant, backend=backend)
+    call = call_options(scale=scale, out=out, lse=lse, softcap=softcap, sinks=sinks, tree_mask=tree_mask)
     _ops.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
     return out, lse
 
@@ -151,7 +165,18 @@ class Plan:
     ) -> tuple[Tensor, Tensor]:
         """Runs the planned step on one layer's queries and cache. Returns (out, lse)."""
         out, lse = _results("plan", q, _v_dim("plan", cache), out, lse, out_dtype)
-        call = (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, None)
+        call = call_options(
+            scale=scale,
+            out=out,
+            lse=lse,
+            softcap=softcap,
+            sinks=sinks,
+            tree_mask=tree_mask,
+            q_scale=q_scale,
+            blocks=blocks,
+            block_size=block_size,
+            tokens=tokens,
+        )
         _ops.run(self._handle, q, cache, call)
         return out, lse
 
@@ -180,10 +205,11 @@ def plan(
     Any plan's calls take any selection. One that is given here is not read, and gets the scratch that its
     full speed needs.
     """
-    selection = (blocks, block_size, tokens)
-    options = (causal, window, shard, splits, invariant, backend)
-    batch = (page_table, kv_lens, query_starts)
-    return Plan(_core.plan(q, cache, *batch, max_query_len, share_prefixes, options, selection))
+    options = plan_options(
+        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
+    )
+    batch, selection = (page_table, kv_lens, query_starts), (blocks, block_size, tokens)
+    return Plan(_core.plan(q, cache, *batch, *selection, max_query_len, share_prefixes, options))
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

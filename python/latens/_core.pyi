@@ -1,6 +1,6 @@
-from typing import TypeAlias
-
 from torch import Tensor
+
+from latens._options import Options
 
 # An argument typed `object` is checked by the extension, whose errors name it.
 
@@ -17,11 +17,6 @@ class FormatTraits:
     keys_only: bool
 
 formats: list[FormatTraits]
-
-# (causal, window, shard, splits, invariant, backend)
-_PlanOptions: TypeAlias = tuple[object, object, object, object, object, object]
-# (scale, softcap, sinks, tree_mask, q_scale, out, lse, blocks, block_size, tokens, dialect)
-_CallOptions: TypeAlias = tuple[object, ...]
 
 class Plan:
     @property
@@ -51,8 +46,8 @@ def attention(
     page_table: object,
     kv_lens: object,
     query_starts: object,
-    plan: _PlanOptions,
-    call: _CallOptions,
+    plan: Options,
+    call: Options,
     /,
 ) -> bool: ...
 def varlen_attention(
@@ -61,8 +56,8 @@ def varlen_attention(
     v: object,
     query_starts: object,
     kv_starts: object,
-    plan: _PlanOptions,
-    call: _CallOptions,
+    plan: Options,
+    call: Options,
     /,
 ) -> None: ...
 def merge(outs: tuple[object, ...], lses: tuple[object, ...], out: Tensor, lse: object, /) -> None: ...
@@ -72,14 +67,16 @@ def plan(
     page_table: object,
     kv_lens: object,
     query_starts: object,
+    blocks: object,
+    block_size: object,
+    tokens: object,
     max_query_len: object,
     share_prefixes: object,
-    plan: _PlanOptions,
-    selection: tuple[object, object, object],
+    plan: Options,
     /,
 ) -> Plan: ...
 def update(plan: Plan, page_table: object, kv_lens: object, query_starts: object, /) -> None: ...
-def run(plan: Plan, q: object, cache: object, call: _CallOptions, /) -> None: ...
+def run(plan: Plan, q: object, cache: object, call: Options, /) -> None: ...
 def index_blocks(
     q: object,
     cache: object,

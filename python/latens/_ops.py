@@ -8,13 +8,14 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from latens import _core
+from latens._options import Options, call_options, dialect_options, plan_options
 
 _library = torch.library.Library("latens", "DEF")  # type: ignore[no-untyped-call]
 _Arguments = Iterator[Any]  # an operation's, in the order of its schema
@@ -100,49 +101,65 @@ def _queries(arguments: _Arguments) -> Any:
 
 _BATCH = "Tensor page_table, Tensor kv_lens, Tensor? query_starts"
 _PLAN = (
-    "bool causal, SymInt? window, int[]? shard, SymInt[]? request_splits, SymInt? splits, bool invariant, "
-    "str backend"
+    "bool causal, SymInt? window, int[]? shard, bool invariant, str backend, "
+    "SymInt[]? request_splits, SymInt? splits"
 )
 
 
-def _flat_plan(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    splits = options[3]
-    return *options[:3], *((None, splits) if isinstance(splits, int) else (splits, None)), *options[4:]
+def _flat_plan(plan: Options) -> tuple[Any, ...]:
+    splits = (None, plan["splits"]) if isinstance(plan["splits"], int) else (plan["splits"], None)
+    return plan["causal"], plan["window"], plan["shard"], plan["invariant"], plan["backend"], *splits
 
 
-def _plan(arguments: _Arguments) -> Any:
-    return *_take(arguments, 3), _either(arguments), *_take(arguments, 2)
-
-
-class Dialect(NamedTuple):
-    """A call's last option: where a drop-in's original differs from Latens (ops/attention/schedule.h)."""
-
-    empty_lse: float
-    max_logits: Tensor | None = None
-    skips_unheld: bool = False
-    checks_only: bool = False
-    kept: list[object] | None = None  # in which a call leaves its work list to the next
-
-
-_CALL = (
-    "float scale, float? softcap, Tensor? sinks, Tensor? tree_mask, Tensor? q_scale_tensor, float? q_scale, "
-    "Tensor(a!) out, Tensor(b!)? lse, Tensor? blocks, SymInt block_size, Tensor? tokens, "
-    "float? empty_lse, bool skips_unheld, bool checks_only"
-)
-
-
-def _flat_call(call: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Without `max_logits`, as a graph could not tell whether a kernel had found them, and without `kept`."""
-    empty_lse, _, skips_unheld, checks_only, _ = (
-        (None, None, False, False, None) if call[10] is None else call[10]
+def _plan(arguments: _Arguments) -> Options:
+    causal, window, shard, invariant, backend = _take(arguments, 5)
+    splits = _either(arguments)
+    return plan_options(
+        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
     )
-    return *call[:4], *_flat_scale(call[4]), *call[5:10], empty_lse, skips_unheld, checks_only
 
 
-def _call(arguments: _Arguments) -> tuple[Any, ...]:
-    call = *_take(arguments, 4), _either(arguments), *_take(arguments, 5)
-    empty_lse, *flags = _take(arguments, 3)
-    return *call, None if empty_lse is None else Dialect(empty_lse, None, *flags)
+_DIALECT = "float? empty_lse, bool skips_unheld, bool checks_only"
+
+
+def _flat_dialect(dialect: Options | None) -> tuple[Any, ...]:
+    """Without `max_logits`, as a graph could not tell whether a kernel had found them, and without `kept`."""
+    if dialect is None:
+        return None, False, False
+    return dialect["empty_lse"], dialect["skips_unheld"], dialect["checks_only"]
+
+
+def _dialect(arguments: _Arguments) -> Options | None:
+    empty_lse, skips_unheld, checks_only = _take(arguments, 3)
+    if empty_lse is None:
+        return None
+    return dialect_options(empty_lse=empty_lse, skips_unheld=skips_unheld, checks_only=checks_only)
+
+
+# Those of a call's options that a schema takes as they are, and their types.
+_PLAIN_CALL = {
+    "scale": "float",
+    "out": "Tensor(a!)",
+    "lse": "Tensor(b!)?",
+    "softcap": "float?",
+    "sinks": "Tensor?",
+    "tree_mask": "Tensor?",
+    "blocks": "Tensor?",
+    "block_size": "SymInt",
+    "tokens": "Tensor?",
+}
+_CALL = ", ".join(f"{kind} {name}" for name, kind in _PLAIN_CALL.items())
+_CALL += f", Tensor? q_scale_tensor, float? q_scale, {_DIALECT}"
+
+
+def _flat_call(call: Options) -> tuple[Any, ...]:
+    plain = [call[name] for name in _PLAIN_CALL]
+    return *plain, *_flat_scale(call["q_scale"]), *_flat_dialect(call["dialect"])
+
+
+def _call(arguments: _Arguments) -> Options:
+    plain = {name: next(arguments) for name in _PLAIN_CALL}
+    return call_options(**plain, q_scale=_either(arguments), dialect=_dialect(arguments))
 
 
 def _matrix_parameters(name: str) -> str:
@@ -223,7 +240,9 @@ def _attention(arguments: _Arguments) -> None:
     _core.attention(q, cache, table, lens, starts, _plan(arguments), _call(arguments))
 
 
-def attention(q: Any, cache: object, table: Tensor, lens: Tensor, starts: Any, plan: Any, call: Any) -> bool:
+def attention(
+    q: Any, cache: object, table: Tensor, lens: Tensor, starts: Any, plan: Options, call: Options
+) -> bool:
     if not is_compiling():
         return _core.attention(q, cache, table, lens, starts, plan, call)
     _attention(
@@ -241,7 +260,7 @@ def _varlen_attention(arguments: _Arguments) -> None:
 
 
 def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor, kv_starts: Tensor, plan: Any, call: Any
+    q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor, kv_starts: Tensor, plan: Options, call: Options
 ) -> None:
     if is_compiling():
         _varlen_attention(q, k, v, query_starts, kv_starts, *_flat_plan(plan), *_flat_call(call))
@@ -266,7 +285,7 @@ def _run(arguments: _Arguments) -> None:
     _core.run(_core_plan(arguments), _queries(arguments), _cache(arguments), _call(arguments))
 
 
-def run(plan: PlanHandle, q: Any, cache: object, call: Any) -> None:
+def run(plan: PlanHandle, q: Any, cache: object, call: Options) -> None:
     if is_compiling():
         _run(plan.number, plan.turn, *_flat_queries(q), *_flat_cache(cache), *_flat_call(call))
     else:

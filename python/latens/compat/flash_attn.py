@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 
 from latens import _ops
 from latens._cache import KVCache
+from latens._options import call_options, dialect_options, plan_options
 from latens.compat._common import Heads, Records, check, format_of, joinable, progression, refuse, results
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -121,19 +122,15 @@ def _attend(
     q = q if q.ndim == 3 else joinable(q)
     is_fp8 = q.dtype is torch.float8_e4m3fn and k.ndim == 4
     # Larger counts of splits are upper bounds, and the plan balances the batch itself.
-    plan = causal, window, None, 1 if num_splits == 1 else None, False, "auto"
-    call = (
-        softmax_scale,
-        softcap if softcap is not None and softcap > 0 else None,
-        None if sinks is None else sinks.float(),
-        None,
-        _descale(operation, "q_descale", q_descale) if is_fp8 else None,
-        result,
-        lse,
-        None,
-        1,
-        None,
-        _ops.Dialect(math.inf if version == 2 else -math.inf, checks_only=checks_only),
+    plan = plan_options(causal=causal, window=window, splits=1 if num_splits == 1 else None)
+    call = call_options(
+        scale=softmax_scale,
+        out=result,
+        lse=lse,
+        softcap=softcap if softcap is not None and softcap > 0 else None,
+        sinks=None if sinks is None else sinks.float(),
+        q_scale=_descale(operation, "q_descale", q_descale) if is_fp8 else None,
+        dialect=dialect_options(empty_lse=math.inf if version == 2 else -math.inf, checks_only=checks_only),
     )
     if len(batch) == 2:
         refuse(f"{operation} with no page table", qv=qv)

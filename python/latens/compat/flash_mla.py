@@ -9,6 +9,7 @@ from torch import Tensor
 
 from latens import _ops
 from latens._attention import varlen_attention
+from latens._options import call_options, dialect_options, plan_options
 from latens.compat._common import (
     Heads,
     Records,
@@ -35,7 +36,7 @@ __all__ = [
 
 _SHARPENING = 2**20  # of scores, after which their lse is their maximum
 _RECORDS = {656: "fp8_block", 352: "nvfp4"}  # by their bytes, for 512 + 64
-_UNMASKED = False, None, None, None, False, "auto"
+_UNMASKED = plan_options(causal=False)
 
 
 @dataclass
@@ -93,11 +94,11 @@ def _dense(
     if table.shape[0] != batch:
         raise ValueError(f"{operation}: block_table must have q's {batch} rows, got {len(table)}")
     out, lse = results(q, v_dim, out)
-    dialect = _ops.Dialect(math.inf, kept=kept_by(metadata))
-    call = dim**-0.5 if scale is None else scale, None, None, None, q_scale, out, lse, None, 1, None, dialect
-    _ops.attention(
-        joinable(q), cache, table, lengths, None, (causal, None, None, None, invariant, "auto"), call
-    )
+    scale = dim**-0.5 if scale is None else scale
+    dialect = dialect_options(empty_lse=math.inf, kept=kept_by(metadata))
+    plan = plan_options(causal=causal, invariant=invariant)
+    call = call_options(scale=scale, out=out, lse=lse, q_scale=q_scale, dialect=dialect)
+    _ops.attention(joinable(q), cache, table, lengths, None, plan, call)
     return out, lse
 
 
@@ -121,8 +122,11 @@ def _sparse(
     if wide is not None and out is not None and out.shape != wide.shape:  # torch would resize it
         raise ValueError(f"attention: out must have shape {list(wide.shape)}, got {list(out.shape)}")
     out, lse = results(q, v_dim, out)
-    dialect = _ops.Dialect(math.inf if sink is None else -math.inf, max_logits, skips_unheld)
-    call = scale, None, None, None, None, out if wide is None else wide, lse, None, 1, slots, dialect
+    empty_lse = math.inf if sink is None else -math.inf
+    dialect = dialect_options(empty_lse=empty_lse, max_logits=max_logits, skips_unheld=skips_unheld)
+    call = call_options(
+        scale=scale, out=out if wide is None else wide, lse=lse, tokens=slots, dialect=dialect
+    )
     found = _ops.attention(q if q.ndim == 3 else joinable(q), cache, *whole, None, _UNMASKED, call)
     if sink is not None and wide is not None:
         shares = torch.sigmoid((lse if q.ndim == 3 else lse.mT) - sink).nan_to_num_(0.0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from latens import _ops, _selection
 from latens._attention import varlen_attention
 from latens._cache import KVCache
+from latens._options import call_options, dialect_options, plan_options
 from latens._selection import block_scores
 from latens._weights import QuantizedTensor
 from latens.compat import _msa_caches as caches
@@ -178,19 +179,14 @@ def fmha_sm100(
         out, _ = varlen_attention(q, k, v, *starts, scale=scale, causal=plan.causal, out=out)
     else:
         out, _ = results(q, cache.v_dim, out, with_lse=False)
-        selection = kv_block_indexes, _TILE if kv_indices is None else plan.page, None
-        call = (
-            scale,
-            None,
-            None,
-            None,
-            None,
-            out,
-            None,
-            *selection,
-            _ops.Dialect(-math.inf, kept=kept_by(plan)),
+        call = call_options(
+            scale=scale,
+            out=out,
+            blocks=kv_block_indexes,
+            block_size=_TILE if kv_indices is None else plan.page,
+            dialect=dialect_options(empty_lse=-math.inf, kept=kept_by(plan)),
         )
-        options = plan.causal, None, None, None, False, "auto"
+        options = plan_options(causal=plan.causal)
         _ops.attention(q, cache, plan.table(kv_indices), kv_lens, plan.query_starts, options, call)
     if scores is not None and max_score is not None:  # only now that every check has passed
         scores = max_score.copy_(scores)

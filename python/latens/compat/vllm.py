@@ -4,6 +4,7 @@ from torch import Tensor
 
 from latens import _ops
 from latens._cache import KVCache, MLACache
+from latens._options import call_options, plan_options
 from latens.compat._common import Records, check, format_of, refuse
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "sm100_cutlass_mla_get_workspace_size",
 ]
 
+_CAUSAL = plan_options(causal=True)
 _PLAIN = "auto", "float16", "bfloat16"
 _KV_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8"}
 _MLA_FORMATS = {**_KV_FORMATS, "fp8_ds_mla": "fp8_block", "nvfp4_ds_mla": "nvfp4"}
@@ -56,12 +58,10 @@ def sm100_cutlass_mla_decode(
     _, heads, latent_dim = q_nope.shape
     format = format_of(name, "kv_c_and_k_pe_cache", kv_c_and_k_pe_cache)
     cache = Records(kv_c_and_k_pe_cache, format, latent_dim, q_pe.shape[2], 1.0)
-    results = _first_heads(out, heads), _first_heads(lse, heads) if lse.numel() else None
-    options, call = (
-        (True, None, None, None, False, "auto"),
-        (scale, None, None, None, None, *results, None, 1, None, None),
+    call = call_options(
+        scale=scale, out=_first_heads(out, heads), lse=_first_heads(lse, heads) if lse.numel() else None
     )
-    _ops.attention((q_nope, q_pe), cache, page_table, seq_lens, None, options, call)
+    _ops.attention((q_nope, q_pe), cache, page_table, seq_lens, None, _CAUSAL, call)
     return out
 
 
