@@ -10,6 +10,7 @@
 #include "formats.h"
 #include "ops/attention/schedule.h"
 #include "ops/cache/cache.h"
+#include "ops/cache/transfer.h"
 #include "ops/dispatch/info.h"
 #include "selection.h"
 #include "weights.h"
@@ -47,6 +48,17 @@ void read_rows(Any object, Any slots, Any a, Any b) {
   const Tensor first = arguments.tensor("a", a);
   const Tensor second = arguments.tensor("b", b);
   submit(where.device, [&](Stream stream) { read(cache, where, first, second, stream); });
+}
+
+void gather_rows(Any object, Any page_table, Any first_positions, Any kv_starts, Any a, Any b) {
+  const Arguments arguments("gather");
+  const Cache cache = arguments.cache(object);
+  const KeyRanges ranges{arguments.tensor("page_table", page_table),
+                         arguments.tensor("first_positions", first_positions),
+                         arguments.tensor("kv_starts", kv_starts)};
+  const Tensor first = arguments.tensor("a", a);
+  const Tensor second = arguments.tensor("b", b);
+  submit(first.device, [&](Stream stream) { gather(cache, ranges, first, second, stream); });
 }
 
 nb::object workspace_for(Any q, std::size_t bytes) {
@@ -180,6 +192,7 @@ NB_MODULE(_core, module) {
   define(module, "check_cache", check_cache);
   define(module, "append", append_rows);
   define(module, "read", read_rows);
+  define(module, "gather", gather_rows);
   define(module, "attention", attend);
   define(module, "varlen_attention", attend_varlen);
   define(module, "merge", merge_parts);

@@ -16,7 +16,7 @@ struct Result {
 
 struct Merge {
   std::span<const Result> parts;  // in host memory
-  Result merged;                  // its `lse.data` may be null
+  Result merged;                  // its `lse.data` may be null; either may be a part's own
   int64_t tokens = 0;
   int heads = 0;
   int dim = 0;

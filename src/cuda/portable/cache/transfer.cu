@@ -1,4 +1,4 @@
-// append, read and the widening of queries. A thread takes one run of 16 values.
+// append, read, gather and the widening of queries. A thread takes one run of 16 values.
 #include "cuda/portable/attention/schedule.h"
 #include "cuda/portable/cache/aligned_append.h"
 #include "cuda/portable/portable.h"
@@ -46,6 +46,7 @@ struct Append {
   }
 };
 
+// A gather too: `locate` then goes through the page table.
 struct Read {
   Transfer transfer;
 
