@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latens._attention import attention, merge, varlen_attention
+from latens._attention import attention
 from latens._cache import MLACache
 from latens._checks import is_recording, require_dtype, require_tensor
+from latens._mla_prefill import Chunk, gather, prefill, with_rope
 
 _CHUNK_BYTES = 2**29  # of expanded keys and values
 _FEWEST_EXPANDED_QUERIES = 64  # below this, the extra launches cost more than the arithmetic saves
@@ -24,7 +25,7 @@ class _Request:
 
     index: int
     rows: slice  # of q
-    slots: Tensor  # on the host: those of the keys that its queries can see, in order
+    keys: range  # the positions that its queries can see
 
     @property
     def queries(self) -> int:
@@ -106,34 +107,45 @@ class _Layer:
         return project(latents, self.w_uv), lse
 
     def expanded(
-        self, group: list[_Request], out_dtype: torch.dtype, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
-        """Neighbouring requests whose keys fit in one chunk together, or a single request of any length."""
+        self, group: list[_Request], page_table: Tensor, out: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """Neighbouring requests whose keys fit in one chunk together, or a single request of any length.
+
+        Writes the group's `out`, and returns its lse.
+        """
         rows = slice(group[0].rows.start, group[-1].rows.stop)
-        q = torch.cat([self.q_nope[rows], self.q_rope[rows]], 2).contiguous()
-        slots = torch.cat([request.slots for request in group]).to(q.device)
+        q = with_rope(self.q_nope[rows], self.q_rope[rows])
         query_starts = _starts([request.queries for request in group], q.device)
-        key_starts = _starts([len(request.slots) for request in group], q.device)
+        table = page_table.index_select(0, page_table.new_tensor([request.index for request in group]))
 
-        def attend(
-            slots: Tensor, starts: Tensor, dtype: torch.dtype, **changes: Any
-        ) -> tuple[Tensor, Tensor]:
-            latent, rope = (part.to(q.dtype) for part in self.cache.read(slots))
-            rope = rope[:, None].expand(-1, q.shape[1], -1)
-            k = torch.cat([torch.einsum("sl,hnl->shn", latent, self.w_uk), rope], 2).contiguous()
-            v = torch.einsum("sl,hlv->shv", latent, self.w_uv).contiguous()
-            return varlen_attention(q, k, v, query_starts, starts, out_dtype=dtype, **options | changes)
+        def chunk_of(*keys: range) -> Chunk:
+            lengths, firsts = [len(own) for own in keys], table.new_tensor([own.start for own in keys])
+            return Chunk(
+                slice(0, len(q)), query_starts, table, firsts, _starts(lengths, q.device), sum(lengths)
+            )
 
-        # The last part has the new tokens and a chunk before them. Only it needs masks, and counts the sinks.
-        early = len(slots) - len(q) - self.chunk
-        if early <= 0:
-            return attend(slots, key_starts, out_dtype)
-        result = attend(slots[early:], key_starts.clamp(max=len(slots) - early), torch.float32)
-        for chunk in torch.split(slots[:early], self.chunk):
-            part = attend(chunk, key_starts.clamp(max=len(chunk)), torch.float32, causal=False, sinks=None)
-            result = merge(*zip(result, part, strict=True))
-            del part  # or it would outlive the next chunk's expansion
-        return result
+        # The latest keys are the new tokens and a chunk before them. Only a single request has older ones.
+        cut = -len(q) - self.chunk
+        latest, older = chunk_of(*(request.keys[cut:] for request in group)), group[0].keys[:cut]
+        dense = out if out.stride(2) == 1 else q.new_empty(out.shape, dtype=out.dtype)
+        lse = prefill(
+            q,
+            gather(self.cache, latest, q.dtype),
+            query_starts,
+            latest.kv_starts,
+            cache=self.cache,
+            chunks=[chunk_of(older[i : i + self.chunk]) for i in range(0, len(older), self.chunk)],
+            project=self._project,
+            out=dense,
+            **options,
+        )
+        if dense is not out:
+            out.copy_(dense)
+        return lse
+
+    def _project(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        k = torch.einsum("sl,hnl->shn", latent, self.w_uk).contiguous()
+        return k, torch.einsum("sl,hlv->shv", latent, self.w_uv).contiguous()
 
 
 def _require_no_overlap(out: Tensor) -> None:
@@ -181,22 +193,21 @@ def _to_expand(
         if window is not None and context > layer.chunk:
             continue  # the early chunks have no mask, so a window cannot end in one
         if layer.expanding_pays(queries, context, causal, window):
-            positions = torch.arange(kv_len - queries - context, kv_len, device="cpu")
-            pages = page_table[index].cpu()[positions // page_size].long()
+            keys = range(kv_len - queries - context, kv_len)
+            pages = page_table[index].cpu()[keys[0] // page_size : keys[-1] // page_size + 1]
             if pages.min() >= 0 and pages.max() < layer.cache.num_pages:
-                slots = pages * page_size + positions % page_size
-                yield _Request(index, slice(*starts[index : index + 2]), slots)
+                yield _Request(index, slice(*starts[index : index + 2]), keys)
 
 
 def _groups(requests: list[_Request], most_keys: int) -> Iterator[list[_Request]]:
     group: list[_Request] = []
     keys = 0
     for request in requests:
-        if group and (keys + len(request.slots) > most_keys or group[-1].rows.stop != request.rows.start):
+        if group and (keys + len(request.keys) > most_keys or group[-1].rows.stop != request.rows.start):
             yield group
             group, keys = [], 0
         group.append(request)
-        keys += len(request.slots)
+        keys += len(request.keys)
     if group:
         yield group
 
@@ -265,6 +276,6 @@ def mla(
         absorbed = layer.absorbed(rows, batch, out.dtype, options | absorbed_options)
         for group in _groups(requests, layer.chunk):
             span = slice(group[0].rows.start, group[-1].rows.stop)
-            out[span], lse[span] = layer.expanded(group, out.dtype, options)
+            lse[span] = layer.expanded(group, page_table, out[span], options)
         out[rows], lse[rows] = absorbed
     return out, lse

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latens
-from latens import _mla
+from latens import _mla, _mla_prefill
 from support.cases import (
     BF16,
     FP16,
@@ -36,7 +36,7 @@ def expansions(monkeypatch):
         calls.append((len(q), len(k)))
         return latens.varlen_attention(q, k, *arguments, **options)
 
-    monkeypatch.setattr(_mla, "varlen_attention", recording)
+    monkeypatch.setattr(_mla_prefill, "varlen_attention", recording)
     monkeypatch.setattr(_mla, "_CHUNK_BYTES", 200 * 4 * 320 * 2)
     return calls
 
@@ -116,6 +116,24 @@ def test_float32_output_in_the_caller_s_tensor_with_padding_rows(auto):
     out = torch.full((len(case.q), 4, 256), math.nan, device=case.device)[..., :128]
     assert case.check(out=out)[0] is out
     assert (out[:200] != out[:200].to(BF16)).float().mean() > 0.9
+
+
+@pytest.mark.usefixtures("expansions")
+def test_queries_and_output_with_any_strides(auto):
+    case = Model(auto, mla(heads=4))
+    case.q = case.q.mT.contiguous().mT
+    out = case.q.new_full((len(case.q), 128, 4), math.nan).mT
+    assert case.check(out=out)[0] is out
+
+
+def test_no_rope(auto, expansions):
+    Model(auto, mla(heads=4, rope=0), [700], [180]).check()
+    assert len(expansions) == 3
+
+
+def test_an_idle_request_between_two_that_are_expanded_together(auto, expansions):
+    Model(auto, mla(heads=4), [70, 30, 90], [70, 0, 80]).check()
+    assert expansions == [(150, 160)]
 
 
 def test_invariant_bits_do_not_depend_on_the_batch(auto):

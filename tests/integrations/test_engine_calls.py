@@ -75,9 +75,11 @@ def test_vllm_per_head(device, order, name, format):
     check(case.expected(**options), replayed(case, lens, work)[:-5])
 
 
-def vllm_latent(device, name, format):
+def vllm_latent(device, name, format, query_lens=QUERY_LENS):
     scale = torch.tensor(0.5 if name == "fp8" else 1.0, device=device)
-    case = engine_case(device, mla(format, page=16), scales=(scale if name == "fp8" else 1.0, 1.0))
+    case = engine_case(
+        device, mla(format, page=16), query_lens, scales=(scale if name == "fp8" else 1.0, 1.0)
+    )
     sizes = case.cache.num_pages, 1, 16, engines.VLLM_RECORD_BYTES.get(name, 576)
     buffer = engines.vllm_buffer("LBNHC", 2, *sizes, BYTES.get(format, torch.uint8), device)[:, 0]
     dims = {"num_heads": 16, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
@@ -104,25 +106,40 @@ def test_vllm_mla_decode(device, name, format):
     check(case.expected(), *replayed(case, lens, lambda: impl.forward_mqa(q, buffer, metadata, layer)))
 
 
-@pytest.mark.parametrize(("name", "format"), MLA_NAMES[::3])
-def test_vllm_mla_prefill(device, name, format):
-    case, impl, buffer, scale = vllm_latent(device, name, format)
-    weight, q = (case.gaussian(16 * 256, 512) / 22).bfloat16(), case.gaussian(74, 16, 192).bfloat16() * 2
+# Each request's new tokens, and each chunk's (requests, first positions, lengths).
+PREFILLS = {
+    "continued": (QUERY_LENS, [(slice(0, 1), [0], [512]), (slice(0, 3), [512, 0, 0], [187, 37, 80])]),
+    "cut_in_the_last_request": (
+        QUERY_LENS,
+        [(slice(0, 3), [0, 0, 0], [699, 37, 32]), (slice(2, 3), [32], [32]), (slice(2, 3), [64], [16])],
+    ),
+    "a_prompt_between": ([1, 40, 70], [(slice(0, 1), [0], [699]), (slice(2, 3), [0], [80])]),
+    "prompts_around": ([700, 3, 150], [(slice(1, 2), [0], [37])]),
+    "prompts_alone": (KV_LENS, []),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "kind"),
+    [*((*names, "continued") for names in MLA_NAMES[1:]), *((*MLA_NAMES[0], kind) for kind in PREFILLS)],
+)
+def test_vllm_mla_prefill(device, name, format, kind):
+    query_lens, cuts = PREFILLS[kind]
+    case, impl, buffer, scale = vllm_latent(device, name, format, query_lens)
+    weight, q = (case.gaussian(16 * 256, 512) / 22).bfloat16(), case.q[..., :192] * 2
     impl.kv_b_proj = lambda latent: (latent @ weight.T, None)
     rows = case.held()[0][:, 0].bfloat16()
-    new = torch.cat([own[-count:] for own, count in zip(rows.split(KV_LENS), QUERY_LENS, strict=True)])
-    cuts = [(slice(0, 1), [0], [512]), (slice(0, 3), [512, 0, 0], [187, 37, 80])]
+    new = torch.cat([own[-count:] for own, count in zip(rows.split(KV_LENS), query_lens, strict=True)])
     chunks = [engines.vllm_chunk(case.table, case.starts.tolist(), *cut) for cut in cuts]
-    prefill = SimpleNamespace(
-        query_start_loc=case.starts, block_table=case.table, chunked_context=SimpleNamespace(chunks=chunks)
-    )
-    output = q.new_empty(74, 16 * 128)
+    context = SimpleNamespace(chunks=chunks) if chunks else None
+    prefill = SimpleNamespace(query_start_loc=case.starts, block_table=case.table, chunked_context=context)
+    output = q.new_full((len(q), 16 * 128), torch.nan)
     impl.forward_mha(
         q, new[:, :512], new[:, None, 512:], buffer, SimpleNamespace(prefill=prefill), scale, output
     )
     k_nope, v = (rows[:, :512] @ weight.T).view(-1, 16, 256).chunk(2, 2)
     k = torch.cat([k_nope, rows[:, None, 512:].expand(-1, 16, -1)], 2)
-    check(Expected(q, k, v, KV_LENS, QUERY_LENS, case.scale), output.view(74, 16, 128))
+    check(Expected(q, k, v, KV_LENS, query_lens, case.scale), output.view(-1, 16, 128))
 
 
 def test_layers_of_one_kind_share_a_plan_until_one_comes_round_again(monkeypatch):

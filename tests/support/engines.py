@@ -43,7 +43,6 @@ def vllm_chunk(page_table, query_starts, requests, starts, lengths):
         "query_start_loc": [start - first for start in query_starts[requests.start : requests.stop + 1]],
         "cu_seq_lens": [0, *itertools.accumulate(lengths)],
         "starts": starts,
-        "token_to_seq": [request for request, length in enumerate(lengths) for _ in range(length)],
     }
     tensors = {name: page_table.new_tensor(values) for name, values in lists.items()}
     return SimpleNamespace(

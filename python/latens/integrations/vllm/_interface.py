@@ -28,7 +28,7 @@ _TO_SERVE = {
         "MLACommonImpl.forward_mha",
         "MLACommonImpl.forward_mqa",
         "MLACommonMetadataBuilder._build_decode",
-        "MLACommonPrefillMetadata.ContextChunk.token_to_seq",
+        "MLACommonPrefillMetadata.ContextChunk.request_slice",
         "QueryLenSupport.VARLEN",
     ],
 }

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import latens
 from latens._formats import FORMAT_OF
+from latens._mla_prefill import Chunk, prefill
 from latens.integrations._serving import Step
 
 # By `kv_cache_dtype`. Any other name leaves the format to the buffer's own type.
@@ -162,37 +162,32 @@ class Latent:
         """Prefill, in the expanded form: the new tokens, then each chunk that vLLM has cut of the old."""
         if output_scale is not None:
             raise ValueError("LATENS_MLA: a quantized output (output_scale) is not supported")
-        prefill, output = attn_metadata.prefill, output.view(len(q), self.num_heads, -1)
-        operands = q, *self._expand(kv_c_normed, k_pe), prefill.query_start_loc, prefill.query_start_loc
-        if prefill.chunked_context is None:
-            latens.varlen_attention(*operands, scale=self.scale, out=output)
-            return
-        out, lse = latens.varlen_attention(*operands, scale=self.scale, out_dtype=torch.float32)
-        cache = self._cache(kv_c_and_k_pe_cache, k_scale)
-        for chunk in prefill.chunked_context.chunks:
-            latent, rope = cache.read(_slots(chunk, prefill.block_table, cache.page_size))
-            rows = chunk.token_slice
-            part, part_lse = latens.varlen_attention(
-                q[rows],
-                *self._expand(latent.to(q.dtype), rope.to(q.dtype)[:, None]),
-                chunk.query_start_loc,
-                chunk.cu_seq_lens,
-                scale=self.scale,
-                causal=False,
-                out_dtype=torch.float32,
-            )
-            out[rows], lse[rows] = latens.merge((out[rows], part), (lse[rows], part_lse))
-        output.copy_(out)
+        batch = attn_metadata.prefill
+        context = [] if batch.chunked_context is None else batch.chunked_context.chunks
+        prefill(
+            q,
+            (kv_c_normed, k_pe[:, 0]),
+            batch.query_start_loc,
+            batch.query_start_loc,
+            cache=self._cache(kv_c_and_k_pe_cache, k_scale),
+            chunks=[_chunk(chunk, batch.block_table) for chunk in context],
+            project=self._project,
+            out=output.view(len(q), self.num_heads, -1),
+            scale=self.scale,
+        )
 
-    def _expand(self, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+    def _project(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         both = self.kv_b_proj(latent)[0].view(len(latent), self.num_heads, -1)
         k_nope, v = both.tensor_split((self.qk_nope_head_dim,), 2)
-        return torch.cat([k_nope, rope.expand(-1, self.num_heads, -1)], 2), v
+        return k_nope, v
 
 
-def _slots(chunk: Any, page_table: Tensor, page_size: int) -> Tensor:
-    tokens = torch.arange(chunk.num_context_tokens, device=page_table.device)
-    requests = chunk.token_to_seq[: len(tokens)]
-    positions: Tensor = tokens + (chunk.starts - chunk.cu_seq_lens[:-1])[requests]
-    pages: Tensor = page_table[chunk.request_slice][requests, positions // page_size]
-    return pages.long() * page_size + positions % page_size
+def _chunk(chunk: Any, page_table: Tensor) -> Chunk:
+    return Chunk(
+        rows=chunk.token_slice,
+        query_starts=chunk.query_start_loc,
+        page_table=page_table[chunk.request_slice],
+        first_positions=chunk.starts,
+        kv_starts=chunk.cu_seq_lens,
+        keys=chunk.num_context_tokens,
+    )
