@@ -28,6 +28,8 @@ REQUESTS, PREFIX, TOKENS = 32, 83, 100_000
 # Small, so that a server starts quickly, prompts come in chunks, and the larger batches run outside graphs.
 SIZES = f"--max-total-tokens {TOKENS} --context-length 1024 --chunked-prefill-size 256"
 SIZES += " --cuda-graph-bs-decode 3 16 --cuda-graph-bs-prefill 16 128"
+# The pool is TOKENS long at any fraction. SGLang wants the rest free, and others may be using the GPU.
+SIZES += " --mem-fraction-static 0.99"
 CHAIN = "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 3 --speculative-num-draft-tokens 10"
 STORY = (
