@@ -74,7 +74,7 @@ if(newest GREATER_EQUAL 90)
 endif()
 latens_add_kernels(latens_portable "${portable_sources}" "${portable_architectures}")
 set_target_properties(latens_static PROPERTIES CUDA_ARCHITECTURES OFF)  # CMake 3.25 wants a value
-target_compile_definitions(latens_static PRIVATE LATENS_HAS_CUDA)
+target_compile_definitions(latens_static PUBLIC LATENS_HAS_CUDA)
 target_link_libraries(latens_static PRIVATE CUDA::cudart_static)
 
 # Kernels for one architecture alone. Any further arguments are a program through which to run nvcc.
@@ -100,12 +100,12 @@ endif()
 if(90 IN_LIST architectures)
   latens_add_kernels(latens_sm90 "${sm90_sources}" OFF)
   latens_tune(latens_sm90 90)
-  target_compile_definitions(latens_static PRIVATE LATENS_HAS_SM90)
+  target_compile_definitions(latens_static PUBLIC LATENS_HAS_SM90)
 endif()
 
 # With an older toolkit, which these kernels have never met, Blackwell runs the portable ones.
 if(100 IN_LIST architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13.0)
   latens_add_kernels(latens_sm100 "${sm100_sources}" OFF)
   latens_tune(latens_sm100 100)
-  target_compile_definitions(latens_static PRIVATE LATENS_HAS_SM100)
+  target_compile_definitions(latens_static PUBLIC LATENS_HAS_SM100)
 endif()

@@ -31,4 +31,4 @@ endforeach()
 
 target_link_libraries(planted PRIVATE tcgen05_shim)
 target_link_libraries(latens_static PRIVATE tcgen05_kernels PUBLIC tcgen05_shim)
-target_compile_definitions(latens_static PRIVATE LATENS_HAS_SM100)
+target_compile_definitions(latens_static PUBLIC LATENS_HAS_SM100)
