@@ -108,7 +108,7 @@ def test_no_argument_is_ignored(name):
     assert_attention_refuses(Case(Backend("cpu", "cpu"), gqa(), [20]), name, lambda _: "wrong")
 
 
-@pytest.mark.parametrize("dim", [72, 592])
+@pytest.mark.parametrize("dim", [68, 592])
 def test_head_dimensions_that_no_gpu_kernel_takes(gpu_backend, dim):
     with refused(str(dim)):
         Case(gpu_backend, gqa(dim=dim), [20]).run()

@@ -223,7 +223,7 @@ def test_heads_that_no_kernel_takes_are_refused_before_a_weight_is_read(folder, 
     change_json(folder / "config.json", head_dim=24)
     monkeypatch.setattr(Checkpoint, "tensor", lambda *_: pytest.fail("a weight was read"))
     with pytest.raises(ValueError, match=r"head_dim 24 cannot run.* of 16"):
-        load(folder, None, "nvfp4" if device == "cpu" else None, device=device)
+        load(folder, None, "nvfp4", device=device)
 
 
 def test_json_and_templates_as_windows_saves_them(folder):

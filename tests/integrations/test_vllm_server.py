@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -50,10 +51,19 @@ def mean_error(model, answers):
     return engines.errors_of(model, answers, "cuda").mean().item()
 
 
+def as_deepseek_v2(model, folder):
+    """The same network. vLLM takes any DeepSeek-V3 draft for a layer of multi-token prediction."""
+    shutil.copytree(model, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "deepseek_v2", "architectures": ["DeepseekV2ForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def assert_healthy(server):
     assert server.metric("prefix_cache_hits_total") > 0
-    assert "ERROR" not in server.log
-    assert "Traceback" not in server.log
+    assert "ERROR" not in server.serving_log
+    assert "Traceback" not in server.serving_log
 
 
 def test_the_cpu_platform_with_its_child_processes(tmp_path):
@@ -128,13 +138,15 @@ def test_two_minutes_of_load_with_preemption(serve, model, kind, cache, record_p
     )
     assert preemptions > 0
     assert error < BOUNDS[cache]
+    assert all(memory[0]), "nvidia-smi does not list the server's processes"
     assert memory[1] == pytest.approx(memory[0], abs=32)
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("real", "nvfp4"), ("mla", "auto")])
-def test_speculation_with_the_fused_draft_graph(serve, model, kind, cache, record_property):
+def test_speculation_with_the_fused_draft_graph(serve, model, kind, cache, record_property, tmp_path):
     """The model drafts for itself, so few drafts are refused unless their attention is wrong."""
-    drafts = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
+    draft = as_deepseek_v2(model, tmp_path / "draft") if kind == "mla" else model
+    drafts = {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 3}
     with serve(BACKENDS[kind][0], cache, "--speculative-config", json.dumps(drafts)) as server:
         answers = server.wait().load(0)
         accepted, drafted = (

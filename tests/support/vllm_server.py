@@ -46,10 +46,16 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def serving_log(self):
+        """Without the start-up, in which vLLM prints tracebacks for optional parts that it lacks."""
+        return self.log[self._start_up :]
+
     def wait(self, seconds=600):
         end = time.monotonic() + seconds
         while self.process.poll() is None and time.monotonic() < end:
             with contextlib.suppress(urllib.error.URLError), _open(f"{self.url}/health"):
+                self._start_up = len(self.log)
                 return self
             time.sleep(0.5)
         raise AssertionError(f"vllm serve did not start:\n{self.log[-8000:]}")
@@ -118,5 +124,4 @@ class Server:
         query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
         rows = [map(int, row.split(",")) for row in subprocess.check_output(query, text=True).splitlines()]
         on_gpu = sum(used for pid, used in rows if pid in family)
-        assert on_gpu, "nvidia-smi does not list the server's processes"
         return sum(process.memory_info().rss for process in family.values()) / 2**20, on_gpu

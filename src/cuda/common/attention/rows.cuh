@@ -87,37 +87,64 @@ __device__ __forceinline__ uint2 bf16_terms(uint32_t pair) {
   return {high, pack<DType::kBFloat16>(values.x - rounded.x, values.y - rounded.y)};
 }
 
-// Writes value(run, i) to channel first + run * stride + i.
-template <int kRuns, int kRun, class Value>
-__device__ __forceinline__ void store_runs(const Destination& to, int first, int stride, Value value) {
-  const auto store = [&]<class T>(auto convert) {
+// Writes value(run, i) to channel first + run * stride + i of a row. With kAligned, a run is one store.
+template <DType kType, bool kAligned, int kRuns, int kRun, class Value>
+__device__ __forceinline__ void store_runs_as(std::byte* row, int first, int stride, Value value) {
+  using T = std::conditional_t<kType == DType::kFloat32, float, uint16_t>;
+  const auto convert = [](float x) {
+    if constexpr (kType == DType::kBFloat16) {
+      return __bfloat16_as_ushort(__float2bfloat16_rn(x));
+    } else if constexpr (kType == DType::kFloat16) {
+      return __half_as_ushort(__float2half_rn(x));
+    } else {
+      return x;
+    }
+  };
+  T* start = reinterpret_cast<T*>(row) + first;
+  if constexpr (kAligned) {
     struct alignas(std::min<size_t>(16, kRun * sizeof(T))) Run {
       T values[kRun];
     };
-    T* start = reinterpret_cast<T*>(to.out) + first;
-    if (kRun == 1 || is_aligned(start, alignof(Run))) {
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        Run run;
+    for (int i = 0; i < kRuns; ++i) {
+      Run run;
 #pragma unroll
-        for (int j = 0; j < kRun; ++j) run.values[j] = convert(value(i, j));
-        *reinterpret_cast<Run*>(start + i * stride) = run;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRuns * kRun; ++i) {
-        // Volatile, or the compiler merges the two branches into this slower one.
-        static_cast<volatile T*>(start)[i / kRun * stride + i % kRun] = convert(value(i / kRun, i % kRun));
-      }
+      for (int j = 0; j < kRun; ++j) run.values[j] = convert(value(i, j));
+      *reinterpret_cast<Run*>(start + i * stride) = run;
     }
-  };
-  if (to.dtype == DType::kFloat32) {
-    store.template operator()<float>([](float x) { return x; });
-  } else if (to.dtype == DType::kBFloat16) {
-    store.template operator()<uint16_t>([](float x) { return __bfloat16_as_ushort(__float2bfloat16_rn(x)); });
   } else {
-    store.template operator()<uint16_t>([](float x) { return __half_as_ushort(__float2half_rn(x)); });
+#pragma unroll
+    for (int i = 0; i < kRuns * kRun; ++i) {
+      // Volatile, or the compiler merges a caller's two branches into this slower one.
+      static_cast<volatile T*>(start)[i / kRun * stride + i % kRun] = convert(value(i / kRun, i % kRun));
+    }
   }
+}
+
+// Calls `store` with the type and alignment of runs of kRun values as template arguments. `offsets` has the
+// bits of every address and stride in bytes that leads to a run's row.
+template <int kRun, class Store>
+__device__ __forceinline__ void with_output(DType dtype, uintptr_t offsets, Store store) {
+  const auto as = [&]<DType kType>() {
+    if (kRun == 1 || offsets % smaller(16, kRun * size_of(kType)) == 0)
+      return store.template operator()<kType, true>();
+    store.template operator()<kType, false>();
+  };
+  if (dtype == DType::kFloat32) {
+    as.template operator()<DType::kFloat32>();
+  } else if (dtype == DType::kBFloat16) {
+    as.template operator()<DType::kBFloat16>();
+  } else {
+    as.template operator()<DType::kFloat16>();
+  }
+}
+
+// The same for one row, whose type is known only at run time. `first` and `stride` are multiples of kRun.
+template <int kRuns, int kRun, class Value>
+__device__ __forceinline__ void store_runs(const Destination& to, int first, int stride, Value value) {
+  with_output<kRun>(to.dtype, reinterpret_cast<uintptr_t>(to.out), [&]<DType kType, bool kAligned>() {
+    store_runs_as<kType, kAligned, kRuns, kRun>(to.out, first, stride, value);
+  });
 }
 
 }  // namespace latens::common

@@ -62,9 +62,9 @@ struct ScoreSpread {
 // it moves only when a probability would leave FP16's range, so the output is seldom rescaled (the idea is
 // FlashAttention-4's).
 //
-// Probabilities are summed before they are rounded, as lse needs. When it moves, the running max follows the
-// largest score exactly, so that a probability that stands alone loses nothing. With kRounded_ they are also
-// summed as the tensor cores see them, so that they come to one, which takes over twice the instructions.
+// When it moves, the running max follows the largest score exactly, so that a probability that stands alone
+// loses nothing. Most kernels sum the probabilities before they are rounded. `add` sums them as the tensor
+// cores see them, so that they come to one. With kRounded_ that would show in lse, so both sums are kept.
 template <DType kType, bool kRounded_ = false>
 struct SoftmaxRow {
   static constexpr bool kRounded = kRounded_;
@@ -102,9 +102,15 @@ struct SoftmaxRow {
     return ptx::exp2(fmaf(score, factor, -running_max));
   }
 
-  // In fp8_block, a probability includes the token's power of two, and `inverse` takes it out again.
+  // In fp8_block, a probability includes the token's power of two, and `inverse` takes it out again. One that
+  // is subnormal for that reason alone must still count.
+  template <Format kFormat>
   __device__ void add(float prob, float rounded, float inverse) {
-    total += kRounded ? rounded : prob * inverse;
+    if constexpr (kFormat == Format::kFP8Block) {
+      total += (prob < 0x1p-14F ? prob : rounded) * inverse;
+    } else {
+      total += rounded;
+    }
     if constexpr (kRounded) exact_total += prob;
   }
 

@@ -1,6 +1,7 @@
 // How a persistent worker walks the work list.
 #pragma once
 
+#include "cuda/ptx/load_store.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/ptx/warp.cuh"
 #include "problems/attention/problem.h"
@@ -41,6 +42,15 @@ struct Member {
     return {index / tiling.row_tiles / heads, index / tiling.row_tiles % heads, first_row, first_row};
   }
 };
+
+// Between two layers a model's weights push the work list out of L2. In a short step each team has one item,
+// so a warp asks for that many.
+__device__ __forceinline__ void prefetch_first_tasks(const WorkList& work) {
+  const auto team = static_cast<int>(threadIdx.x % 32 * gridDim.x + blockIdx.x);
+  if (team >= work.tiling.teams) return;
+  ptx::prefetch_to_l2(work.shares + team);
+  ptx::prefetch_to_l2(work.items + team);
+}
 
 // A team member's tasks, in order.
 class Tasks {

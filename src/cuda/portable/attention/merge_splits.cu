@@ -72,12 +72,18 @@ __device__ void sum_ways(Sum<1>& sum, int thread, int width) {
   }
 }
 
+// A thread's own 16 bytes, which nothing reads.
+__device__ std::byte* discarded() {
+  __shared__ float4 cells[kThreads];
+  return reinterpret_cast<std::byte*>(cells + threadIdx.x);
+}
+
 // A thread takes `kCells` cells of a row, and kInFlight / kCells parts at a time. Where a unit has more parts
 // than that, 2^way_bits threads share the cells. Both follow from the count of parts alone, and so does every
 // sum's order.
 template <int kCells>
 __device__ void merge_slice(const Problem& problem, const WorkList& work, const Shape& shape,
-                            const Part& part, int slice_index, int way_bits) {
+                            const Part& part, int slice_index, int way_bits, bool warms_up) {
   constexpr int kParts = kInFlight / kCells;
   const int width = kThreads >> way_bits;
   const int thread = ptx::fresh_thread();
@@ -86,6 +92,7 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
   const int cells = (problem.row_end(part) - part.row_begin) * problem.cache.heads * row_cells;
   const int slice = static_cast<int>((slice_index - part.first_slice) * gridDim.y + blockIdx.y);
   const int slices = part.slices * static_cast<int>(gridDim.y);
+  const int splits = warms_up ? 0 : part.splits;  // that are read
   const int split_rows = (part.row_end - part.row_begin) * problem.cache.heads;
   for (int first = slice * width * kCells; first < cells; first += slices * width * kCells) {
     const int mine = first + (thread & (width - 1)) * kCells;
@@ -103,11 +110,11 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
       for (int j = 0; j < kParts; ++j) {
         const int index = first_part + (j << way_bits);
         const auto row = static_cast<uint32_t>(index * split_rows);
-        lse[j] = index < part.splits ? __ldcg(lses + row) : -kInfinity;
+        lse[j] = index < splits ? __ldcg(lses + row) : -kInfinity;
 #pragma unroll
         for (int i = 0; i < kCells; ++i) {
           const float4* cell = outs + i * spacing + uint64_t{row} * static_cast<uint32_t>(row_cells);
-          if (index < part.splits) *reinterpret_cast<float4*>(out[j][i]) = __ldcg(cell);
+          if (index < splits) *reinterpret_cast<float4*>(out[j][i]) = __ldcg(cell);
         }
       }
       sum.add(lse, [&](int j, int i) { return i < 0 ? 1 : out[j][i / 4][i % 4]; });
@@ -115,22 +122,24 @@ __device__ void merge_slice(const Problem& problem, const WorkList& work, const 
     if constexpr (kCells == 1) sum_ways(sum, thread, width);
     if (way > 0 || mine >= cells) continue;
     const auto [unit_row, kv_head] = shape.heads.divide(split_row);
-    const Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
+    Destination to = problem.result(problem.query_row(part, kv_head, part.row_begin + unit_row));
+    if (warms_up) to = {discarded(), nullptr, to.dtype};
     const float factor = sum.total == 0 ? 0 : __fdividef(1, sum.total);
-    common::store_runs<kCells, 4>(to, 4 * (place / kCells), 4 * spacing,
+    common::store_runs<kCells, 4>(to, warms_up ? 0 : 4 * (place / kCells), warms_up ? 0 : 4 * spacing,
                                   [&](int cell, int i) { return sum.out[cell][i] * factor; });
     if (place == 0) to.write_lse(sum.running_max + __logf(sum.total));
   }
 }
 
 __device__ __forceinline__ void merge_any_slice(const Problem& problem, const WorkList& work,
-                                                const Shape& shape, const Part& part, int slice) {
+                                                const Shape& shape, const Part& part, int slice,
+                                                bool warms_up) {
   if (part.splits <= kInFlight / 4 && shape.row_cells.value % 4 == 0)
-    return merge_slice<4>(problem, work, shape, part, slice, 0);
-  if (part.splits <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, slice, 0);
+    return merge_slice<4>(problem, work, shape, part, slice, 0, warms_up);
+  if (part.splits <= kInFlight / 2) return merge_slice<2>(problem, work, shape, part, slice, 0, warms_up);
   constexpr int kMaxWayBits = 6;  // four cells side by side still fill whole sectors
   merge_slice<1>(problem, work, shape, part, slice,
-                 std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)));
+                 std::min(kMaxWayBits, 32 - __clz((part.splits - 1) / kInFlight)), warms_up);
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
@@ -141,13 +150,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   auto slice = static_cast<int>(blockIdx.x);
   Part part = work.parts[slice];
   const bool used = slice < *work.num_slices;
-  if (!used && slice > 0) return;
-  ptx::wait_for_prior_kernel();  // by one block at least, or later kernels could overtake the attention
-  if (!used) return;
-  for (;; part = work.parts[slice]) {
-    merge_any_slice(problem, work, shape, part, slice);
+  if (!used) {
+    if (slice == 0) ptx::wait_for_prior_kernel();  // or later kernels could overtake the attention
+    return;
+  }
+  // Fetching this code takes longer than running it. So while attention still runs, it goes round once
+  // without reading or writing results.
+#pragma unroll 1
+  for (uint32_t warms_up = 1;; warms_up = 0) {
+    ptx::pin(warms_up);  // or the compiler would give that round a copy of the code
+    merge_any_slice(problem, work, shape, part, slice, warms_up != 0);
+    if (warms_up != 0) {
+      ptx::wait_for_prior_kernel();
+      continue;
+    }
     slice += static_cast<int>(gridDim.x);
     if (slice >= *work.num_slices) return;
+    part = work.parts[slice];
   }
 }
 

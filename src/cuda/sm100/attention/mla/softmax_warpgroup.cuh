@@ -176,8 +176,8 @@ class MlaSoftmaxWarpgroup {
       const float2 exact{prob(0), prob(1)};
       pairs[i] = common::pack<Shared::kType>(exact.x, exact.y);
       const float2 rounded = common::unpack<Shared::kType>(pairs[i]);
-      rows[held].add(exact.x, rounded.x, inverse);
-      rows[held + 1].add(exact.y, rounded.y, inverse);
+      rows[held].template add<kFormat>(exact.x, rounded.x, inverse);
+      rows[held + 1].template add<kFormat>(exact.y, rounded.y, inverse);
     }
 
     shared_.handoffs.probs.wait_empty(progress_.tiles);

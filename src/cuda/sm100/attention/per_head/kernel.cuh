@@ -115,7 +115,7 @@ class HeadSoftmaxWarpgroup {
       const float2 exact{row.prob(scores[2 * i]), row.prob(scores[2 * i + 1])};
       pairs[i] = common::pack<kType>(exact.x, exact.y);
       const float2 rounded = common::unpack<kType>(pairs[i]);
-      row.add(exact.x + exact.y, rounded.x + rounded.y, 1);
+      row.template add<kFormat>(exact.x + exact.y, rounded.x + rounded.y, 1);
     }
     shared_.handoffs.probs.wait_empty(progress_.tiles);
     ptx::store_lane(columns_ + Shared::kProbsAt, pairs);

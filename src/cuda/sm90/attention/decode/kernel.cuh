@@ -25,6 +25,7 @@ __global__ void __launch_bounds__((Config::kConsumers + 1) * ptx::kWarpgroup, 1)
   const int warp = ptx::warp_index();
   const bool loads = warp >= 4 * kConsumers;
   const int consumer = loads ? warp % 4 : warp / 4;
+  if (warp == 0) common::prefetch_first_tasks(work);
   if (loads && consumer < kConsumers && threadIdx.x % 32 < Consumer::kStages) {
     shared.scratch[consumer].full[threadIdx.x % 32].init(1);
     shared.scratch[consumer].empty[threadIdx.x % 32].init(4);

@@ -84,11 +84,8 @@ class DecodeConsumer {
     constexpr int kStep = kCrew * common::kTileKeys;
     common::FlushClock clock(ptx::uniform(task.item.key_begin));
     for (int key = task.item.key_begin + turn() * common::kTileKeys; key < task.item.key_end; key += kStep) {
-      if (clock.is_due(key)) [[unlikely]] {
-        common::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key,
-                      task.item.key_end - kStep, rows, reinterpret_cast<float (&)[kSums]>(out),
-                      [](int i) { return column_of(i % (kRows / 2)); });
-      }
+      if (clock.is_due(key)) [[unlikely]]
+        flush(work, clock, key, task.item.key_end - kStep, rows, out);
       scratch_.full[ring_.stage].wait(ring_.phase);
       Stage& stage = stages_[ring_.stage];
       KeyReader<kFormat, Shape> keys(stage, thread_);
@@ -105,8 +102,9 @@ class DecodeConsumer {
       ring_.advance();
       probs_ ^= 1;
     }
-    if constexpr (kCrew > 1) relay(rows, out);
-    if (turn() == kCrew - 1) finish(work, tasks.at(task.index), rows, out, factors.out);
+    const int last = kCrew > 1 ? last_turn(tasks.at(task.index).item) : 0;
+    if constexpr (kCrew > 1) relay(rows, out, last);
+    if (turn() == last) finish(work, tasks.at(task.index), rows, out, factors.out);
     __syncwarp();  // or ptxas takes the whole loop for divergent, and keeps no address in uniform registers
   }
 
@@ -115,6 +113,11 @@ class DecodeConsumer {
   [[nodiscard]] __device__ Thread fresh_thread() const { return {thread_.warp, ptx::fresh_lane()}; }
 
   [[nodiscard]] __device__ int turn() const { return kCrew > 1 ? barrier_ - 1 : 0; }
+  // Of the consumers that have tiles.
+  __device__ static int last_turn(const Item& item) {
+    return ptx::uniform(smaller(larger(item.key_end - item.key_begin - 1, 0) / common::kTileKeys, kCrew - 1));
+  }
+
   __device__ void sync_crew() const { ptx::warpgroup_sync(kCrew > 1 ? kCrew + 1 : barrier_, kCrew); }
 
   // Accumulator i belongs to key number i / 2 % 2 and to this column, of the thread's own.
@@ -180,6 +183,8 @@ class DecodeConsumer {
       if (thread.lane == 0) largest[4 * turn() + thread.warp] = own;
       sync_crew();
       headroom = common::fp16_headroom(__reduce_max_sync(~0U, largest[thread.lane % (4 * kStagers)]));
+    } else if (kCrew > 1) {
+      sync_crew();  // a task of one tile has no relay, so its queries may still be in use
     }
     if (turn() < kStagers) {
       if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
@@ -251,6 +256,12 @@ class DecodeConsumer {
     for (float& score : scores) score = __fmul_rn(score, factors.score);
   }
 
+  __device__ void flush(const WorkList& work, common::FlushClock& clock, int key, int last,
+                        Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2]) const {
+    common::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key, last, rows,
+                  reinterpret_cast<float (&)[kSums]>(out), [](int i) { return column_of(i % (kRows / 2)); });
+  }
+
   __device__ void mask(float (&scores)[kRows / 2], const common::Task& task, int first_key) const {
     const Thread thread = fresh_thread();
     const auto place = [&](int i) {
@@ -299,8 +310,8 @@ class DecodeConsumer {
     for (int i = 0; i < kRows / 4; ++i) {
       const float2 rounded = common::unpack<kType>(pairs[i]);
       const float inverse = power_of_two(-exponents[i % 2]);
-      rows[column_of(2 * i)].add(probs[2 * i], rounded.x, inverse);
-      rows[column_of(2 * i + 1)].add(probs[2 * i + 1], rounded.y, inverse);
+      rows[column_of(2 * i)].template add<kFormat>(probs[2 * i], rounded.x, inverse);
+      rows[column_of(2 * i + 1)].template add<kFormat>(probs[2 * i + 1], rounded.y, inverse);
     }
   }
 
@@ -334,7 +345,9 @@ class DecodeConsumer {
 
   __device__ void multiply_values(float (&out)[kDim / 64][kRows / 2], Stage& stage) {
     constexpr int kBatches = 2 * Values::kGroups;
-    Values values(stage, thread_);
+    // At 32 rows a latent's sums leave no register to keep its scales' address in.
+    const Thread thread = Stage::kMla && kRows == 32 ? fresh_thread() : thread_;
+    Values values(stage, thread);
     typename Values::Batch codes = values.load(0, 0);
     const ptx::Matrix probs = scratch_.probs[probs_].columns(0);
     ptx::pin(out);
@@ -362,11 +375,11 @@ class DecodeConsumer {
     ptx::pin(out);
   }
 
-  // Leaves the crew's sums with its last consumer. Each adds those of the one before to its own.
-  __device__ void relay(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2]) {
+  // Leaves the crew's sums with consumer `last`. Each adds those of the one before to its own.
+  __device__ void relay(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2], int last) {
     const int thread = ptx::fresh_thread() % ptx::kWarpgroup;
 #pragma unroll 1
-    for (int giver = 0; giver < kCrew - 1; ++giver) {
+    for (int giver = 0; giver < last; ++giver) {
       if (turn() == giver) {
 #pragma unroll
         for (int column = 0; column < kColumns; ++column) {
@@ -394,6 +407,8 @@ class DecodeConsumer {
     }
   }
 
+  // This runs once for a task, so each branch that it takes misses the instruction cache. It therefore
+  // decides once for all rows.
   __device__ void finish(const WorkList& work, const common::Task& task, Row (&rows)[kColumns],
                          const float (&out)[kDim / 64][kRows / 2], float out_factor) {
     const Thread thread = fresh_thread();
@@ -405,24 +420,56 @@ class DecodeConsumer {
         scratch_.by_warp[row_of(thread, column)][thread.warp] = {row.total, row.exact_total};
     }
     ptx::warpgroup_sync(barrier_);
+    const auto index_of = [&](int column) { return task.row_begin + row_of(thread, column); };
+    float factors[kColumns];
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
-      if (task.row_begin + row_of(thread, column) >= task.row_end) break;
-      Row& row = rows[column];
       const float2* warps = scratch_.by_warp[row_of(thread, column)];
-      row.total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
-      row.exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
-      const int index = task.row_begin + row_of(thread, column);
-      const float rescale = row.add_sink(problem_.sink(task.item, task.kv_head, index));
-      const float factor = row.normalizer() * rescale * out_factor;
-      const Destination to = problem_.destination<false>(work, task.item, task.kv_head, index);
-      if (thread.warp == 0 && thread.row == 0) to.write_lse(row.lse());
-      common::store_runs<kDim / 32 / Values::kRun, Values::kRun>(
-          to, Values::first_channel(thread), Values::kRunStride, [&](int run, int i) {
-            const int slice = run * Values::kRun + i;
-            return out[slice / 2][column / 2 * 4 + slice % 2 * 2 + column % 2] * factor;
-          });
+      rows[column].total = (warps[0].x + warps[1].x) + (warps[2].x + warps[3].x);
+      rows[column].exact_total = (warps[0].y + warps[1].y) + (warps[2].y + warps[3].y);
+      factors[column] = out_factor;
     }
+    if (problem_.sinks != nullptr) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        const int index = smaller(index_of(column), task.row_end - 1);
+        factors[column] *= rows[column].add_sink(problem_.sink(task.item, task.kv_head, index));
+      }
+    }
+    const int own_column = 8 * thread.warp + thread.row;  // whose lse this thread writes
+    Row own;
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      factors[column] *= rows[column].normalizer();
+      if (column == own_column) own = rows[column];
+    }
+    const float lse = own.lse();
+    const auto store = [&]<DType kOut, bool kAligned>(auto destination) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        if (index_of(column) >= task.row_end) break;
+        common::store_runs_as<kOut, kAligned, kDim / 32 / Values::kRun, Values::kRun>(
+            destination(index_of(column)).out, Values::first_channel(thread), Values::kRunStride,
+            [&](int run, int i) {
+              const int slice = run * Values::kRun + i;
+              return out[slice / 2][column / 2 * 4 + slice % 2 * 2 + column % 2] * factors[column];
+            });
+      }
+      if (own_column < kColumns && index_of(own_column) < task.row_end)
+        destination(index_of(own_column)).write_lse(lse);
+    };
+    if (task.item.partial != kWhole) {
+      return store.template operator()<DType::kFloat32, true>([&](int index) {
+        return problem_.partial(work, task.item.partial + index - task.item.row_begin, task.kv_head);
+      });
+    }
+    const Rows& whole = problem_.out;
+    const uintptr_t offsets =
+        reinterpret_cast<uintptr_t>(whole.data) | whole.token_stride | whole.head_stride;
+    common::with_output<Values::kRun>(whole.dtype, offsets, [&]<DType kOut, bool kAligned>() {
+      store.template operator()<kOut, kAligned>(
+          [&](int index) { return problem_.result(problem_.query_row(task.item, task.kv_head, index)); });
+    });
   }
 
   const Problem& problem_;
