@@ -71,7 +71,8 @@ class Server:
 
     def complete(self, prompt, count):
         """(prompt, tokens, logprobs), for a prompt of token ids."""
-        with self._post("/v1/completions", {"prompt": prompt, "max_tokens": count, "logprobs": 0}) as reply:
+        body = {"prompt": prompt, "max_tokens": count, "logprobs": 0, "return_tokens_as_token_ids": True}
+        with self._post("/v1/completions", body) as reply:
             [choice] = json.load(reply)["choices"]
         return prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]
 

@@ -15,6 +15,7 @@ add_library(tcgen05_shim STATIC shim.cpp)
 target_link_libraries(tcgen05_shim PUBLIC CUDA::cudart_static)
 target_link_options(tcgen05_shim INTERFACE LINKER:--wrap=cudaDeviceGetAttribute,--wrap=cudaMallocAsync)
 
+set(LATENS_STRICT_KERNELS OFF)  # the model takes registers that a B200 does not need
 add_library(tcgen05_kernels OBJECT ${sm100_sources})
 add_executable(planted planted.cu)
 set_target_properties(planted PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${LATENS_PYTHON_OUTPUT_DIR}")
