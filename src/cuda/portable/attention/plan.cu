@@ -3,6 +3,7 @@
 
 #include "cuda/portable/attention/schedule.h"
 #include "cuda/ptx/pdl.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/runtime.h"
 #include "problems/attention/depths.h"
 
@@ -96,9 +97,11 @@ __global__ void __launch_bounds__(kThreads)
                 const __grid_constant__ WorkList work, const __grid_constant__ Sharing sharing,
                 const __grid_constant__ TableCopy copy) {
   ptx::let_next_kernel_start();
+  uint32_t reuses = copy.reuse != Reuse::kNever ? 1 : 0;
+  ptx::pin(reuses);  // so that the wait hides this read, which misses the constant cache
   ptx::wait_for_prior_kernel();
   if (blockIdx.x == 0) {
-    if (!copy.finds_work_list<Block>(step, sharing)) plan_step(step, scratch, work, sharing);
+    if (reuses == 0 || !copy.finds_work_list<Block>(step, sharing)) plan_step(step, scratch, work, sharing);
     return;
   }
   const int64_t first = int64_t{blockIdx.x - 1} * kThreads + threadIdx.x;

@@ -102,9 +102,10 @@ class DecodeConsumer {
       ring_.advance();
       probs_ ^= 1;
     }
-    const int last = kCrew > 1 ? last_turn(tasks.at(task.index).item) : 0;
+    // A crew of two has no register to spare for skipping its one relay.
+    const int last = kCrew > 2 ? last_turn(tasks.at(task.index).item) : kCrew - 1;
     if constexpr (kCrew > 1) relay(rows, out, last);
-    if (turn() == last) finish(work, tasks.at(task.index), rows, out, factors.out);
+    if (turn() == last) finish(work, tasks.at(task.index), rows, out);
     __syncwarp();  // or ptxas takes the whole loop for divergent, and keeps no address in uniform registers
   }
 
@@ -183,7 +184,7 @@ class DecodeConsumer {
       if (thread.lane == 0) largest[4 * turn() + thread.warp] = own;
       sync_crew();
       headroom = common::fp16_headroom(__reduce_max_sync(~0U, largest[thread.lane % (4 * kStagers)]));
-    } else if (kCrew > 1) {
+    } else if (kCrew > 2) {
       sync_crew();  // a task of one tile has no relay, so its queries may still be in use
     }
     if (turn() < kStagers) {
@@ -345,9 +346,7 @@ class DecodeConsumer {
 
   __device__ void multiply_values(float (&out)[kDim / 64][kRows / 2], Stage& stage) {
     constexpr int kBatches = 2 * Values::kGroups;
-    // At 32 rows a latent's sums leave no register to keep its scales' address in.
-    const Thread thread = Stage::kMla && kRows == 32 ? fresh_thread() : thread_;
-    Values values(stage, thread);
+    Values values(stage, thread_);
     typename Values::Batch codes = values.load(0, 0);
     const ptx::Matrix probs = scratch_.probs[probs_].columns(0);
     ptx::pin(out);
@@ -410,8 +409,9 @@ class DecodeConsumer {
   // This runs once for a task, so each branch that it takes misses the instruction cache. It therefore
   // decides once for all rows.
   __device__ void finish(const WorkList& work, const common::Task& task, Row (&rows)[kColumns],
-                         const float (&out)[kDim / 64][kRows / 2], float out_factor) {
-    const Thread thread = fresh_thread();
+                         const float (&out)[kDim / 64][kRows / 2]) {
+    const Thread thread{ptx::fresh_thread() / 32 % 4, ptx::fresh_lane()};
+    const float out_factor = common::factors_for<kFormat, Stage::kMla>(problem_, task.kv_head).out;
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       Row& row = rows[column];

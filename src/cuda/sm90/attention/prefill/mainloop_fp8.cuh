@@ -16,6 +16,7 @@ class PrefillMainloopFp8 {
   static constexpr float kTop = 8;                        // log2 of a tile's largest probability
   static constexpr float kDepth = 40;           // below the row's max logit that a tile's scale may sink
   static constexpr bool kSerial = kChunks > 2;  // nor then for a chunk beside the scores
+  static_assert(kStretchKeys % kKeys == 0);
   using Warp = PrefillConsumer<Config>;
   using Row = common::SoftmaxRow<DType::kE4M3, true>;
   using Scores = typename Warp::Scores;
@@ -35,40 +36,25 @@ class PrefillMainloopFp8 {
   __device__ PrefillMainloopFp8(Warp& warp, const typename Config::Values& values)
       : warp_(warp), values_(values) {}
 
-  __device__ void run(KeyRange keys) {
+  __device__ void run(const KeyRange& keys) {
     typename Warp::Queries queries;
     warp_.take_queries(queries);
     State state;
-    if (keys.begin < keys.end) {
-      unsigned& tile = warp_.tile;
-      Scores own = {};
-      Scores& scores = *reinterpret_cast<Scores*>(kSerial ? state.sums : own);
-      warp_.wait_for(0, tile);
-      warp_.multiply_keys(scores, queries);
-      await<0>(scores);
-      softmax<false>(state, scores, keys.begin);
-      for (int key = keys.begin + kKeys; key < keys.end; key += kKeys) {
-        warp_.wait_for(1, tile++);
-        warp_.wait_for(0, tile);
-        warp_.take_turn();
-        start_chunk(state, 0);
-        if constexpr (kSerial) {
-          later_chunks<0>(state);
-          end_chunks(state);
-        }
-        warp_.multiply_keys(scores, queries);
-        if constexpr (!kSerial) later_chunks<1>(state);
-        warp_.pass_turn();
-        await<kChunks == 2 ? 1 : 0>(scores);
-        softmax<!kSerial>(state, scores, key);
+    // The pipeline drains for a flush. A branch for it inside the loop would part the exponentials from the
+    // additions that they hide.
+    int begin = ptx::uniform(keys.begin);
+    if (begin >= ptx::uniform(keys.end)) warp_.release_queries();
+    while (begin < ptx::uniform(keys.end)) {
+      const int end = begin + smaller(ptx::uniform(keys.end) - begin, kStretchKeys);
+      run_stretch(state, queries, begin, end, end == ptx::uniform(keys.end));
+      if (ptx::uniform(keys.end - keys.begin) > kStretchKeys) {
+        const int key = end == ptx::uniform(keys.end)
+                            ? end
+                            : ptx::uniform(keys.begin);  // only the last is past the last tile
+        warp_.flush_rows(key, state.rows);
+        warp_.flush_sums(key, state.out);
       }
-      warp_.release_queries();
-      warp_.wait_for(1, tile++);
-      start_chunk(state, 0);
-      later_chunks<0>(state);
-      end_chunks(state);
-    } else {
-      warp_.release_queries();
+      begin = end;
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i)
@@ -77,6 +63,37 @@ class PrefillMainloopFp8 {
   }
 
  private:
+  __device__ void run_stretch(State& state, typename Warp::Queries& queries, int begin, int end,
+                              bool is_last) {
+    unsigned& tile = warp_.tile;
+    Scores own = {};
+    Scores& scores = *reinterpret_cast<Scores*>(kSerial ? state.sums : own);
+    warp_.wait_for(0, tile);
+    warp_.multiply_keys(scores, queries);
+    await<0>(scores);
+    softmax<false>(state, scores, begin);
+    for (int key = begin + kKeys; key < end; key += kKeys) {
+      warp_.wait_for(1, tile++);
+      warp_.wait_for(0, tile);
+      warp_.take_turn();
+      start_chunk(state, 0);
+      if constexpr (kSerial) {
+        later_chunks<0>(state);
+        end_chunks(state);
+      }
+      warp_.multiply_keys(scores, queries);
+      if constexpr (!kSerial) later_chunks<1>(state);
+      warp_.pass_turn();
+      await<kChunks == 2 ? 1 : 0>(scores);
+      softmax<!kSerial>(state, scores, key);
+    }
+    if (is_last) warp_.release_queries();
+    warp_.wait_for(1, tile++);
+    start_chunk(state, 0);
+    later_chunks<0>(state);
+    end_chunks(state);
+  }
+
   // The last chunk also sums the probabilities, against ones, so that they are rounded as the values' are.
   __device__ void start_chunk(State& state, int chunk) const {
     const auto multiply = [&]<bool kFresh>(int step) {
@@ -140,10 +157,6 @@ class PrefillMainloopFp8 {
       if (__any_sync(~0U, any_huge())) common::round_scores(scores, factors);
     }
     if constexpr (kLater) end_chunks(state);
-    if (warp_.must_flush(key)) [[unlikely]] {
-      warp_.flush_rows(key, state.rows);
-      warp_.flush_sums(key, state.out);
-    }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       Row& row = state.rows[i];
