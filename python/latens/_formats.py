@@ -31,4 +31,6 @@ FORMATS = {
     for row in _core.formats
 }
 # What a tensor of another library holds, where its type alone tells.
-FORMAT_OF = {traits.dtype: name for name, traits in FORMATS.items() if not traits.block}
+FORMAT_OF = {
+    row.dtype: name for name, row in FORMATS.items() if row.dtype.is_floating_point and not row.block
+}

@@ -122,7 +122,8 @@ def test_the_8_bit_caches(serve, model, kind, cache, record_property):
 
 @pytest.mark.parametrize(("kind", "cache"), [("real", "nvfp4"), ("mla", "nvfp4_ds_mla")])
 def test_two_minutes_of_load_with_preemption(serve, model, kind, cache, record_property):
-    with serve(BACKENDS[kind][0], cache, "--num-gpu-blocks-override", 256) as server:
+    # 2,560 tokens, where the requests of a round need about 5,000.
+    with serve(BACKENDS[kind][0], cache, "--block-size", 16, "--num-gpu-blocks-override", 160) as server:
         seeds, memory = itertools.count(), []
         server.wait()
         for seconds in 40, 80:  # allocators settle in the first part
