@@ -38,9 +38,8 @@ def gather(cache: MLACache, chunk: Chunk, dtype: torch.dtype) -> tuple[Tensor, T
 def _fits_words(x: Tensor) -> bool:
     """Whether `x` can be viewed as int64."""
     *strides, last = x.stride()
-    return last == 1 and all(
-        n * x.element_size() % 8 == 0 for n in (*strides, x.shape[-1], x.storage_offset())
-    )
+    offsets = (n * x.element_size() for n in (*strides, x.shape[-1], x.storage_offset()))
+    return last == 1 and all(offset % 8 == 0 for offset in (*offsets, x.data_ptr()))
 
 
 def with_rope(nope: Tensor, rope: Tensor) -> Tensor:

@@ -343,7 +343,7 @@ template <class Arithmetic>
 
 inline void attend(const Problem& problem, const WorkList& work, const Item& item) {
 #ifdef __AVX512BF16__
-  const bool in_pairs = problem.q.dtype == DType::kBFloat16 && PairFormats::has(problem.cache.format());
+  const bool in_pairs = problem.q.dtype == DType::kBFloat16 && Bf16Formats::has(problem.cache.format());
   if (in_pairs && attend_with<PairArithmetic>(problem, work, item)) return;
 #endif
   using InPlace = TileRows<WideningArithmetic>;

@@ -18,7 +18,7 @@ LATENS_HD int64_t staged_stride(int dim) { return padded(dim) + kRowPadding; }
 using VectorFormats =
     Formats<Format::kBF16, Format::kFP16, Format::kFP32, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
 // Those whose values BF16 pairs can hold, where `TileRows::are_exact`.
-using PairFormats = Formats<Format::kBF16, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
+using Bf16Formats = Formats<Format::kBF16, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
 
 struct Tile {
   int first_key = 0;

@@ -202,3 +202,12 @@ def test_a_long_context_takes_under_4_gb(gpu):
     case.shape, case.w_uk, case.w_uv = mla("bf16", 2), case.w_uk[-2:], case.w_uv[-2:]
     expected = Expected(case.q[-8:, -2:], *case.held(), case.kv_lens, [8], case.scale)
     expected.check(out[-8:, -2:], lse[-8:, -2:])
+
+
+def test_keys_are_joined_where_their_memory_begins_between_words(device):
+    """Another library's tensor has a storage offset of 0, wherever it begins."""
+    memory = torch.randn(5, 4, 136, dtype=torch.bfloat16, device=device)
+    nope, rope = torch.from_dlpack(memory[..., 1:129]), memory[:, :1, :64]
+    assert nope.storage_offset() == 0
+    assert not _mla_prefill._fits_words(nope)  # only a GPU would fault
+    assert torch.equal(_mla_prefill.with_rope(nope, rope), torch.cat([nope, rope.expand(-1, 4, -1)], 2))

@@ -139,7 +139,7 @@ int64_t room(const Scoring& scoring) {
 void score(const Scoring& scoring, const ScoringTask& task, float* room) {
   if (task.item.key_begin >= task.item.key_end) return;
 #ifdef __AVX512BF16__
-  if (scoring.q.dtype == DType::kBFloat16 && PairFormats::has(scoring.cache.format())) {
+  if (scoring.q.dtype == DType::kBFloat16 && Bf16Formats::has(scoring.cache.format())) {
     return Scorer<PairArithmetic>(scoring, task, room).run();
   }
 #endif

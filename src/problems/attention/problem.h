@@ -176,13 +176,12 @@ struct Problem {
             work.partial_lse + index, DType::kFloat32};
   }
 
-  // `row` is below row_end(item). A kernel that never runs groups says so, and is spared their code.
-  template <bool kGroups = true>
+  // `row` is below row_end(item).
   [[nodiscard]] LATENS_HD Destination destination(const WorkList& work, const Item& item, int kv_head,
                                                   int row) const {
     if (item.partial == kWhole) return result(query_row(item, kv_head, row));
     int partial_row = item.partial + row - item.row_begin;
-    if (kGroups && gathered != nullptr) {
+    if (gathered != nullptr) {
       const auto [token, head] = by_group.divide(row);
       const Gathered& to = gathered[item.first_token + token];
       partial_row = to.partial + item.partial * to.stride + head;

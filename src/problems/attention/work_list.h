@@ -64,7 +64,8 @@ struct Tiling {
   // each.
   int teams_per_sm = 1;
   int least_share = 1;
-  // Teams claim items as they come free, from the last to the first. Share 0 waits for all heads of the rest.
+  // Teams claim items from a queue as they come free, from the last to the first. The items of share 0 come
+  // after every KV head's other items.
   bool queued = false;
   int64_t flush_floats = 0;  // of all the kernel's threads
 

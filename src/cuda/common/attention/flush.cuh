@@ -17,36 +17,36 @@ class FlushClock {
 
   // Makes the next tile due, so that keys after a sink get a running max of their own. Scores that are spread
   // that widely throughout would ask at every tile, so it works only a few times.
-  __device__ void hasten(int key, int end) {
-    if (end - key > kUnflushedKeys && (mark_ & 4 * kHastened) == 0) mark_ = key + (mark_ & 15) + kHastened;
+  __device__ void flush_early(int key, int end) {
+    if (end - key > kUnflushedKeys && (mark_ & 4 * kEarly) == 0) mark_ = key + (mark_ & 15) + kEarly;
   }
 
   // After a flush. The last tile is the first from `last` on.
-  __device__ void wind(int key, int last) {
+  __device__ void reschedule(int key, int last) {
     mark_ = ((min(key + kStretchKeys, last) - 1) & ~15) | (mark_ & 15) | kFlushed;
   }
 
  private:
   static constexpr int kFlushed = 1;
-  static constexpr int kHastened = 2;  // a count
+  static constexpr int kEarly = 2;  // a count
 
   int mark_;  // 16 before the key that is due, plus those
 };
 
 // A thread's floats of WorkList::flushed.
 template <int kWarps, int kFloats>
-class FlushRoom {
+class FlushScratch {
  public:
   static constexpr int64_t kBlockFloats = int64_t{32} * kWarps * kFloats;
 
-  __device__ FlushRoom(const WorkList& work, int warp)
+  __device__ FlushScratch(const WorkList& work, int warp)
       : own_(work.flushed + (blockIdx.y * gridDim.x + blockIdx.x) * kBlockFloats + warp * 32 * kFloats +
              ptx::fresh_lane()) {}
 
   __device__ float& operator[](int i) const { return own_[32 * i]; }
 
-  [[nodiscard]] __device__ FlushRoom from(int first) const {
-    FlushRoom rest = *this;
+  [[nodiscard]] __device__ FlushScratch from(int first) const {
+    FlushScratch rest = *this;
     rest.own_ += 32 * first;
     return rest;
   }
@@ -97,11 +97,12 @@ __device__ __forceinline__ void flush(const Room& room, FlushClock& clock, int k
   for (int i = 0; i < kRows; ++i)
     factors[i] = flush_row(room, kSums + kRowFloats * i, clock.has_flushed(), key >= last, rows[i]);
   flush_sums(room, clock.has_flushed(), key >= last, sums, [&](int i) { return factors[row_of(i)]; });
-  clock.wind(key, last);
+  clock.reschedule(key, last);
 }
 
-// The same in two steps, where the sums are not yet at hand. Each row's room has it, and then pairs of
-// factors, of which this flush takes number `pair`. A negative factor says that nothing had been flushed.
+// A flush in two steps, for where the sums are not yet at hand. This is the first. `room` holds the flushed
+// row, and then pairs of factors for the second step, of which this flush writes number `pair`. A negative
+// factor says that nothing had been flushed.
 template <class Room, class Row>
 __device__ __forceinline__ void flush_row_ahead(const Room& room, int pair, bool has_flushed, bool is_last,
                                                 Row& row) {

@@ -151,7 +151,7 @@ struct SoftmaxRow {
 
 // For kernels that have time for both sums, which only BF16's rounding makes worth it.
 template <Format kFormat>
-using CarefulRow = SoftmaxRow<operand_type(kFormat), kFormat == Format::kBF16>;
+using RoundedSumRow = SoftmaxRow<operand_type(kFormat), kFormat == Format::kBF16>;
 
 // Masks scores by the whole rule. `place(i)` gives the row and the key of score i. The loop is rolled, as a
 // main loop has no registers to spare for it.

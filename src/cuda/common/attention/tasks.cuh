@@ -44,7 +44,7 @@ struct Member {
 };
 
 // Between two layers a model's weights push the work list out of L2. In a short step each team has one item,
-// so a warp asks for that many.
+// so a warp asks for that many. There may be fewer, and a prefetch cannot fault.
 __device__ __forceinline__ void prefetch_first_tasks(const WorkList& work) {
   const auto team = static_cast<int>(threadIdx.x % 32 * gridDim.x + blockIdx.x);
   if (team >= work.tiling.teams) return;

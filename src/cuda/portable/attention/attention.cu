@@ -73,7 +73,7 @@ struct Launcher {
     const int workers = blocks_per_sm * cuda::sm_count();
     Tiling tiling = team_tiling({.tile_rows = kShape.rows, .tile_keys = kShape.keys, .item_cost = 2}, workers,
                                 problem.cache.heads, rows);
-    tiling.flush_floats = blocks(problem, tiling) * Attention<kShape>::FlushRoom::kBlockFloats;
+    tiling.flush_floats = blocks(problem, tiling) * Attention<kShape>::FlushScratch::kBlockFloats;
     return {tiling,
             {blocks(problem, tiling), blocks_per_sm, kShape.threads(), static_cast<std::size_t>(bytes)}};
   }

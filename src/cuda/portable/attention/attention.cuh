@@ -54,7 +54,7 @@ struct alignas(16) SharedState {
 template <Shape kShape>
 class Attention {
  public:
-  using FlushRoom = common::FlushRoom<kShape.warps, kShape.thread_sums() + 4>;
+  using FlushScratch = common::FlushScratch<kShape.warps, kShape.thread_sums() + 4>;
 
   __device__ Attention(const Problem& problem, const WorkList& work, const common::Task& task,
                        std::byte* memory)
@@ -77,7 +77,7 @@ class Attention {
     for (int first_key = keys_.begin, turn = 0; first_key < keys_.end; first_key += kKeys, turn ^= 1) {
       if (clock.is_due(first_key - keys_.begin)) [[unlikely]] {
         flush(out, clock.has_flushed(), first_key + kKeys >= keys_.end);
-        clock.wind(first_key - keys_.begin, keys_.end - keys_.begin - kKeys);
+        clock.reschedule(first_key - keys_.begin, keys_.end - keys_.begin - kKeys);
       }
       const Place next = thread() < kKeys ? locate(first_key + kKeys) : Place{};
       load_tile(shared_.places[turn]);
@@ -371,7 +371,7 @@ class Attention {
   // As common::flush, but the running max and the unit stay.
   __device__ void flush(Output& out, bool has_flushed, bool is_last) {
     constexpr int kSums = kShape.thread_sums();
-    const FlushRoom room(work_, warp());
+    const FlushScratch room(work_, warp());
     if (has_flushed) {
       const float rescale = room[kSums] == running_max_ ? 1.0F : ptx::exp2(room[kSums] - running_max_);
       sum_ = fmaf(room[kSums + 1], rescale, sum_);

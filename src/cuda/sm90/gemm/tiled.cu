@@ -388,14 +388,14 @@ const std::array<int, kMaxCluster + 1>& resident_clusters() {
   return known[device] = counts;
 }
 
-struct Tiling {
+struct GemmTiling {
   int tokens;
   int features;
   int splits;
 };
 
 // About the cycles that a GEMM takes. The constants were fitted to an H100's times for 27 shapes.
-int64_t cost_of(const Gemm& gemm, const Tiling& tiling) {
+int64_t cost_of(const Gemm& gemm, const GemmTiling& tiling) {
   constexpr int kDequantize = 20;  // of a slice, on top of its wgmma
   constexpr int kStage = 200;
   constexpr int kFetchedBytes = 40;  // by an SM in a cycle
@@ -417,14 +417,14 @@ int64_t cost_of(const Gemm& gemm, const Tiling& tiling) {
          (stages * stage + kTile + meeting + tiling.features * tiling.tokens / kWrittenSums);
 }
 
-Tiling best_tiling(const Gemm& gemm) {
-  Tiling best{};
+GemmTiling best_tiling(const Gemm& gemm) {
+  GemmTiling best{};
   int64_t least = INT64_MAX;
   for (int tokens = 16; tokens <= kMaxTileTokens; tokens *= 2) {
     for (int features = kWarpgroups * kRows; features > 0; features -= kRows) {
       if (stages_for(tokens, features, gemm.w.encoding) < 2 * partitions_for(features)) continue;
       for (int splits = 1; splits <= kMaxCluster && resident_clusters()[splits] > 0; ++splits) {
-        const Tiling tiling{tokens, features, splits};
+        const GemmTiling tiling{tokens, features, splits};
         const int64_t cost = cost_of(gemm, tiling);
         if (cost < least) best = tiling;
         least = std::min(least, cost);
@@ -461,7 +461,7 @@ void run(const TiledGemm& tiled, Stream stream) {
 }  // namespace
 
 TiledKernel tiled_kernel(const Gemm& gemm) {
-  const Tiling tiling = best_tiling(gemm);
+  const GemmTiling tiling = best_tiling(gemm);
   return common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
     const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<kMaxTileTokens, Weights>};
     return TiledKernel{tiling.tokens,

@@ -72,7 +72,7 @@ AttentionKernel mla_kernel() {
     Tiling tiling = team_tiling({.tile_rows = kRows, .tile_keys = Shared::kKeys, .item_cost = 4},
                                 cuda::sm_count(), 1, rows);
     tiling.flush_floats =
-        tiling.teams * tiling.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
+        tiling.teams * tiling.row_tiles * MlaSoftmaxWarpgroup<Shared>::FlushScratch::kBlockFloats;
     const int resident = cuda::prepare(mla_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{tiling, {tiling.teams * tiling.row_tiles, resident, kThreads, kBlockBytes<Shared>}};
   };

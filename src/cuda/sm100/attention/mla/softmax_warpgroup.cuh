@@ -15,14 +15,14 @@ class MlaSoftmaxWarpgroup {
   static constexpr int kHeld = kRows / 4;      // rows
   static constexpr int kFragment = 2 * kHeld;  // scores, from 16 lanes
   static constexpr int kCount = kFragment * (kKeys / 64);
-  using Row = common::CarefulRow<kFormat>;
+  using Row = common::RoundedSumRow<kFormat>;
   using Scores = float[kCount];
 
  public:
   // A thread's sums, its rows' two totals, and the running max of the row that has its number.
   static constexpr int kFlushedTotals = 4 * kRows;
   static constexpr int kFlushedMax = kFlushedTotals + 2 * kHeld;
-  using FlushRoom = common::FlushRoom<4, kFlushedMax + 1>;
+  using FlushScratch = common::FlushScratch<4, kFlushedMax + 1>;
 
   __device__ MlaSoftmaxWarpgroup(const Problem& problem, const WorkList& work, Shared& shared,
                                  uint32_t columns, int warp)
@@ -50,7 +50,7 @@ class MlaSoftmaxWarpgroup {
     progress_.for_each_tile<kKeys>(task.item, [&](int key) {
       if (clock.is_due(key)) [[unlikely]] {
         flush(rows, clock.has_flushed(), key + kKeys >= end());
-        clock.wind(key, end() - kKeys);
+        clock.reschedule(key, end() - kKeys);
       }
       Scores scores;
       int exponents[2] = {};
@@ -61,7 +61,7 @@ class MlaSoftmaxWarpgroup {
           return int2{again.row_begin + row_of(held_of(i)), key + key_of(i)};
         });
       }
-      online_softmax(rows, scores, exponents, key == first_key, [&] { clock.hasten(key, end()); });
+      online_softmax(rows, scores, exponents, key == first_key, [&] { clock.flush_early(key, end()); });
     });
     finish(rows, tasks.at(index));
   }
@@ -127,7 +127,7 @@ class MlaSoftmaxWarpgroup {
   }
 
   __device__ void flush(Row (&rows)[kHeld], bool has_flushed, bool is_last) {
-    const FlushRoom room(work_, warp_);
+    const FlushScratch room(work_, warp_);
     synchronize();  // the last tile has read all that is written here
     if (const int own = ptx::fresh_thread(); own < kRows) {
       Row row{shared_.running_maxes[own]};

@@ -33,10 +33,10 @@ template <class Shared>
 class HeadSoftmaxWarpgroup {
   static constexpr Format kFormat = Shared::kFormat;
   static constexpr DType kType = common::operand_type(kFormat);
-  using Row = common::CarefulRow<kFormat>;
+  using Row = common::RoundedSumRow<kFormat>;
 
  public:
-  using FlushRoom = common::FlushRoom<4, Shared::kValueDim + common::kRowFloats>;
+  using FlushScratch = common::FlushScratch<4, Shared::kValueDim + common::kRowFloats>;
 
   __device__ HeadSoftmaxWarpgroup(const Problem& problem, const WorkList& work, Shared& shared,
                                   uint32_t columns, int warp)
@@ -64,7 +64,7 @@ class HeadSoftmaxWarpgroup {
     progress_.for_each_tile(task.item, [&](int key) {
       if (clock.is_due(key)) [[unlikely]] {
         flush(row, clock.has_flushed(), key + kTileKeys >= end);
-        clock.wind(key, end - kTileKeys);
+        clock.reschedule(key, end - kTileKeys);
       }
       float scores[kTileKeys];
       auto& channel = shared_.handoffs.scores;
@@ -83,14 +83,14 @@ class HeadSoftmaxWarpgroup {
 #pragma unroll
         for (int i = 0; i < kTileKeys; ++i) scores[i] = unmasked.holds(key + i) ? scores[i] : -kInfinity;
       }
-      online_softmax(row, scores, key == first_key, [&] { clock.hasten(key, end); });
+      online_softmax(row, scores, key == first_key, [&] { clock.flush_early(key, end); });
     });
     finish(row, tasks.at(index));
   }
 
  private:
   __device__ void flush(Row& row, bool has_flushed, bool is_last) {
-    const FlushRoom room(work_, ptx::warp_index());
+    const FlushScratch room(work_, ptx::warp_index());
     const float2 factors = common::flush_row(room, Shared::kValueDim, has_flushed, is_last, row);
     shared_.handoffs.probs.wait_empty(progress_.tiles);
     flush_columns(room, has_flushed, is_last, columns_, Shared::kValueDim, [&](int) { return factors; });
@@ -233,7 +233,7 @@ AttentionKernel per_head_kernel() {
     Tiling tiling = team_tiling({.tile_rows = kHeadRows, .tile_keys = kTileKeys, .item_cost = 6},
                                 cuda::sm_count(), heads, rows);
     tiling.flush_floats =
-        tiling.teams * heads * tiling.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushRoom::kBlockFloats;
+        tiling.teams * heads * tiling.row_tiles * HeadSoftmaxWarpgroup<Shared>::FlushScratch::kBlockFloats;
     const int resident = cuda::prepare(per_head_attention<Shared>, kThreads, kBlockBytes<Shared>);
     return Configuration{tiling,
                          {tiling.teams * heads * tiling.row_tiles, resident, kThreads, kBlockBytes<Shared>}};

@@ -100,7 +100,7 @@ AttentionKernel decode_kernel(int most_rows = Config::kRows) {
                        .least_share = 5 * kPartialBytes / Stage::kTmaBytes};
     Tiling tiling = team_tiling(tiles, blocks * kCrews, problem.cache.heads, rows);
     tiling.flush_floats =
-        decode_blocks<Config>(problem, tiling) * DecodeConsumer<Config>::FlushRoom::kBlockFloats;
+        decode_blocks<Config>(problem, tiling) * DecodeConsumer<Config>::FlushScratch::kBlockFloats;
     return Configuration{
         tiling, {blocks, cuda::prepare(decode_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };

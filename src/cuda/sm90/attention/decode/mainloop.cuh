@@ -37,12 +37,12 @@ class DecodeConsumer {
   static constexpr int kColumns = kRows / 4;           // the query rows that one thread sees
   static constexpr int kStagers = std::min(kCrew, 2);  // the consumers that stage the queries
   using Values = ValueReader<kFormat, Shape>;
-  using Row = common::CarefulRow<kFormat>;
+  using Row = common::RoundedSumRow<kFormat>;
 
  public:
   using Stage = sm90::Stage<kFormat, Shape>;
   static constexpr int kSums = kDim / 64 * kRows / 2;
-  using FlushRoom = common::FlushRoom<4 * Config::kConsumers, kSums + kColumns * common::kRowFloats>;
+  using FlushScratch = common::FlushScratch<4 * Config::kConsumers, kSums + kColumns * common::kRowFloats>;
   static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
 
   struct Crew {
@@ -97,14 +97,14 @@ class DecodeConsumer {
       }
       if constexpr (kFormat == Format::kFP8Block) keys.convert_scales(scores);
       if (!plain.holds(key, common::kTileKeys)) mask(scores, tasks.at(task.index), key);
-      softmax(scores, keys.exponents, rows, out, [&] { clock.hasten(key, task.item.key_end); });
+      softmax(scores, keys.exponents, rows, out, [&] { clock.flush_early(key, task.item.key_end); });
       multiply_values(out, stage);
       ring_.advance();
       probs_ ^= 1;
     }
     // A crew of two has no register to spare for skipping its one relay.
     const int last = kCrew > 2 ? last_turn(tasks.at(task.index).item) : kCrew - 1;
-    if constexpr (kCrew > 1) relay(rows, out, last);
+    if constexpr (kCrew > 1) reduce_crew(rows, out, last);
     if (turn() == last) finish(work, tasks.at(task.index), rows, out);
     __syncwarp();  // or ptxas takes the whole loop for divergent, and keeps no address in uniform registers
   }
@@ -259,7 +259,7 @@ class DecodeConsumer {
 
   __device__ void flush(const WorkList& work, common::FlushClock& clock, int key, int last,
                         Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2]) const {
-    common::flush(FlushRoom(work, 4 * (barrier_ - 1) + thread_.warp), clock, key, last, rows,
+    common::flush(FlushScratch(work, 4 * (barrier_ - 1) + thread_.warp), clock, key, last, rows,
                   reinterpret_cast<float (&)[kSums]>(out), [](int i) { return column_of(i % (kRows / 2)); });
   }
 
@@ -278,8 +278,8 @@ class DecodeConsumer {
     }
   }
 
-  // Probabilities are written on the bet that no running max has to move, and the barrier after them takes
-  // the vote.
+  // Probabilities are written speculatively, with the old running maxes. The barrier after them is also a
+  // reduction, which says whether any overflowed.
   template <class OnUnderflow>
   __device__ void softmax(const float (&scores)[kRows / 2], const int (&exponents)[2], Row (&rows)[kColumns],
                           float (&out)[kDim / 64][kRows / 2], OnUnderflow on_underflow) {
@@ -375,7 +375,7 @@ class DecodeConsumer {
   }
 
   // Leaves the crew's sums with consumer `last`. Each adds those of the one before to its own.
-  __device__ void relay(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2], int last) {
+  __device__ void reduce_crew(Row (&rows)[kColumns], float (&out)[kDim / 64][kRows / 2], int last) {
     const int thread = ptx::fresh_thread() % ptx::kWarpgroup;
 #pragma unroll 1
     for (int giver = 0; giver < last; ++giver) {

@@ -153,9 +153,9 @@ class MlaPvWarpgroup {
 
   // See MlaSoftmaxWarpgroup::flush.
   __device__ void flush(float (&out)[128], unsigned stage, bool is_last) const {
-    common::flush_sums_behind(MlaFlushRoom(work_, warp_), static_cast<int>(stage), is_last, out, [&](int i) {
-      return MlaFlushRoom(work_, warp_ % 4 + 4 * i).from(kFlushedRow);
-    });
+    common::flush_sums_behind(
+        MlaFlushScratch(work_, warp_), static_cast<int>(stage), is_last, out,
+        [&](int i) { return MlaFlushScratch(work_, warp_ % 4 + 4 * i).from(kFlushedRow); });
   }
 
   // See BlockScales.

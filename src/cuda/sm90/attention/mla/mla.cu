@@ -15,7 +15,7 @@ AttentionKernel mla_kernel() {
   const auto configure = [](const Problem&, int rows) {
     const Tiling tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
     Tiling tiling = team_tiling(tiles, cuda::sm_count(), 1, rows);
-    tiling.flush_floats = tiling.teams * tiling.row_tiles * MlaFlushRoom::kBlockFloats;
+    tiling.flush_floats = tiling.teams * tiling.row_tiles * MlaFlushScratch::kBlockFloats;
     const int blocks_per_sm = cuda::prepare(mla_attention<kFormat>, kMlaThreads, kBytes);
     return Configuration{tiling, {tiling.teams * tiling.row_tiles, blocks_per_sm, kMlaThreads, kBytes}};
   };

@@ -67,7 +67,7 @@ class MlaSoftmaxWarpgroup {
       const bool flushes = clock.is_due(key);
       if (common::must_raise(scores, bounds, factors, rows, flushes)) {
         if (flushes) flush(work, clock, key, end - common::kTileKeys, rows);
-        common::raise_rows(scores, factors, rows, rescales, [&] { clock.hasten(key, end); });
+        common::raise_rows(scores, factors, rows, rescales, [&] { clock.flush_early(key, end); });
         if (flushes) rescales[0] = -rescales[0];
       }
       exponentiate(scores, factors, rows, {rescales[0], rescales[1]});
@@ -105,10 +105,10 @@ class MlaSoftmaxWarpgroup {
                         Row (&rows)[2]) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      common::flush_row_ahead(MlaFlushRoom(work, thread_.warp + 4 * i).from(kFlushedRow), ring_.stage,
+      common::flush_row_ahead(MlaFlushScratch(work, thread_.warp + 4 * i).from(kFlushedRow), ring_.stage,
                               clock.has_flushed(), key >= last, rows[i]);
     }
-    clock.wind(key, last);
+    clock.reschedule(key, last);
   }
 
   // The bounds are exact once they are positive.

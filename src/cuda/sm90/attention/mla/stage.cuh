@@ -26,7 +26,7 @@ inline constexpr int kQueries = -2;
 // A PV thread's sums. There follows one of the softmax thread's two rows, by the PV warpgroup's number, and
 // for each stage that row's factors.
 inline constexpr int kFlushedRow = 128;
-using MlaFlushRoom = common::FlushRoom<kPvWarps, kFlushedRow + common::kRowFloats + 3 * 2>;
+using MlaFlushScratch = common::FlushScratch<kPvWarps, kFlushedRow + common::kRowFloats + 3 * 2>;
 
 using KeyLayout = common::SwizzledByEights<2 * (kLatent + kRope)>;
 
@@ -80,7 +80,7 @@ struct MlaShared {
   static constexpr int kCodeStages =
       (common::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / CodeLayout::kBytes;
   static constexpr int kDequantizingWarps = kQuantized ? kPvWarps : 1;
-  // A thread's queries and outputs come in runs of this many pairs of channels. See Expander.
+  // A thread's queries and outputs come in runs of this many pairs of channels.
   static constexpr int kRunPairs = kQuantized ? 4 : 1;
 
   KeyTile tiles[kStages];

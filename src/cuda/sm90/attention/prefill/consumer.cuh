@@ -134,22 +134,24 @@ class PrefillConsumer {
   }
 
   [[nodiscard]] __device__ bool must_flush(int key) const { return clock_.is_due(key); }
-  __device__ void hasten_flush(int key) { clock_.hasten(ptx::uniform(key), ptx::uniform(task().keys.end)); }
+  __device__ void flush_early(int key) {
+    clock_.flush_early(ptx::uniform(key), ptx::uniform(task().keys.end));
+  }
 
   // A flush's two halves. The factors wait in memory between them, as there are no registers for them.
   template <class Row>
   __device__ void flush_rows(int key, Row (&rows)[2]) {
-    const typename Config::FlushRoom room(work_, warp_);
+    const typename Config::FlushScratch room(work_, warp_);
     const int last = last_tile();
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       common::flush_row_ahead(room.from(Config::kValueDim / 2 + Config::kFlushedRowFloats * i), 0,
                               clock_.has_flushed(), ptx::uniform(key) >= last, rows[i]);
-    clock_.wind(ptx::uniform(key), last);
+    clock_.reschedule(ptx::uniform(key), last);
   }
 
   __device__ void flush_sums(int key, Out& out) const {
-    const typename Config::FlushRoom room(work_, warp_);
+    const typename Config::FlushScratch room(work_, warp_);
     common::flush_sums_behind(room, 0, ptx::uniform(key) >= last_tile(), out, [&](int i) {
       return room.from(Config::kValueDim / 2 + Config::kFlushedRowFloats * i);
     });

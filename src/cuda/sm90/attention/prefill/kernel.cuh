@@ -60,7 +60,7 @@ AttentionKernel prefill_kernel() {
                         .teams = std::max(1, blocks / problem.cache.heads),
                         .item_cost = 1,
                         .queued = true,
-                        .flush_floats = blocks * Config::FlushRoom::kBlockFloats};
+                        .flush_floats = blocks * Config::FlushScratch::kBlockFloats};
     return Configuration{tiling,
                          {blocks, cuda::prepare(prefill_attention<Config>, Config::kThreads, kBytes),
                           Config::kThreads, kBytes}};

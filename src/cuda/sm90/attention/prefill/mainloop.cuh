@@ -90,7 +90,7 @@ class PrefillMainloop {
         !kLater || common::must_raise(scores, common::bounds_of_rows(scores), factors, rows, flushes);
     if (raised) {
       if (flushes) warp_.flush_rows(key, rows);
-      common::raise_rows(scores, factors, rows, rescales, [&] { warp_.hasten_flush(key); });
+      common::raise_rows(scores, factors, rows, rescales, [&] { warp_.flush_early(key); });
     }
     const auto exponentiate = [&](int begin, int end) {
 #pragma unroll

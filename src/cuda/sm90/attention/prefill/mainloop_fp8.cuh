@@ -40,17 +40,16 @@ class PrefillMainloopFp8 {
     typename Warp::Queries queries;
     warp_.take_queries(queries);
     State state;
-    // The pipeline drains for a flush. A branch for it inside the loop would part the exponentials from the
-    // additions that they hide.
+    // The pipeline drains for a flush. A branch for it inside the loop would keep the compiler from
+    // interleaving the exponentials with the additions before them.
     int begin = ptx::uniform(keys.begin);
     if (begin >= ptx::uniform(keys.end)) warp_.release_queries();
     while (begin < ptx::uniform(keys.end)) {
       const int end = begin + smaller(ptx::uniform(keys.end) - begin, kStretchKeys);
       run_stretch(state, queries, begin, end, end == ptx::uniform(keys.end));
       if (ptx::uniform(keys.end - keys.begin) > kStretchKeys) {
-        const int key = end == ptx::uniform(keys.end)
-                            ? end
-                            : ptx::uniform(keys.begin);  // only the last is past the last tile
+        // A flush at a key from the last tile on brings the flushed sums back.
+        const int key = end == ptx::uniform(keys.end) ? end : ptx::uniform(keys.begin);
         warp_.flush_rows(key, state.rows);
         warp_.flush_sums(key, state.out);
       }

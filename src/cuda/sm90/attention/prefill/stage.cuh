@@ -199,7 +199,7 @@ struct PrefillConfig {
       kDequantizes, DequantizedRing<kFormat, kValueDim, kKeys, true>,
       std::conditional_t<kFp8Queries, TransposedRing<kValueDim, kKeys>, PlainRing<2 * kValueDim, kKeys>>>;
   static constexpr int kFlushedRowFloats = common::kRowFloats + 2;
-  using FlushRoom = common::FlushRoom<8, kValueDim / 2 + 2 * kFlushedRowFloats>;
+  using FlushScratch = common::FlushScratch<8, kValueDim / 2 + 2 * kFlushedRowFloats>;
   static_assert(!kDequantizes || Keys::kCodeStages == Values::kCodeStages,
                 "both are fetched equally far ahead");
 
