@@ -45,7 +45,7 @@ class PerHead:
 
     def __init__(self) -> None:
         # Wrapping takes the host longer than attending. vLLM frees the buffers with which it measures memory.
-        self._caches: Any = WeakTensorKeyDictionary()
+        self._caches: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
     def _cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
         cache: latens.KVCache | None = self._caches.get(buffer)
