@@ -240,3 +240,11 @@ def test_bad_arguments_get_one_line_and_write_nothing(command, arguments, word):
     assert "\n" not in message
     assert not output
     assert not os.listdir()
+
+
+def test_llama8b_has_as_many_parameters_as_llama_3_1():
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**generate.parse("llama8b-nvfp4").config)
+    with torch.device("meta"):
+        assert transformers.AutoModelForCausalLM.from_config(config).num_parameters() == 8_030_261_248

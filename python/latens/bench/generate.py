@@ -17,7 +17,11 @@ from latens._decoder.network import Matrix, Network, choose_formats
 from latens.bench.suite import Row, WrongResultError
 
 _KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-_SHAPES = {"llama7b": (32, (4096, 11008, 32, 32, 32000)), "smollm135m": (30, (576, 1536, 9, 3, 49152))}
+_SHAPES = {
+    "llama7b": (32, (4096, 11008, 32, 32, 32000)),
+    "llama8b": (32, (4096, 14336, 32, 8, 128256)),
+    "smollm135m": (30, (576, 1536, 9, 3, 49152)),
+}
 _NAME = re.compile(
     rf"(?P<shape>{'|'.join(_SHAPES)})-(?P<format>bf16|fp16|fp8|nvfp4|mxfp4)"
     r"(-l(?P<layers>[1-9]\d{0,2}))?(-p(?P<prompt>[1-9]\d{0,5}))?"
