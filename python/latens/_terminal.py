@@ -7,14 +7,17 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +31,16 @@ def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     width = None if stream.isatty() else 200
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def table_of(*headings: str) -> Table:
+    """A heading that starts with > is a column of numbers. Only a last column of text wraps."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        numbers = heading.startswith(">")
+        no_wrap = numbers or heading != headings[-1]
+        table.add_column(heading.lstrip(">"), justify="right" if numbers else "left", no_wrap=no_wrap)
+    return table
 
 
 @contextmanager
@@ -90,6 +103,21 @@ def read_text(file: Path) -> str:
             return stream.read().rstrip("\n")
     except UnicodeDecodeError as error:
         raise ValueError(f"{'standard input' if piped else file} must be UTF-8 text: {error}") from None
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """A failure leaves what was there before."""
+    if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    try:
+        with ending_cleanly(), tempfile.TemporaryDirectory(prefix=".latens.", dir=path.parent) as hidden:
+            draft = Path(hidden, path.name)  # unlike a temporary file, it has the umask's permissions
+            draft.write_bytes(data)
+            draft.replace(path)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
 
 
 def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import resource
 import sys
 import warnings
@@ -20,6 +21,7 @@ from latens._terminal import (
     one_line_errors,
     progress,
     read_text,
+    write_whole,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +49,10 @@ _Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if any.")
 ]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+_JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")]
+_PlotFile = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Draw them as .svg, .png or .pdf.")
+]
 _System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")]
 _MaxTokens = Annotated[int, typer.Option(metavar="N", help="The most new tokens of an answer.")]
 _Temperature = Annotated[
@@ -248,6 +254,56 @@ def _original(network: "Network", checkpoint: "Checkpoint", *, own: bool) -> "Ne
     return network if network.formats.cache == plain else network.with_cache(plain)
 
 
+@_app.command("check")
+def _check(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="The folder or hub id of a causal transformers model.")
+    ],
+    caches: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--cache",
+            metavar="FORMAT",
+            help="fp8, fp8_block (MLA) or nvfp4. Repeatable. By default, all that apply.",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT_FILE", help="Your own UTF-8 text; - reads standard input."),
+    ] = None,
+    tokens: Annotated[int, typer.Option(metavar="N", help="The most tokens of text to score.")] = 4096,
+    codes: Annotated[int, typer.Option(metavar="N", help="How many codes to hide. 0 skips recall.")] = 32,
+    context: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The longest sequence. By default, 4096 or the model's if less."),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32. By default, fp32 on a CPU, 16 bits on a GPU."),
+    ] = None,
+    device: _Device = None,
+    json_file: _JsonFile = None,
+    plot_file: _PlotFile = None,
+) -> None:
+    """Measure what each quantized cache costs a model.
+
+    The exit status is 3 if a format ruins the model.
+    """
+    _check_outputs(json_file, plot_file)
+    text = None if file is None else read_text(file)
+
+    from latens._cache_check import report, run
+
+    results = run(model, caches or [], text, tokens, codes, context, dtype, choose_device(device))
+    report.show(results)
+    if json_file is not None:
+        write_whole(json_file, f"{json.dumps(results, indent=2)}\n".encode())
+    if plot_file is not None:
+        importlib.import_module("latens._cache_check.plot").draw(results, plot_file)
+    if any(row["verdict"] == "ruined" for row in results["formats"].values()):
+        raise typer.Exit(3)
+
+
 @_app.command("info")
 def _show_info() -> None:
     """Show this build and the devices that it can use."""
@@ -277,12 +333,8 @@ def _bench(
             "By default, every suite but serve, which starts vLLM engines.",
         ),
     ] = None,
-    json_file: Annotated[
-        Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")
-    ] = None,
-    plot_file: Annotated[
-        Path | None, typer.Option("--plot", metavar="FILE", help="Draw them as .svg, .png or .pdf.")
-    ] = None,
+    json_file: _JsonFile = None,
+    plot_file: _PlotFile = None,
     device: _Device = None,
     no_peers: Annotated[bool, typer.Option("--no-peers", help="Time Latens alone.")] = False,
     against: Annotated[
@@ -333,7 +385,7 @@ def _bench(
     shown = report.only_peers(results, against) if against else results
     report.show(shown)
     if json_file is not None:
-        json_file.write_text(json.dumps(results, indent=2) + "\n")
+        write_whole(json_file, f"{json.dumps(results, indent=2)}\n".encode())
     if plot_file is not None:
         importlib.import_module("latens.bench.plot").draw(shown, plot_file, against)
     if results["failures"]:
@@ -345,8 +397,13 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
     for option, path in (("--json", json_file), ("--plot", plot_file)):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"{option} must name a file in an existing folder; got {str(path)!r}")
+        replaced = path is not None and (path.is_file() or not path.exists())
+        if path is not None and replaced and not os.access(path.resolve().parent, os.W_OK):
+            raise ValueError(f"{option} must name a file in a writable folder; got {str(path)!r}")
     if plot_file is None:
         return
+    if json_file is not None and json_file.resolve() == plot_file.resolve():
+        raise ValueError(f"--json and --plot must name different files; got {str(plot_file)!r} for both")
     if plot_file.suffix not in {".svg", ".png", ".pdf"}:
         raise ValueError(f"--plot must end in .svg, .png or .pdf; got {str(plot_file)!r}")
     if importlib.util.find_spec("matplotlib") is None:

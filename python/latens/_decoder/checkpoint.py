@@ -68,6 +68,14 @@ def with_weights(model: str | os.PathLike[str], folder: Path) -> Path:
     return _download(name, sorted(set(_index_of(folder).values()))) if name else folder
 
 
+def with_any_weights(model: str | os.PathLike[str], folder: Path) -> Path:
+    """For transformers, which also reads PyTorch's own files."""
+    folder, name = with_weights(model, folder), hub_id(model)
+    return (
+        _download(name, ["pytorch_model*.bin*"]) if name and not any(folder.glob("*.safetensors")) else folder
+    )
+
+
 def _no_folder(model: str | os.PathLike[str], also: str = "") -> str:
     folder = Path(model).expanduser()
     neighbours = [path.parent.name for path in folder.parent.glob("*/config.json")]

@@ -1,6 +1,6 @@
 """A checkpoint's config.json, which transformers reads, as the decoder needs it."""
 
-import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,8 @@ def parse_config(given: dict[str, Any], quantization: Quantization | None = None
 def transformers_config(given: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    fields = copy.deepcopy(given)  # it changes the objects inside
+    # A copy, as it changes the objects inside. It saves infinity as {"__float__": "Infinity"}.
+    fields = json.loads(json.dumps(given), object_hook=_special_float)
     if fields["model_type"] == "mistral" and "layer_types" in fields:
         fields["model_type"] = "ministral"  # as AutoConfig.from_pretrained does
     for key in "rope_scaling", "rope_parameters":
@@ -111,6 +112,11 @@ def transformers_config(given: dict[str, Any]) -> Any:
         return AutoConfig.for_model(**fields)
     except Exception as error:  # its validators share no narrower class
         raise ValueError(f"transformers refuses it: {' '.join(str(error).split())}") from None
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    name = fields.get("__float__")
+    return float(name) if name in ("Infinity", "-Infinity", "NaN") else fields
 
 
 def _require_architecture(given: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A report as a picture: each row's speed beside its fastest peer's, and sparse beside dense by length."""
 
-import io
 import string
 from collections import defaultdict
 from pathlib import Path
@@ -8,11 +7,12 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from latens._figures import GREEN, GREY, RED, save
 from latens.bench.report import Report, fastest_peer, microseconds, rows_of
 from latens.bench.suite import DENSE, Row
 
 _Bar = tuple[str, float, str]  # a row's name, its ratio and its label
-_COLOURS = {"won": "#0b7a5b", "lost": "#c8553d", "peer": "#8a8f98"}
+_COLOURS = {"won": GREEN, "lost": RED, "peer": GREY}
 
 
 def draw(report: Report, path: Path, against: str | None = None) -> None:
@@ -41,12 +41,7 @@ def draw(report: Report, path: Path, against: str | None = None) -> None:
             axes.set_xlabel(f"speed relative to the fastest {peer}; red is slower", parse_math=False)
     for column, (stem, points) in enumerate(curves.items()):
         _draw_curve(figure.add_subplot(grid[-1, column]), stem, points)
-    for axes in figure.axes:
-        axes.spines[["top", "right"]].set_visible(False)
-
-    picture = io.BytesIO()  # a failure while drawing leaves no part of a file
-    figure.savefig(picture, format=path.suffix[1:], dpi=150)
-    path.write_bytes(picture.getvalue())
+    save(figure, path)
 
 
 def _bars(rows: dict[str, Row]) -> list[_Bar]:

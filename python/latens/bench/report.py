@@ -7,10 +7,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypedDict
 
-from rich import box
 from rich.table import Table
 
-from latens._terminal import console
+from latens._terminal import console, table_of
 from latens.bench.suite import Row, Served
 
 
@@ -101,19 +100,8 @@ def microseconds(us: float) -> str:
     return f"{us:.1f}" if us < 100 else f"{us:.0f}"
 
 
-def _table(*headings: str) -> Table:
-    """A heading that starts with > is a column of numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in headings:
-        numbers = heading.startswith(">")
-        table.add_column(
-            heading.lstrip(">"), justify="right" if numbers else "left", no_wrap=heading != "other peers, µs"
-        )
-    return table
-
-
 def _kernel_table(rows: dict[str, Row]) -> Table:
-    table = _table(
+    table = table_of(
         "row", ">µs", ">GB/s", ">TFLOP/s", ">limit", ">ratio", "fastest peer, µs", "other peers, µs"
     )
     for name, row in rows.items():
@@ -127,7 +115,7 @@ def _kernel_table(rows: dict[str, Row]) -> Table:
 
 def _engine_table(engines: dict[str, dict[str, Served | str]]) -> Table:
     headings = ">batch", ">step, µs", ">output/s", ">ratio", ">prefill/s", ">tokens that fit"
-    table = _table("row", "contender", *headings)
+    table = table_of("row", "contender", *headings)
     for name, contenders in engines.items():
         first = next(iter(contenders.values()), "")
         measured = [(key, served) for key, served in contenders.items() if not isinstance(served, str)]
