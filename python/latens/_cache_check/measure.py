@@ -68,7 +68,8 @@ def recall(model: Any, format: str, passages: Sequence[Passage], advance: _Advan
         for part in _parts(ids[:asked]):
             _feed(model, cache, part, wanted=False)
             advance(len(part))
-        log_p, is_top = {}, {}  # by position
+        log_p: dict[int, float] = {}  # by position
+        is_top: dict[int, bool] = {}
         for first in range(asked, len(ids) - 1, ROWS):
             places = range(first + 1, min(first + 1 + ROWS, len(ids)))
             rows = _feed(model, cache, ids[first : places.stop - 1]).float().log_softmax(-1)

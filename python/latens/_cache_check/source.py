@@ -51,9 +51,8 @@ class Source:
     def load(self) -> Any:
         folder = with_any_weights(self._name, self._folder)
         transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-        model: Any
         with self._blaming("transformers cannot load"):
-            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 folder,
                 config=self._config,
                 dtype=self.dtype,
@@ -61,6 +60,7 @@ class Source:
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # its own error only points to a log
             )
+        model, loading = loaded
         # transformers fills these with random numbers, and carries on.
         if absent := [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]:
             raise ValueError(
