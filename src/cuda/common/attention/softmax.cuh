@@ -266,6 +266,7 @@ template <class Row, int kCount>
 __device__ __forceinline__ bool must_raise(const float (&products)[kCount], float2 bounds,
                                            const float (&factors)[2], const Row (&rows)[2],
                                            bool forced = false) {
+  // NOLINTBEGIN(clang-diagnostic-bitwise-instead-of-logical): short circuits would be branches
   const auto outgrown = [&](float first, float second, bool huge) {
     return __any_sync(~0U, forced | huge | rows[0].outgrown_by(first * factors[0]) |
                                rows[1].outgrown_by(second * factors[1]));
@@ -274,6 +275,7 @@ __device__ __forceinline__ bool must_raise(const float (&products)[kCount], floa
   return outgrown(bounds.x, bounds.y, fmaxf(rows[0].running_max, rows[1].running_max) > Row::kHuge) &&
          outgrown(largest_of_row(products, 0), largest_of_row(products, 1),
                   rows[0].is_huge() | rows[1].is_huge());
+  // NOLINTEND(clang-diagnostic-bitwise-instead-of-logical)
 }
 
 }  // namespace latens::common

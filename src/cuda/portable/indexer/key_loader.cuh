@@ -20,6 +20,7 @@ struct KeySlab {
 template <Format kFormat>
 __device__ __forceinline__ int channel_of(int octet, int quad) {
   constexpr int kOctets = common::pairs_per_word(kFormat);  // in a chunk
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): it misreads the table of traits
   return 8 * ((octet / kOctets * 4 + quad) * kOctets + octet % kOctets);
 }
 

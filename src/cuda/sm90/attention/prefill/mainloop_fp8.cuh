@@ -151,6 +151,7 @@ class PrefillMainloopFp8 {
     };
     find_largest(common::bound_of_row<kKeys / 2>);
     const auto any_huge = [&] { return fmaxf(fabsf(largest[0]), fabsf(largest[1])) > Row::kHuge; };
+    // NOLINTNEXTLINE(clang-diagnostic-bitwise-instead-of-logical): a short circuit would be a branch
     if (__any_sync(~0U, (fminf(largest[0], largest[1]) == 0) | any_huge())) {
       find_largest(common::largest_of_row<kKeys / 2>);
       if (__any_sync(~0U, any_huge())) common::round_scores(scores, factors);
