@@ -16,10 +16,10 @@ static_assert(kTileTokens % kBlockTokens == 0);
 
 using Sums = float[kTileTokens][kTileFeatures];
 
-int largest_bits(const MatrixView& x, int row) { return x.largest_bits(row, 0, 1); }
+int largest_row_bits(const MatrixView& x, int row) { return x.largest_bits(row, 0, 1); }
 
 float fp8_scale_of(const MatrixView& x, int row, Method method) {
-  const float nearest = scale_for(float_of(largest_bits(x, row)), E4M3::kMax);
+  const float nearest = scale_for(float_of(largest_row_bits(x, row)), E4M3::kMax);
   if (!fp8_row::is_searched(nearest, method)) return nearest;
   int best = 0;
   float least = kInfinity;
@@ -214,6 +214,6 @@ template <>
 const latens::cpu::WeightsBuild&
 latens::cpu::table_of<latens::cpu::WeightsBuild, latens::cpu::LATENS_ISA::kIsa>() {
   using namespace LATENS_ISA;
-  static constexpr WeightsBuild kBuild{largest_bits, quantize_row, dequantize_row, stage, multiply};
+  static constexpr WeightsBuild kBuild{largest_row_bits, quantize_row, dequantize_row, stage, multiply};
   return kBuild;
 }
