@@ -35,10 +35,13 @@ def attention_modules(model: Any) -> dict[torch.nn.Module, int]:
 @torch.no_grad()
 def _feed(model: Any, cache: LatensCache, ids: Sequence[int], *, wanted: bool = True) -> Tensor:
     """The logits of `ids`. Unless they are `wanted`, it may give only the last row."""
-    spared = not wanted and "logits_to_keep" in inspect.signature(model.forward).parameters
-    batch = torch.tensor([list(ids)], device=model.device)
-    options = {"logits_to_keep": 1} if spared else {}
-    logits: Tensor = model(batch, past_key_values=cache, use_cache=True, **options).logits
+    parameters = inspect.signature(model.forward).parameters
+    options: dict[str, object] = {
+        "cache" if "cache" in parameters else "past_key_values": cache
+    }  # by release
+    if not wanted and "logits_to_keep" in parameters:
+        options["logits_to_keep"] = 1
+    logits: Tensor = model(torch.tensor([list(ids)], device=model.device), use_cache=True, **options).logits
     return logits[0]
 
 
