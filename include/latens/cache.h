@@ -19,12 +19,21 @@ struct Scale {
   Tensor tensor{};  // [1], or [kv_heads]
 };
 
+// A cache with one holds its keys centred, scaled and rotated, which FP8 and NVFP4 round far better. Both are
+// contiguous float32 [kv_heads, key dim]. Without `scales` there is no transform.
+struct KeyTransform {
+  Tensor scales{};
+  Tensor mean{};  // may be left out
+};
+
 struct MLACache {
   Tensor data;  // [pages, page_size, record]
   Format format = Format::kBF16;
   int latent_dim = 512;
   int rope_dim = 64;
   Scale scale{};
+  KeyTransform transform{};
+  Tensor residuals{};  // bytes [pages, record]: what rounding took from each page's first token
 };
 
 struct KVCache {
@@ -36,6 +45,8 @@ struct KVCache {
   Scale k_scale{};
   Scale v_scale{};
   bool interleaved_v_scales = false;
+  KeyTransform transform{};
+  Tensor residuals{};  // bytes [pages, bytes of a token], as in an MLACache
 };
 
 using Cache = std::variant<MLACache, KVCache>;

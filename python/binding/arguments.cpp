@@ -76,6 +76,12 @@ Scale Arguments::scale(Name name, nb::handle object) const {
   return {1.0F, view};
 }
 
+KeyTransform Arguments::key_transform(Name name, nb::handle object) const {
+  if (object.is_none()) return {};
+  if (!is_pair(object)) refuse_type(name, "a KeyTransform", object);
+  return {tensor("transform.scales", object[0]), optional_tensor("transform.mean", object[1])};
+}
+
 // Where a drop-in's tensor has one more axis than `rank`, joins `axis` with the next.
 void Arguments::fold(Name name, Tensor& tensor, int rank, int axis) const {
   if (!foreign_ || tensor.rank != rank + 1) return;
@@ -100,11 +106,18 @@ Cache Arguments::cache(nb::handle object) const {
     return (this->*convert)(name, nb::getattr(object, interned(name)));
   };
   const Format format = field(&Arguments::choice<Format>, "format");
+  const KeyTransform transform = field(&Arguments::key_transform, "transform");
+  const Tensor residuals = field(&Arguments::optional_tensor, "residuals");
   if (nb::cast<bool>(mla)) {
     Tensor records = field(&Arguments::tensor, "data");
     if (records.shape[2] == 1) fold("data", records, 3, 1);
-    return MLACache{records, format, field(&Arguments::integer, "latent_dim"),
-                    field(&Arguments::integer, "rope_dim"), field(&Arguments::scale, "scale")};
+    return MLACache{records,
+                    format,
+                    field(&Arguments::integer, "latent_dim"),
+                    field(&Arguments::integer, "rope_dim"),
+                    field(&Arguments::scale, "scale"),
+                    transform,
+                    residuals};
   }
   return KVCache{field(&Arguments::tensor, "k"),
                  field(&Arguments::optional_tensor, "v"),
@@ -113,7 +126,9 @@ Cache Arguments::cache(nb::handle object) const {
                  field(&Arguments::optional_tensor, "v_block_scales"),
                  field(&Arguments::scale, "k_scale"),
                  field(&Arguments::scale, "v_scale"),
-                 field(&Arguments::flag, "interleaved_v_scales")};
+                 field(&Arguments::flag, "interleaved_v_scales"),
+                 transform,
+                 residuals};
 }
 
 Batch Arguments::batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const {

@@ -60,6 +60,7 @@ class Arguments {
   [[nodiscard]] std::size_t index_among(Name name, nb::handle object,
                                         std::span<const std::string_view> names) const;
   [[nodiscard]] Scale scale(Name name, nb::handle object) const;
+  [[nodiscard]] KeyTransform key_transform(Name name, nb::handle object) const;
   [[nodiscard]] Shard shard(nb::handle object) const;
   void fold(Name name, Tensor& tensor, int rank, int axis = 0) const;
 

@@ -11,6 +11,7 @@
 #include "ops/attention/schedule.h"
 #include "ops/cache/cache.h"
 #include "ops/cache/transfer.h"
+#include "ops/cache/transform.h"
 #include "ops/dispatch/info.h"
 #include "selection.h"
 #include "weights.h"
@@ -27,7 +28,8 @@ int64_t record_bytes(Any format, Any latent_dim, Any rope_dim) {
 
 void check_cache(const char* operation, Any object) {
   const Cache cache = Arguments(operation).cache(object);
-  view_of(checks_for(operation, cache), cache);
+  const Checks checks = checks_for(operation, cache);
+  transformed_view_of(checks, cache, view_of(checks, cache));
 }
 
 void append_rows(Any object, Any a, Any b, Any slots, Any method) {

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from latens._attention import Plan, attention, merge, plan, varlen_attention
-    from latens._cache import KVCache, MLACache
+    from latens._cache import KeyTransform, KVCache, MLACache
     from latens._decoder.model import Model
+    from latens._extra import Extra
     from latens._mla import mla
     from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
     from latens._weights import QuantizedTensor, linear, quantize
@@ -33,7 +34,9 @@ else:
 
 
 __all__ = [
+    "Extra",
     "KVCache",
+    "KeyTransform",
     "MLACache",
     "Model",
     "Plan",

@@ -9,7 +9,8 @@ from torch import Tensor
 from latens import _core, _ops
 from latens._cache import KVCache, MLACache
 from latens._checks import require_dtype, require_tensor
-from latens._options import call_options, plan_options
+from latens._extra import Extra, Partials, blaming, require_entries, require_extra, require_same_batch
+from latens._options import Options, call_options, plan_options
 
 Queries: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
@@ -24,6 +25,27 @@ def _out_dtype(q: Tensor) -> torch.dtype:
     return torch.bfloat16 if q.dtype is torch.float8_e4m3fn else q.dtype
 
 
+def _first_part(q: Queries) -> Tensor:
+    return q[0] if isinstance(q, tuple) and len(q) == 2 else q  # type: ignore[return-value]
+
+
+def _require_mergeable(operation: str, q: Queries, out: Tensor) -> None:
+    """The merge would take any floating type, and name its own arguments."""
+    first = _first_part(q)
+    require_tensor(operation, "q", first)
+    require_tensor(operation, "out", out)
+    if out.dtype not in (_out_dtype(first), torch.float32):
+        raise TypeError(f"{operation}: out must be {_out_dtype(first)} or torch.float32, got {out.dtype}")
+    if out.shape[:2] != first.shape[:2]:
+        rows = list(first.shape[:2])
+        raise ValueError(f"{operation}: out must begin with q's sizes, {rows}, got {list(out.shape)}")
+
+
+def _extra_options(options: Options, entry: Extra) -> Options:
+    shared = {"invariant": options["invariant"], "backend": options["backend"]}
+    return plan_options(causal=entry.causal, window=entry.window, **shared)
+
+
 def _results(
     operation: str,
     q: Queries,
@@ -35,7 +57,7 @@ def _results(
     """Allocates whichever of `out` and `lse` is missing. The extension refuses a `q` of the wrong shape."""
     if out is not None and lse is not None and out_dtype is None:
         return out, lse
-    q = q[0] if isinstance(q, tuple) and len(q) == 2 else q
+    q = _first_part(q)
     require_tensor(operation, "q", q)
     rows = (*q.shape, 0, 0)[:2]  # torch takes separate sizes a microsecond sooner than a tuple of them
     if out_dtype is not None:
@@ -66,6 +88,7 @@ def attention(
     tokens: Tensor | None = None,
     shard: tuple[int, int, int] | None = None,
     q_scale: float | Tensor | None = None,
+    extra: Sequence[Extra] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
@@ -95,7 +118,17 @@ def attention(
         block_size=block_size,
         tokens=tokens,
     )
-    _ops.attention(q, cache, page_table, kv_lens, query_starts, options, call)
+    if extra is None:
+        _ops.attention(q, cache, page_table, kv_lens, query_starts, options, call)
+        return out, lse
+    require_extra("attention", extra, cache.v_dim, kv_lens)
+    _require_mergeable("attention", q, out)
+    partials = Partials(_first_part(q), cache.v_dim, len(extra))
+    _ops.attention(q, cache, page_table, kv_lens, query_starts, options, partials.first_call(call))
+    for index, entry in enumerate(extra):
+        settings = _extra_options(options, entry), partials.extra_call(call, index, entry.tokens)
+        blaming(index, _ops.attention, q, *entry[:3], query_starts, *settings)
+    partials.merge(out, lse)
     return out, lse
 
 
@@ -133,18 +166,41 @@ def varlen_attention(
 class Plan:
     """`attention` in two parts: `update` once a step, and a call once a layer. Made by `latens.plan`."""
 
-    def __init__(self, core: _core.Plan) -> None:
+    def __init__(self, core: _core.Plan, extra: Sequence[_core.Plan], partials: Partials | None) -> None:
         self._core = core
         self._handle = _ops.PlanHandle(core)
+        self._extra = [_ops.PlanHandle(other) for other in extra]
+        self._partials = partials
+        self._is_torn = False
 
     @property
     def kernels(self) -> list[str]:
         """The names of the kernels that a call runs."""
-        return self._core.kernels
+        names = [name for handle in (self._handle, *self._extra) for name in handle.core.kernels]
+        return [*names, "merge"] if self._extra else names
 
-    def update(self, page_table: Tensor, kv_lens: Tensor, query_starts: Tensor | None = None) -> None:
-        """Plans a step on the device. Copies what it needs, and accepts a smaller batch."""
+    def update(
+        self,
+        page_table: Tensor,
+        kv_lens: Tensor,
+        query_starts: Tensor | None = None,
+        *,
+        extra: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> None:
+        """Plans a step on the device. Copies what it needs, and accepts a smaller batch.
+
+        `extra` has the `page_table` and `kv_lens` of each of the plan's extra caches.
+        """
+        require_entries("plan.update", "extra", extra, len(self._extra))
+        for index, batch in enumerate(extra):
+            if not isinstance(batch, tuple) or len(batch) != 2:
+                raise TypeError(f"plan.update: extra[{index}] must be a pair (page_table, kv_lens)")
+            require_same_batch("plan.update", index, batch[1], kv_lens)
         _ops.update(self._handle, page_table, kv_lens, query_starts)
+        for index, handle in enumerate(self._extra):
+            self._is_torn = True
+            blaming(index, _ops.update, handle, *extra[index], query_starts)
+            self._is_torn = False
 
     def __call__(
         self,
@@ -159,6 +215,8 @@ class Plan:
         block_size: int = 128,
         tokens: Tensor | None = None,
         q_scale: float | Tensor | None = None,
+        extra: Sequence[MLACache | KVCache] = (),
+        extra_tokens: Sequence[Tensor | None] | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
@@ -177,7 +235,21 @@ class Plan:
             block_size=block_size,
             tokens=tokens,
         )
-        _ops.run(self._handle, q, cache, call)
+        if extra or self._extra:
+            require_entries("plan", "extra", extra, len(self._extra))
+        if extra_tokens is not None:
+            require_entries("plan", "extra_tokens", extra_tokens, len(self._extra))
+        if (partials := self._partials) is None:
+            _ops.run(self._handle, q, cache, call)
+            return out, lse
+        if self._is_torn:
+            raise ValueError("plan: the last update was refused, so its caches may be of different steps")
+        _require_mergeable("plan", q, out)
+        _ops.run(self._handle, q, cache, partials.first_call(call))
+        for index, handle in enumerate(self._extra):
+            own = partials.extra_call(call, index, extra_tokens[index] if extra_tokens else None)
+            blaming(index, _ops.run, handle, q, extra[index], own)
+        partials.merge(out, lse)
         return out, lse
 
 
@@ -196,6 +268,7 @@ def plan(
     blocks: Tensor | None = None,
     block_size: int = 128,
     tokens: Tensor | None = None,
+    extra: Sequence[Extra] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
     backend: str = "auto",
@@ -209,7 +282,14 @@ def plan(
         causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
     )
     batch, selection = (page_table, kv_lens, query_starts), (blocks, block_size, tokens)
-    return Plan(_core.plan(q, cache, *batch, *selection, max_query_len, share_prefixes, options))
+    core = _core.plan(q, cache, *batch, *selection, max_query_len, share_prefixes, options)
+    if extra is not None:
+        require_extra("plan", extra, cache.v_dim, kv_lens)
+    others = []
+    for index, entry in enumerate(extra or ()):
+        settings = None, 1, entry.tokens, max_query_len, share_prefixes, _extra_options(options, entry)
+        others.append(blaming(index, _core.plan, q, *entry[:3], query_starts, *settings))
+    return Plan(core, others, Partials(_first_part(q), cache.v_dim, len(others)) if others else None)
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor, axes: tuple[str, ...]) -> tuple[Tensor, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,29 @@ def _zeros(rows: tuple[int, ...], width: int, dtype: torch.dtype, device: torch.
     return zeros.view(dtype)
 
 
+class KeyTransform(NamedTuple):
+    """A cache with one holds `(key - mean) / scales`, rotated. Both are float32 [kv_heads, key dim]."""
+
+    scales: Tensor
+    mean: Tensor | None = None
+
+
 class _Cache:
     """What both kinds share. The extension reads their attributes, by `wrap`'s names, on every call."""
 
     _mla: ClassVar[bool]
     format: str
+    transform: KeyTransform | None = None
+    residuals: Tensor | None = None
+
+    def _finish(self, transform: KeyTransform | None, residuals: Tensor | None) -> None:
+        self.transform, self.residuals = transform, residuals
+        _ops.check_cache("MLACache" if self._mla else "KVCache", self)
+
+    def _new_residuals(self, wanted: bool) -> Tensor | None:
+        if not isinstance(wanted, bool):
+            raise TypeError(f"{type(self).__name__}: residuals must be a bool, got {type(wanted).__name__}")
+        return _zeros((self.num_pages,), self.bytes_per_token, torch.uint8, self.device) if wanted else None
 
     def _tensors(self) -> list[Tensor]:
         raise NotImplementedError
@@ -83,6 +101,8 @@ class MLACache(_Cache):
         latent_dim: int = 512,
         rope_dim: int = 64,
         scale: float | Tensor = 1.0,
+        transform: KeyTransform | None = None,
+        residuals: bool = False,
         device: str | torch.device = "cpu",
     ) -> None:
         require_sizes("MLACache", 1, num_pages=num_pages, page_size=page_size)
@@ -91,6 +111,7 @@ class MLACache(_Cache):
         device = usable_device("MLACache", device)
         data = _zeros((num_pages, page_size), record_bytes // dtype.itemsize, dtype, device)
         self._adopt(data, format, latent_dim, rope_dim, scale)
+        self._finish(transform, self._new_residuals(residuals))
 
     @classmethod
     def wrap(
@@ -101,10 +122,13 @@ class MLACache(_Cache):
         latent_dim: int = 512,
         rope_dim: int = 64,
         scale: float | Tensor = 1.0,
+        transform: KeyTransform | None = None,
+        residuals: Tensor | None = None,
     ) -> MLACache:
         """A cache in the memory of `data`, [pages, page_size, record]. Nothing is copied."""
         cache = cls.__new__(cls)
         cache._adopt(data, format, latent_dim, rope_dim, scale)
+        cache._finish(transform, residuals)
         return cache
 
     def _adopt(
@@ -115,7 +139,6 @@ class MLACache(_Cache):
         self.latent_dim = latent_dim
         self.rope_dim = rope_dim
         self.scale = scale
-        _ops.check_cache("MLACache", self)
 
     @property
     def v_dim(self) -> int:
@@ -158,6 +181,8 @@ class KVCache(_Cache):
         format: str = "bf16",
         k_scale: float | Tensor = 1.0,
         v_scale: float | Tensor = 1.0,
+        transform: KeyTransform | None = None,
+        residuals: bool = False,
         device: str | torch.device = "cpu",
     ) -> None:
         v_dim = head_dim if v_dim is None else v_dim
@@ -172,6 +197,7 @@ class KVCache(_Cache):
         k, k_block_scales = _allocate_rows(pages, "head_dim", head_dim, format, device)
         v, v_block_scales = _allocate_rows(pages, "v_dim", v_dim, format, device) if v_dim else (None, None)
         self._adopt(k, v, format, k_block_scales, v_block_scales, k_scale, v_scale, False)
+        self._finish(transform, self._new_residuals(residuals))
 
     @classmethod
     def wrap(
@@ -185,10 +211,13 @@ class KVCache(_Cache):
         k_scale: float | Tensor = 1.0,
         v_scale: float | Tensor = 1.0,
         interleaved_v_scales: bool = False,
+        transform: KeyTransform | None = None,
+        residuals: Tensor | None = None,
     ) -> KVCache:
         """A cache in the memory of `k` and `v`, [pages, page_size, kv_heads, dim]. Nothing is copied."""
         cache = cls.__new__(cls)
         cache._adopt(k, v, format, k_block_scales, v_block_scales, k_scale, v_scale, interleaved_v_scales)
+        cache._finish(transform, residuals)
         return cache
 
     def _adopt(
@@ -206,7 +235,6 @@ class KVCache(_Cache):
         self.v, self.v_block_scales, self.v_scale = v, v_block_scales, v_scale
         self.format = format
         self.interleaved_v_scales = interleaved_v_scales
-        _ops.check_cache("KVCache", self)
 
     @property
     def kv_heads(self) -> int:

@@ -59,28 +59,35 @@ def _either(arguments: _Arguments) -> Any:
 
 _CACHE_REST = (
     "Tensor? k_scale_tensor, float? k_scale, Tensor? v_scale_tensor, float? v_scale, str format, "
-    "int[]? mla_dims, bool interleaved_v_scales"
+    "int[]? mla_dims, bool interleaved_v_scales, Tensor? transform_scales, Tensor? transform_mean"
 )
-_CACHE = f"Tensor k, Tensor? v, Tensor? k_block_scales, Tensor? v_block_scales, {_CACHE_REST}"
+_CACHE = (
+    f"Tensor k, Tensor? v, Tensor? k_block_scales, Tensor? v_block_scales, Tensor? residuals, {_CACHE_REST}"
+)
 _WRITTEN_CACHE = (
-    f"Tensor(a!) k, Tensor(b!)? v, Tensor(c!)? k_block_scales, Tensor(d!)? v_block_scales, {_CACHE_REST}"
+    "Tensor(a!) k, Tensor(b!)? v, Tensor(c!)? k_block_scales, Tensor(d!)? v_block_scales, "
+    f"Tensor(e!)? residuals, {_CACHE_REST}"
 )
 
 
 def _flat_cache(cache: Any) -> tuple[Any, ...]:
+    transform = cache.transform or (None, None)
     if cache._mla:
+        memory = cache.data, None, None, None, cache.residuals
         scales = *_flat_scale(cache.scale), None, None
-        return cache.data, None, None, None, *scales, cache.format, (cache.latent_dim, cache.rope_dim), False
-    memory = cache.k, cache.v, cache.k_block_scales, cache.v_block_scales
+        return *memory, *scales, cache.format, (cache.latent_dim, cache.rope_dim), False, *transform
+    memory = cache.k, cache.v, cache.k_block_scales, cache.v_block_scales, cache.residuals
     scales = *_flat_scale(cache.k_scale), *_flat_scale(cache.v_scale)
-    return *memory, *scales, cache.format, None, cache.interleaved_v_scales
+    return *memory, *scales, cache.format, None, cache.interleaved_v_scales, *transform
 
 
 def _cache(arguments: _Arguments) -> SimpleNamespace:
     cache = SimpleNamespace()
-    cache.k, cache.v, cache.k_block_scales, cache.v_block_scales = _take(arguments, 4)
+    cache.k, cache.v, cache.k_block_scales, cache.v_block_scales, cache.residuals = _take(arguments, 5)
     cache.k_scale, cache.v_scale = _either(arguments), _either(arguments)
     cache.format, dims, cache.interleaved_v_scales = _take(arguments, 3)
+    transform = _take(arguments, 2)
+    cache.transform = None if transform[0] is None else transform
     cache._mla = dims is not None
     if cache._mla:
         cache.data, cache.scale, (cache.latent_dim, cache.rope_dim) = cache.k, cache.k_scale, dims

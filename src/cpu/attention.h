@@ -197,7 +197,7 @@ class Attention {
     if (cache_.is_latent())
       b.load(cache_.b, tile, kv_head, staging_ + tile.count * staged_stride(rope_start_), may_point);
     score(tile, head, a, b, next);
-    for (int row = 0; row < rows_; ++row) online_softmax(tile, row, softmax_[index_of(head, row)]);
+    for (int row = 0; row < rows_; ++row) online_softmax(tile, kv_head, row, softmax_[index_of(head, row)]);
     if (!cache_.is_latent()) b.load(cache_.b, tile, kv_head, staging_, may_point);
     add_values(tile, head, cache_.is_latent() ? a : b, next);
   }
@@ -231,9 +231,10 @@ class Attention {
   }
 
   // Also hides the lanes past the tile's keys, up to `end`.
-  void cap_and_mask(const Tile& tile, int row, float* scores, int end) const {
+  void cap_and_mask(const Tile& tile, int kv_head, int row, float* scores, int end) const {
+    const float offset = problem_.score_offset(item_, kv_head, row);
     for (int key = 0; problem_.softcap > 0 && key < tile.count; key += kLanes) {
-      store(scores + key, tanh(load(scores + key) * problem_.inverse_softcap) * problem_.softcap);
+      store(scores + key, tanh((load(scores + key) + offset) * problem_.inverse_softcap) * problem_.softcap);
     }
     const auto in_tile = [&](int key) { return std::clamp(key - tile.first_key, 0, tile.count); };
     const KeyRange visible = problem_.visible(item_, row);
@@ -247,10 +248,10 @@ class Attention {
   }
 
   // Turns a row's scores into probabilities, and finds the factor that rescales its earlier output.
-  void online_softmax(const Tile& tile, int row, Softmax& softmax) {
+  void online_softmax(const Tile& tile, int kv_head, int row, Softmax& softmax) {
     float* scores = scores_[row];
     const int end = round_up(tile.count, +kLanes);
-    cap_and_mask(tile, first_row_ + row, scores, end);
+    cap_and_mask(tile, kv_head, first_row_ + row, scores, end);
 
     Floats lane_maxes = splat(softmax.running_max);
     for (int key = 0; key < end; key += kLanes) lane_maxes = kLarger(load(scores + key), lane_maxes);

@@ -75,8 +75,9 @@ LATENS_HD float choose_fp8_scale(const Plane& plane, const Source& source, int b
   return source.mla ? fp8_block::mla_scale(largest) : fp8_block::key_scale(largest);
 }
 
-LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
-  const Run values = load_run(source.row, source.dtype, first, plane.dim);
+// `block_scale` is for fp8_block, whose scale depends on more than one run.
+LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run& values, Method method,
+                          float block_scale = 1) {
   const int count = run_length(first, plane.dim);
   std::byte* row = codes_at(plane, place);
   const float global = plane.global.of(place.head);
@@ -90,18 +91,23 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Sour
     case Format::kFP8:
       return store_run<E4M3>(values / global, row, first, count);
     case Format::kFP8Block: {
-      const int block = first / plane.block;
-      const Pack<float, 1> scale{{choose_fp8_scale(plane, source, block)}};
-      if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, block));
-      return store_run<E4M3>(values / scale.at[0], row, first, count);
+      const Pack<float, 1> scale{{block_scale}};
+      if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, first / plane.block));
+      return store_run<E4M3>(values / block_scale, row, first, count);
     }
     case Format::kNVFP4: {
-      const uint8_t scale = nvfp4::choose_scale(values, global, source.method);
+      const uint8_t scale = nvfp4::choose_scale(values, global, method);
       nvfp4::encode(values, scale, global).store(row + first / 2);
       *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
       return;
     }
   }
+}
+
+LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
+  const bool has_block_scale = plane.format == Format::kFP8Block;
+  encode_run(plane, place, first, load_run(source.row, source.dtype, first, plane.dim), source.method,
+             has_block_scale ? choose_fp8_scale(plane, source, first / plane.block) : 1);
 }
 
 }  // namespace latens

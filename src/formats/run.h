@@ -10,6 +10,15 @@
 #define LATENS_LANES _Pragma("GCC unroll 1")
 #endif
 
+// And before one that must be unrolled, so that its indices are constants.
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define LATENS_UNROLLED _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define LATENS_UNROLLED
+#else
+#define LATENS_UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 namespace latens {
 
 inline constexpr int kRun = 16;
@@ -96,6 +105,26 @@ LATENS_HD Run operator*(Run values, float factor) {
 LATENS_HD Run operator/(Run values, float divisor) {
   if (divisor == 1.0F) return values;
   for (float& value : values.at) value /= divisor;
+  return values;
+}
+
+LATENS_HD float dot(const Run& a, const Run& b) {
+  float quarters[4] = {};  // which vectorize
+  for (int i = 0; i < kRun; ++i) quarters[i % 4] += a.at[i] * b.at[i];
+  return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
+// Returns `sums` plus `values` times `factor`, with the same bits on host and device.
+LATENS_HD Run add_scaled(Run sums, const Run& values, float factor) {
+  LATENS_LANES
+  for (int i = 0; i < kRun; ++i) sums.at[i] += rounded_product(values.at[i], factor);
+  return sums;
+}
+
+// NaN stays.
+LATENS_HD Run clamped(Run values, float bound) {
+  LATENS_LANES
+  for (float& value : values.at) value = is_nan(value) ? value : at_most(at_least(value, -bound), bound);
   return values;
 }
 

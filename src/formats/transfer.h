@@ -27,16 +27,25 @@ struct PagedSlots {
   int requests = 0;
   int max_pages = 0;
 
-  // Negative where the token is in no range, or its position is outside the table. Whatever the arrays
-  // hold, nothing outside them is read.
-  [[nodiscard]] LATENS_HD int64_t at(int64_t token, int page_size) const {
+  struct Key {
+    int request;
+    int64_t position;  // negative where the token is in no range
+  };
+
+  // Whatever the arrays hold, nothing outside them is read.
+  [[nodiscard]] LATENS_HD Key find(int64_t token) const {
     int request = 0;  // the last one that starts at or before the token
     for (int end = requests; end - request > 1;) {
       const int middle = request + (end - request) / 2;
       (kv_starts[middle] <= token ? request : end) = middle;
     }
-    if (token < kv_starts[request] || token >= kv_starts[request + 1]) return -1;
-    const int64_t position = token - kv_starts[request] + first_positions[request];
+    if (token < kv_starts[request] || token >= kv_starts[request + 1]) return {request, -1};
+    return {request, token - kv_starts[request] + first_positions[request]};
+  }
+
+  // Negative where the token has no position inside the table.
+  [[nodiscard]] LATENS_HD int64_t at(int64_t token, int page_size) const {
+    const auto [request, position] = find(token);
     if (position < 0 || position >= int64_t{max_pages} * page_size) return -1;
     const int64_t page = page_table[request * table_stride + position / page_size];
     return page * page_size + position % page_size;

@@ -5,8 +5,9 @@ import torch
 
 import latens
 from latens.compat import flash_attn, flash_mla
-from support.cases import assert_same_bits, fill, gqa, int32, memory_of, mla
+from support.cases import Backend, assert_same_bits, fill, gqa, int32, memory_of, mla
 from support.drop_ins import by_request, case_on, packed, starts_of
+from support.transforms import TransformedCase
 
 
 def as_bytes(cache):
@@ -42,6 +43,26 @@ def attention(device):
         ),
         *latens.attention(pair, latent.cache, *latent.batch, scale=0.1, tokens=tokens, splits=2),
     )
+
+
+def transforms_and_extra_caches(device):
+    case, other = (
+        TransformedCase(Backend("auto", device), gqa("nvfp4"), [150, 40], [1, 9]),
+        small(device, gqa()),
+    )
+    as_bytes(case.cache)
+    extra = [latens.Extra(other.cache, other.table, other.lens, window=8)]
+    plan = case.plan(extra=extra)
+
+    def work():
+        case.cache.append(case.k, case.v, case.slots)
+        plan.update(*case.batch, extra=[(other.table, other.lens)])
+        return (
+            *latens.attention(case.q, case.cache, *case.batch, scale=0.1, extra=extra),
+            *plan(case.q, case.cache, scale=0.1, extra=[other.cache]),
+        )
+
+    return work
 
 
 def varlen_and_merge(device):
@@ -90,7 +111,7 @@ def weights(device):
     return work
 
 
-WORKS = [caches, attention, varlen_and_merge, plans, selection, weights]
+WORKS = [caches, attention, transforms_and_extra_caches, varlen_and_merge, plans, selection, weights]
 
 
 def calls_of(work):

@@ -80,6 +80,7 @@ class Records:
 
     __slots__ = "data", "format", "latent_dim", "rope_dim", "scale"
     _mla = True
+    transform = residuals = None
 
     def __init__(
         self, data: Tensor, format: str, latent_dim: int, rope_dim: int, scale: float | Tensor
@@ -93,7 +94,7 @@ class Heads:
 
     __slots__ = "format", "k", "k_scale", "v", "v_scale"
     _mla = interleaved_v_scales = False
-    k_block_scales = v_block_scales = None
+    k_block_scales = v_block_scales = transform = residuals = None
 
     def __init__(
         self, k: Tensor, v: Tensor, format: str, k_scale: float | Tensor, v_scale: float | Tensor

@@ -5,7 +5,9 @@
 
 #include "cuda/device.h"
 #include "ops/attention/scratch.h"
+#include "ops/attention/transformed.h"
 #include "ops/cache/cache.h"
+#include "ops/cache/transform.h"
 #include "ops/limits.h"
 
 namespace latens {
@@ -38,6 +40,15 @@ Checks checks_once(const Operands& operands, const Batch& batch) {
                          : checks_for("attention", operands.cache);
 }
 
+float* max_logits_of(const Checks& checks, const Dialect& dialect, const Problem& problem) {
+  if (!dialect.max_logits) return nullptr;
+  const int64_t heads = int64_t{problem.group} * problem.cache.heads;
+  checks.output("max_logits", dialect.max_logits, kFloat32Only, {problem.tokens, heads});
+  checks.require(byte_stride(dialect.max_logits, 0) == heads * int64_t{sizeof(float)},
+                 "max_logits must be contiguous");
+  return static_cast<float*>(dialect.max_logits.data);
+}
+
 // A plan outlives its batch, and keeps no copy of kv_starts.
 void require_pages(const Checks& checks, const Batch& batch) {
   checks.require(!batch.kv_starts, "kv_starts must be left out of a plan, got a tensor");
@@ -52,6 +63,7 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   device_ = checks.device();
   if (use == Use::kPlan) require_pages(checks, batch);
   planned_ = problem_of(checks, operands, static_cast<bool>(batch.kv_starts));
+  planned_cache_ = transformed_view_of(checks, operands.cache, planned_.cache);
   const int requests = check_shapes(checks, batch);
   check_options(checks, options, requests);
   checks.require(!batch.kv_starts || options.shard.world == 1,
@@ -76,39 +88,40 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   std::optional<Selection> selection = selection_of(checks, operands, planned_, largest_.mask);
 
   const Target target(checks, stream);
-  backend_ = target.resolve(options.backend, planned_);
+  const Problem inner = inner_problem(planned_, planned_cache_, {});
+  backend_ = target.resolve(options.backend, inner);
   if (use == Use::kPlan || !selection) {
     // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
     const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
-    prepare_dense(checks, target, options.invariant ? 1 : std::max(expected_tokens, 1),
+    prepare_dense(checks, target, inner, options.invariant ? 1 : std::max(expected_tokens, 1),
                   options.share_prefixes);
   }
   if (use == Use::kPlan || selection) {
-    const Sparse& sparse = sparse_.emplace(target, backend_, planned_, largest_);
+    const Sparse& sparse = sparse_.emplace(target, backend_, inner, largest_);
     std::size_t& bytes = call_scratch_.bytes;
     // A plan's calls may bring any selection. This much more spares a decode step's the slicing.
     constexpr std::size_t kSelectionBytes = 8 << 20;
-    if (use == Use::kPlan) bytes = std::max(bytes, sparse.bytes_for_any(planned_, bytes + kSelectionBytes));
+    if (use == Use::kPlan) bytes = std::max(bytes, sparse.bytes_for_any(inner, bytes + kSelectionBytes));
     if (selection) {
       selection->step = step_;
-      bytes = std::max(bytes, sparse.bytes_for(planned_, *selection));
+      bytes = std::max(bytes, sparse.bytes_for(inner, *selection));
       occupancy_ = sparse.occupancy();
-      if (use == Use::kPlan) sparse_kernels_ = sparse.kernels(planned_, *selection);
+      if (use == Use::kPlan) sparse_kernels_ = sparse.kernels(inner, *selection);
     }
   }
   workspace_size_ = lay_out(nullptr);
 }
 
-void Schedule::prepare_dense(const Checks& checks, const Target& target, int expected_tokens,
-                             bool share_prefixes) {
+void Schedule::prepare_dense(const Checks& checks, const Target& target, const Problem& problem,
+                             int expected_tokens, bool share_prefixes) {
   const int rows = planned_.group * expected_tokens;
-  kernel_ = &target.choose(backend_, planned_, rows);
-  const Configuration configuration = kernel_->configure(planned_, rows);
+  kernel_ = &target.choose(backend_, problem, rows);
+  const Configuration configuration = kernel_->configure(problem, rows);
   occupancy_ = configuration.occupancy;
   work_.tiling = configuration.tiling;
 
   capacity_ = capacity_for(largest_, work_.tiling);
-  if (share_prefixes) prepare_sharing(target);
+  if (share_prefixes) prepare_sharing(target, problem);
   capacity_.slices += group_capacity_.slices;
   capacity_.partial_rows += group_capacity_.partial_rows;
   const int64_t max_rows = limits::kCount / planned_.cache.heads;
@@ -127,7 +140,7 @@ std::size_t Schedule::lay_out_dense_call(void* base) {
   return arena.used();
 }
 
-void Schedule::prepare_sharing(const Target& target) {
+void Schedule::prepare_sharing(const Target& target, const Problem& problem) {
   // On a GPU the groups' kernel takes about 10 microseconds to start and end, and 2 to 5 with no groups.
   constexpr int64_t kLeastSavedBytes = 32 << 20;
   constexpr int64_t kLeastStepBytes = 256 << 20;
@@ -141,30 +154,35 @@ void Schedule::prepare_sharing(const Target& target) {
     if (int64_t{largest_.requests} * largest_.max_keys < kLeastStepBytes / key_bytes) return;
     sharing_.least_saving = kLeastSavedBytes / key_bytes;
   }
-  const AttentionKernel& tallest = target.choose(backend_, planned_, std::numeric_limits<int>::max());
+  const AttentionKernel& tallest = target.choose(backend_, problem, std::numeric_limits<int>::max());
   const int most_rows = static_cast<int>(std::min<int64_t>(
       {tallest.tile_rows / 2, work_.tiling.unit_rows(), int64_t{kMostTokens} * planned_.group}));
   if (most_rows < planned_.group) return;
   group_kernel_ = &tallest;
   sharing_.most_rows = most_rows;
   sharing_.page_size = cache.page_size;
-  sharing_.work.tiling = tallest.configure(planned_, tallest.tile_rows).tiling;
+  sharing_.work.tiling = tallest.configure(problem, tallest.tile_rows).tiling;
   group_capacity_ = capacity_for(largest_, work_.tiling, sharing_);
 }
 
 bool Schedule::widens() const {
   const bool taken =
       kernel_->takes_fp8_queries && (group_kernel_ == nullptr || group_kernel_->takes_fp8_queries);
-  return planned_.q.dtype == DType::kE4M3 && !taken;
+  return planned_.q.dtype == DType::kE4M3 && !taken && !planned_cache_.transform;
 }
 
 std::vector<std::string> Schedule::kernels() const {
-  if (!sparse_kernels_.empty()) return sparse_kernels_;
-  std::vector<std::string> names;
-  if (widens()) names.emplace_back("widen_queries");
-  names.emplace_back(kernel_->name);
-  if (group_kernel_ != nullptr) names.push_back(std::string(group_kernel_->name) + "_on_shared_prefixes");
-  if (backend_ != Backend::kCpu && work_.max_slices > 0) names.emplace_back("merge_splits");
+  std::vector<std::string> names = sparse_kernels_;
+  if (names.empty()) {
+    if (widens()) names.emplace_back("widen_queries");
+    names.emplace_back(kernel_->name);
+    if (group_kernel_ != nullptr) names.push_back(std::string(group_kernel_->name) + "_on_shared_prefixes");
+    if (backend_ != Backend::kCpu && work_.max_slices > 0) names.emplace_back("merge_splits");
+  }
+  if (planned_cache_.transform) {
+    names.insert(names.begin(), "prepare_queries");
+    names.emplace_back("finish_rows");
+  }
   return names;
 }
 
@@ -205,6 +223,7 @@ std::size_t Schedule::lay_out(void* base) {
   Arena arena(base);
   call_scratch_.data = arena.take<std::byte>(static_cast<int64_t>(call_scratch_.bytes));
   if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
+  if (planned_cache_.transform) transformed_ = lay_out_transformed(arena, planned_);
   if (kernel_ == nullptr) return arena.used();
   lay_out_dense_call(call_scratch_.data);
   lay_out_list(arena, capacity_, work_);
@@ -298,7 +317,8 @@ void Schedule::update(const Batch& batch, Stream stream) {
   plan(checks, Target(checks, stream), batch, nullptr);
 }
 
-void Schedule::require_same_kind(const Checks& checks, const Problem& problem) const {
+void Schedule::require_same_kind(const Checks& checks, const Problem& problem,
+                                 const TransformedCache& transformed) const {
   const auto same = [&](const char* what, const auto& planned, const auto& given) {
     checks.require(given == planned, what, " must be ", planned, ", as in the plan, got ", given);
   };
@@ -314,6 +334,10 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
   same("the cache's kv_heads", planned.heads, cache.heads);
   same("the cache's key dimension", planned.key_dim(), cache.key_dim());
   same("the cache's value dimension", planned.value_dim(), cache.value_dim());
+  const auto presence = [](const Transform& transform) {
+    return std::string_view(transform ? "given" : "none");
+  };
+  same("the cache's transform", presence(planned_cache_.transform), presence(transformed.transform));
   same("the number of q's heads", planned_.group * planned.heads, problem.group * cache.heads);
   if (problem.q.dtype != planned_.q.dtype) {
     checks.fail(Error::Kind::kType, "q must be ", planned_.q.dtype, ", as in the plan, got ",
@@ -322,11 +346,12 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem) c
 }
 
 void Schedule::attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
-                      PageTable pages, const Dialect& dialect) const {
+                      TransformedCache cache, PageTable pages, const Dialect& dialect) const {
   checks.require(!problem.has_tree() || problem.tree.width >= extent_.longest,
                  "tree_mask must have a column for each of a request's ", extent_.longest,
                  " new tokens, got ", problem.tree.width);
   target.check_scales(problem.cache);
+  target.check_transform(cache.transform, problem.cache.heads);
   target.check_scale("q_scale", problem.q_scale, problem.cache.heads);
   problem.pages = pages;
   problem.empty_lse = dialect.empty_lse;
@@ -334,23 +359,26 @@ void Schedule::attend(const Checks& checks, const Target& target, const Operands
   problem.tree.depths = depths_;
   if (problem.mask.offset > 0) problem.sinks = nullptr;
   std::optional<Selection> selection = selection_of(checks, operands, problem, problem.mask);
-  if (!selection) return attend_densely(target, problem);
-  selection->step = step_;
-  if (target.checks_indices()) check_entries(checks, target, operands, *selection, dialect.skips_unheld);
-  if (dialect.max_logits) {
-    const int64_t heads = operands.q.shape[1];
-    checks.output("max_logits", dialect.max_logits, kFloat32Only, {problem.tokens, heads});
-    checks.require(byte_stride(dialect.max_logits, 0) == heads * int64_t{sizeof(float)},
-                   "max_logits must be contiguous");
-    problem.max_logits = static_cast<float*>(dialect.max_logits.data);
+  if (selection) {
+    selection->step = step_;
+    if (target.checks_indices()) check_entries(checks, target, operands, *selection, dialect.skips_unheld);
+    problem.max_logits = max_logits_of(checks, dialect, problem);
+    cache.residuals = {};  // the first key may lie anywhere in a selection, or nowhere
+  } else if (problem.has_tree() && problem.mask.has_window()) {
+    target.measure_depths(problem, work_, scratch_.requests);
   }
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
-  sparse_->run(target, problem, *selection, call_scratch_);
+  const auto run_kernels = [&](const Problem& posed) {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
+    selection ? sparse_->run(target, posed, *selection, call_scratch_) : attend_densely(target, posed);
+  };
+  if (!cache.transform) return run_kernels(problem);
+  const transform::Attending attending{problem, cache, transformed_};
+  target.run(transform::PrepareQueries{attending, step_});
+  run_kernels(inner_problem(problem, cache, transformed_));
+  target.run(transform::Finish{attending});
 }
 
 void Schedule::attend_densely(const Target& target, const Problem& problem) const {
-  if (problem.has_tree() && problem.mask.has_window())
-    target.measure_depths(problem, work_, scratch_.requests);
   const Problem wide = widens() ? widen(target, problem, widened_) : problem;
   const Pass requests{*kernel_, kernel_->takes_fp8_queries ? problem : wide, work_};
   if (group_kernel_ == nullptr) return target.attend(requests, nullptr);
@@ -368,14 +396,15 @@ void Schedule::run(const Operands& operands, Stream stream) const {
   checks.require(initialized_, "the plan must have a workspace, but initialize has not been called");
   const Problem problem = problem_of(checks, operands);
   require_runnable(checks, operands);
-  require_same_kind(checks, problem);
+  const TransformedCache cache = transformed_view_of(checks, operands.cache, problem.cache);
+  require_same_kind(checks, problem, cache);
   checks.range("the number of q's tokens", problem.tokens, extent_.tokens, planned_.tokens);
   checks.require(problem.cache.num_pages >= extent_.pages, "cache must have the ", extent_.pages,
                  " pages that page_table reaches, got ", problem.cache.num_pages);
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
-  target.require_support(backend_, kernel_, problem);
-  attend(checks, target, operands, problem, {table_, max_pages_}, {});
+  target.require_support(backend_, kernel_, inner_problem(problem, cache, transformed_));
+  attend(checks, target, operands, problem, cache, {table_, max_pages_}, {});
 }
 
 void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace workspace, Stream stream,
@@ -388,7 +417,8 @@ void Schedule::run_once(const Operands& operands, const Batch& batch, Workspace 
     return;
   }
   plan(checks, target, batch, &workspace, dialect.reuse);
-  if (planned_.tokens > 0) attend(checks, target, operands, planned_, table_of(batch), dialect);
+  if (planned_.tokens > 0)
+    attend(checks, target, operands, planned_, planned_cache_, table_of(batch), dialect);
 }
 
 }  // namespace latens

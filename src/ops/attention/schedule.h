@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/attention/sparse.h"
+#include "problems/transform/attention.h"
 
 namespace latens {
 
@@ -55,8 +56,9 @@ class Schedule {
   [[nodiscard]] Checks checks_of(const char* operation) const {
     return Checks(operation, "the cache", device_);
   }
-  void prepare_dense(const Checks& checks, const Target& target, int expected_tokens, bool share_prefixes);
-  void prepare_sharing(const Target& target);
+  void prepare_dense(const Checks& checks, const Target& target, const Problem& problem, int expected_tokens,
+                     bool share_prefixes);
+  void prepare_sharing(const Target& target, const Problem& problem);
   [[nodiscard]] bool widens() const;
   std::size_t lay_out_dense_call(void* base);
   std::size_t lay_out(void* base);
@@ -64,15 +66,16 @@ class Schedule {
   // Binds `workspace` first, where one is given.
   void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace,
             portable::Reuse reuse = portable::Reuse::kNever);
-  void require_same_kind(const Checks& checks, const Problem& problem) const;
+  void require_same_kind(const Checks& checks, const Problem& problem, const TransformedCache& cache) const;
   // Adds what belongs to the plan, and runs the kernels.
   void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
-              PageTable pages, const Dialect& dialect) const;
+              TransformedCache cache, PageTable pages, const Dialect& dialect) const;
   void attend_densely(const Target& target, const Problem& problem) const;
 
   Use use_;
   Device device_;
   Problem planned_;
+  TransformedCache planned_cache_;
   Backend backend_ = Backend::kAuto;
   const AttentionKernel* kernel_ = nullptr;        // null for a single call with a selection
   const AttentionKernel* group_kernel_ = nullptr;  // null where no prefix is looked for
@@ -93,6 +96,7 @@ class Schedule {
   PlannerScratch scratch_;
   Sharing sharing_;
   uint16_t* widened_ = nullptr;
+  transform::Scratch transformed_;
   int* splits_ = nullptr;
   int* table_ = nullptr;
   uint8_t* depths_ = nullptr;

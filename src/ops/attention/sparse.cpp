@@ -26,7 +26,7 @@ Problem with_wide_queries(Problem problem) {
 }
 
 Problem slice_of(Problem problem, const Selection& selection) {
-  for (Rows* rows : {&problem.q, &problem.q_rope, &problem.out, &problem.lse}) {
+  for (Rows* rows : {&problem.q, &problem.q_rope, &problem.out, &problem.lse, &problem.offsets}) {
     if (rows->data != nullptr) rows->data = rows->at(selection.first_token, 0);
   }
   if (problem.max_logits != nullptr)

@@ -7,6 +7,7 @@
 
 #include "formats/transfer.h"
 #include "ops/cache/cache.h"
+#include "ops/cache/transform.h"
 #include "ops/dispatch/target.h"
 #include "ops/limits.h"
 
@@ -114,6 +115,19 @@ void check_values(const Checks& checks, const Target& target, const Transfer& tr
   }
 }
 
+TransformedCache checked_transform(const Checks& checks, const Target& target, const Cache& cache,
+                                   const Transfer& transfer) {
+  const TransformedCache transformed = transformed_view_of(checks, cache, transfer.cache);
+  target.check_transform(transformed.transform, transfer.cache.heads);
+  return transformed;
+}
+
+void run_read(const Checks& checks, const Target& target, const Cache& cache, const Transfer& transfer) {
+  const TransformedCache transformed = checked_transform(checks, target, cache, transfer);
+  if (transfer.tokens == 0) return;
+  transformed.transform ? target.run(transform::Read{{transfer, transformed}}) : target.read(transfer);
+}
+
 }  // namespace
 
 void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& slots, Method method,
@@ -123,7 +137,10 @@ void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& 
   const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kAppend);
   const Target target(checks, stream);
   check_values(checks, target, transfer.cache, slots, Direction::kAppend);
-  if (transfer.tokens > 0) target.append(transfer, method);
+  const TransformedCache transformed = checked_transform(checks, target, cache, transfer);
+  if (transfer.tokens == 0) return;
+  transformed.transform ? target.run(transform::Append{{transfer, transformed}, method})
+                        : target.append(transfer, method);
 }
 
 void read(const Cache& cache, const Tensor& slots, const Tensor& a, const Tensor& b, Stream stream) {
@@ -131,7 +148,7 @@ void read(const Cache& cache, const Tensor& slots, const Tensor& a, const Tensor
   const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kRead);
   const Target target(checks, stream);
   check_values(checks, target, transfer.cache, slots, Direction::kRead);
-  if (transfer.tokens > 0) target.read(transfer);
+  run_read(checks, target, cache, transfer);
 }
 
 void gather(const Cache& cache, const KeyRanges& ranges, const Tensor& a, const Tensor& b, Stream stream) {
@@ -143,7 +160,7 @@ void gather(const Cache& cache, const KeyRanges& ranges, const Tensor& a, const 
   add_rows(checks, transfer, a, b, Direction::kGather);
   const Target target(checks, stream);
   check_values(checks, target, transfer, ranges);
-  if (transfer.tokens > 0) target.read(transfer);
+  run_read(checks, target, cache, transfer);
 }
 
 }  // namespace latens

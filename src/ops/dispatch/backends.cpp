@@ -39,7 +39,9 @@ std::span<const AttentionKernel> attention_kernels_of([[maybe_unused]] Backend b
   return cpu::attention_kernels();
 }
 
-const char* refusal_of([[maybe_unused]] Backend backend, [[maybe_unused]] const Problem& problem) {
+const char* refusal_of(Backend backend, const Problem& problem) {
+  if ((backend == Backend::kSm90 || backend == Backend::kSm100) && problem.offset_terms > 0)
+    return "a softcap needs backend portable, or a transform without a mean";
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) return sm90::why_not(problem);
   }

@@ -6,6 +6,8 @@
 #include <string_view>
 
 #include "cpu/cpu.h"
+#include "cpu/transform.h"
+#include "cuda/portable/cache/transform.h"
 #include "cuda/portable/portable.h"
 #include "ops/dispatch/first_use_check.h"
 #include "ops/dispatch/kernel_log.h"
@@ -94,6 +96,23 @@ void Target::check_scale(const char* name, const GlobalScale& scale, int heads) 
 void Target::check_scales(const CacheView& cache) const {
   check_scale(cache.is_latent() ? "scale" : "k_scale", cache.a.global, cache.heads);
   if (!cache.is_latent()) check_scale("v_scale", cache.b.global, cache.heads);
+}
+
+void Target::check_transform(const Transform& transform, int heads) const {
+  if (!transform || !checks_indices()) return;
+  const int64_t count = int64_t{heads} * transform.key_dim;
+  const auto check = [&](const float* array, const char* expected, auto is_valid) {
+    const HostIndices bits = on_host({const_cast<float*>(array), DType::kInt32, checks_.device(), {count}});
+    for (int64_t i = 0; i < count; ++i) {
+      const float value = float_of(static_cast<uint32_t>(bits.at(i)));
+      checks_.require(is_valid(value), expected, ", got ", value, " in channel ", i % transform.key_dim,
+                      " of head ", i / transform.key_dim);
+    }
+  };
+  check(transform.scales, "transform.scales must be positive and finite",
+        [](float value) { return std::isnormal(value) && value > 0; });
+  if (transform.mean != nullptr)
+    check(transform.mean, "transform.mean must be finite", [](float value) { return std::isfinite(value); });
 }
 
 bool Target::runs(Backend backend) const {
@@ -232,6 +251,14 @@ void Target::merge(const Merge& merge) const {
     cpu::merge(merge);
   } else if constexpr (kHasCuda) {
     portable::merge(merge, stream_);
+  }
+}
+
+void Target::run(const transform::Kernel& kernel) const {
+  if (on_cpu_) {
+    cpu::chosen_table<cpu::TransformBuild>().run(kernel);
+  } else if constexpr (kHasCuda) {
+    portable::run(kernel, stream_);
   }
 }
 

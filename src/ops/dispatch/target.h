@@ -11,6 +11,7 @@
 #include "formats/transfer.h"
 #include "ops/dispatch/backends.h"
 #include "problems/attention/merge.h"
+#include "problems/transform/kernels.h"
 
 namespace latens {
 
@@ -54,6 +55,7 @@ class Target {
   // These check the values of scales that came as tensors, where `checks_indices`.
   void check_scale(const char* name, const GlobalScale& scale, int heads) const;
   void check_scales(const CacheView& cache) const;
+  void check_transform(const Transform& transform, int heads) const;
 
   // The backend that is to run a call. They throw where the one requested cannot run on this device.
   [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
@@ -74,6 +76,7 @@ class Target {
   void append(const Transfer& transfer, Method method) const;
   void read(const Transfer& transfer) const;
   void merge(const Merge& merge) const;
+  void run(const transform::Kernel& kernel) const;
 
  private:
   [[nodiscard]] bool runs(Backend backend) const;

@@ -146,6 +146,7 @@ Indexing::Indexing(const TokenIndexer& indexer, const Batch& batch, const std::o
 void Indexing::take_operands(const Tensor& q, const KVCache& keys) {
   checks_.option("backend", backend_);
   CacheView& cache = scoring_.cache = view_of(checks_, keys);
+  checks_.require(!keys.transform.scales, "index_cache must have no transform, got one");
   cache.b = {};  // no value is read
   scoring_.runs = Runs(cache, cache.page_size);
   checks_.input("index_q", q, query_types(checks_, cache.format()), {"T", "H", cache.a.dim});

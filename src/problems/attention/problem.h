@@ -51,6 +51,12 @@ struct Destination {
   }
 };
 
+LATENS_HD float sum_of(const std::byte* floats, int count) {
+  float sum = 0;
+  for (int i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(floats)[i];
+  return sum;
+}
+
 struct Problem {
   CacheView cache;
   PageTable pages;
@@ -75,6 +81,10 @@ struct Problem {
   Mask mask;
   Tree tree;
   const Gathered* gathered = nullptr;  // set for the list of groups, whose tokens are counted along it
+  // These are for a cache with a transform. See problems/transform/attention.h.
+  int first_key = 0;     // no row sees an earlier one
+  int offset_terms = 0;  // where the softcap needs `offsets`
+  Rows offsets;
 
   // Where a request's key lies. A wrong entry is clamped, so it stays inside the cache.
   [[nodiscard]] LATENS_HD Place place_of(int request, int key, int head = 0) const {
@@ -119,6 +129,13 @@ struct Problem {
   // What turns the product of a query and a key into a score, but for the cache's scales.
   [[nodiscard]] LATENS_HD float score_scale(int kv_head) const { return scale * q_scale.of(kv_head); }
 
+  // What centring took from a row's scores. `row` is below row_end(item).
+  [[nodiscard]] LATENS_HD float score_offset(const Item& item, int kv_head, int row) const {
+    if (offset_terms == 0) return 0;
+    const QueryRow source = source_row(item, kv_head, row);
+    return scale * sum_of(offsets.at(source.token, source.head), offset_terms);
+  }
+
   [[nodiscard]] LATENS_HD bool has_tree() const { return tree.sees != nullptr; }
 
   // No row of the request sees an earlier key, whose slot and page-table entry may hold anything.
@@ -143,7 +160,7 @@ struct Problem {
 
   // `visible` from a key's side, where there is no tree mask: the rows that see it.
   [[nodiscard]] LATENS_HD KeyRange rows_seeing(const Item& item, int key) const {
-    if (key >= item.key_end) return {0, 0};
+    if (key < first_key || key >= item.key_end) return {0, 0};
     const int token = mask.position_of(key) - item.first_position;
     const int end = smaller(larger(token, -mask.window), tokens - mask.window) + mask.window;
     return {mask.causal ? larger(token, 0) * group : 0, end * group};
@@ -190,8 +207,8 @@ struct Problem {
   }
 
  private:
-  LATENS_HD static KeyRange within(const Item& item, int begin, int end) {
-    return {larger(begin, item.key_begin), smaller(end, item.key_end)};
+  [[nodiscard]] LATENS_HD KeyRange within(const Item& item, int begin, int end) const {
+    return {larger(larger(begin, first_key), item.key_begin), smaller(end, item.key_end)};
   }
 };
 

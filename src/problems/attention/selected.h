@@ -24,21 +24,7 @@ struct Selection {
     return reinterpret_cast<const int*>(entries.at(first_token + token, list));
   }
 
-  // The token's request with all its keys, from the token's first row on. Padding has no keys.
-  [[nodiscard]] LATENS_HD Item item_of(int token) const {
-    Item item{};
-    const int request = step.request_of(first_token + token);
-    if (request < 0) return item;
-    const int length = step.length_of(request);
-    item.request = request;
-    item.first_token = step.token_start(request);
-    const int count = step.token_start(request + 1) - item.first_token;
-    item.first_position = length - count;
-    item.row_begin = (first_token + token - item.first_token) * step.group;
-    item.row_end = count * step.group;
-    item.key_end = smaller(step.mask.keys_before(length), step.max_keys);
-    return item;
-  }
+  [[nodiscard]] LATENS_HD Item item_of(int token) const { return step.item_of(first_token + token); }
 };
 
 // Whether a query sees exactly the keys before some point, so that a mask cuts at most one of its blocks.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "problems/attention/mask.h"
+#include "problems/attention/work_list.h"
 
 namespace latens {
 
@@ -62,6 +63,22 @@ struct Step {
     if (has_token(guess)) return guess;
     const int request = last_at_most(requests, token, [&](int i) { return token_start(i); });
     return has_token(request) ? request : -1;
+  }
+
+  // The token's request with all its keys, from the token's first row on. Padding has no rows or keys.
+  [[nodiscard]] LATENS_HD Item item_of(int token) const {
+    Item item{};
+    const int request = request_of(token);
+    if (request < 0) return item;
+    const int length = length_of(request);
+    item.request = request;
+    item.first_token = token_start(request);
+    const int count = token_start(request + 1) - item.first_token;
+    item.first_position = length - count;
+    item.row_begin = (token - item.first_token) * group;
+    item.row_end = count * group;
+    item.key_end = smaller(mask.keys_before(length), max_keys);
+    return item;
   }
 };
 

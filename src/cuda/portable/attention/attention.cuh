@@ -287,8 +287,10 @@ class Attention {
       }
     }
     if (problem_.softcap > 0) {
+      const int own = smaller(task_.row_begin + row, task_.row_end - 1);
+      const float offset = problem_.score_offset(task_.item, task_.kv_head, own) * kLog2E;
 #pragma unroll
-      for (float& score : scores) score = common::capped(problem_, score);
+      for (float& score : scores) score = common::capped(problem_, score + offset);
     }
     mask(scores, task_.row_begin + row, first_key);
     float max_logit = -kInfinity;
