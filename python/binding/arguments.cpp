@@ -138,12 +138,10 @@ Batch Arguments::batch(nb::handle page_table, nb::handle kv_lens, nb::handle que
 
 Cache Arguments::unpaged(nb::handle k, nb::handle v) const {
   const Tensor keys = tensor("k", k);
-  const auto* type = std::ranges::find(kFloatTypes, keys.dtype);
-  if (type == kFloatTypes.end()) {
+  if (std::ranges::find(kFloatTypes, keys.dtype) == kFloatTypes.end()) {
     checks_.fail(Error::Kind::kType, "k must be bfloat16, float16 or float32, got ", keys.dtype);
   }
-  constexpr std::array kFormats{Format::kBF16, Format::kFP16, Format::kFP32};
-  return KVCache{keys, tensor("v", v), kFormats.at(type - kFloatTypes.begin())};
+  return KVCache{keys, tensor("v", v), format_of(keys.dtype)};
 }
 
 Operands Arguments::queries(nb::handle q, const Cache& cache) const {

@@ -68,6 +68,12 @@ class OwningDecoder {
     decoder_.feed(ids, out, stream_);
   }
 
+  void observe(const std::vector<int>& ids, Any heads) {
+    const Tensor out = Arguments(kOperation).tensor("heads", heads);
+    const nb::gil_scoped_release release;
+    decoder_.observe(ids, out, stream_);
+  }
+
   void start(int count, float temperature, int top_k, float top_p, uint64_t seed) {
     const rowwise::Sampling sampling{
         temperature, top_k, top_p, {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)}};
@@ -92,6 +98,7 @@ void define_decoder(nb::module_& module) {
   nb::class_<OwningDecoder>(module, "Decoder")
       .def(nb::init<const nb::object&, const nb::tuple&, Any, int>())
       .def("feed", &OwningDecoder::feed, nb::arg(), nb::arg().none())
+      .def("observe", &OwningDecoder::observe)
       .def("start", &OwningDecoder::start, unlocked)
       .def("next", &OwningDecoder::next, unlocked)
       .def_prop_ro("kernels", &OwningDecoder::kernels)

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from latens._extra import Extra
     from latens._mla import mla
     from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
+    from latens._statistics.layer import fit_transform
     from latens._weights import QuantizedTensor, linear, quantize
 
     __version__: str
 else:
+    _MODULES = "_attention", "_cache", "_mla", "_decoder.model", "_selection", "_statistics.layer", "_weights"
 
     def __getattr__(name):
         if name not in {*__all__, "__version__", "_core"}:
@@ -24,7 +26,7 @@ else:
         importlib.import_module("torch")  # first, so that the extension shares torch's OpenMP runtime
         globals()["__version__"] = importlib.import_module("latens._core").version
         if name in __all__:
-            for module in "_attention", "_cache", "_mla", "_decoder.model", "_selection", "_weights":
+            for module in _MODULES:
                 members = vars(importlib.import_module(f"latens.{module}"))
                 globals().update({public: members[public] for public in __all__ if public in members})
         return globals()[name]
@@ -43,6 +45,7 @@ __all__ = [
     "QuantizedTensor",
     "attention",
     "block_scores",
+    "fit_transform",
     "linear",
     "merge",
     "mla",

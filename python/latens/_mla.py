@@ -188,11 +188,11 @@ def _to_expand(
     for index, kv_len in enumerate(kv_lens.tolist()):
         queries = starts[index + 1] - starts[index]
         context = kv_len - queries if window is None else min(kv_len - queries, window - 1)
-        if context < 0 or kv_len > page_table.shape[1] * page_size:
+        if kv_len <= 0 or kv_len > page_table.shape[1] * page_size:
             continue
         if window is not None and context > layer.chunk:
             continue  # the early chunks have no mask, so a window cannot end in one
-        if layer.expanding_pays(queries, context, causal, window):
+        if layer.expanding_pays(queries, max(context, 0), causal, window):
             keys = range(kv_len - queries - context, kv_len)
             pages = page_table[index].cpu()[keys[0] // page_size : keys[-1] // page_size + 1]
             if pages.min() >= 0 and pages.max() < layer.cache.num_pages:

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +17,8 @@ from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
+
+from latens import _files
 
 if TYPE_CHECKING:
     import torch
@@ -106,18 +107,9 @@ def read_text(file: Path) -> str:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A failure leaves what was there before."""
-    if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    try:
-        with ending_cleanly(), tempfile.TemporaryDirectory(prefix=".latens.", dir=path.parent) as hidden:
-            draft = Path(hidden, path.name)  # unlike a temporary file, it has the umask's permissions
-            draft.write_bytes(data)
-            draft.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    """For a command, which may be killed meanwhile."""
+    with ending_cleanly():
+        _files.write_whole(path, data)
 
 
 def find_model(folder: Path | None, hint: str) -> tuple[str, Path]:

@@ -45,6 +45,13 @@ _Weights = Annotated[
 _Cache = Annotated[
     str | None, typer.Option(metavar="FORMAT", help="bf16, fp16, fp8 or nvfp4. By default, 16 bits.")
 ]
+_Statistics = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Where to keep a quantized cache's statistics. By default they are measured; none uses none.",
+    ),
+]
 _Device = Annotated[
     str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. By default, a GPU if any.")
 ]
@@ -79,6 +86,7 @@ def _generate(
     model: _Model = DEFAULT_MODEL,
     weights: _Weights = None,
     cache: _Cache = None,
+    statistics: _Statistics = None,
     device: _Device = None,
     max_tokens: _MaxTokens = MAX_TOKENS,
     temperature: _Temperature = None,
@@ -105,7 +113,7 @@ def _generate(
     require_sizes("generate", 0, max_tokens=max_tokens)
     choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
     place = choose_device(device)
-    loaded = Model.load(model, weights, cache, place)
+    loaded = Model.load(model, weights, cache, place, statistics=statistics)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": text}]
     run = loaded.generate(
         text if system is None else messages,
@@ -150,6 +158,7 @@ def _chat(
     model: _Model = DEFAULT_MODEL,
     weights: _Weights = None,
     cache: _Cache = None,
+    statistics: _Statistics = None,
     device: _Device = None,
     max_tokens: _MaxTokens = CHAT_MAX_TOKENS,
     temperature: _Temperature = None,
@@ -168,7 +177,7 @@ def _chat(
     require_sizes("chat", 1, max_tokens=max_tokens)
     choose_sampling(temperature, top_k, top_p, seed)  # refuses before a download
     messages = first_messages(system, resume)
-    loaded = Model.load(model, weights, cache, choose_device(device))
+    loaded = Model.load(model, weights, cache, choose_device(device), statistics=statistics)
     own = loaded._text.generation_config if generation_config else None
     sampling = choose_sampling(temperature, top_k, top_p, seed, own)
     converse(Conversation(loaded._speaker, loaded._text, messages, max_tokens, sampling))
@@ -200,6 +209,7 @@ def _perplexity(
     model: _Model = DEFAULT_MODEL,
     weights: _Weights = None,
     cache: _Cache = None,
+    statistics: _Statistics = None,
     device: _Device = None,
     reference: Annotated[
         str | None,
@@ -215,7 +225,7 @@ def _perplexity(
     from latens._decoder.quality import compare, windows_of
 
     place = choose_device(device)
-    loaded = Model.load(model, weights, cache, place)
+    loaded = Model.load(model, weights, cache, place, statistics=statistics)
     network = loaded._network
     windows = windows_of(loaded._text.plain(text), loaded._text.start, network.config.context)
     if not windows:

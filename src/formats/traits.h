@@ -85,6 +85,12 @@ inline constexpr auto kNames<Format> = [] {
   return names;
 }();
 
+// Of plain values in BF16, FP16 or float32.
+constexpr Format format_of(DType dtype) {
+  if (dtype == DType::kFloat32) return Format::kFP32;
+  return dtype == DType::kFloat16 ? Format::kFP16 : Format::kBF16;
+}
+
 LATENS_HD constexpr bool is_quantized(Format format) { return traits_of(format).bits < 16; }
 LATENS_HD constexpr bool is_16_bit(Format format) { return traits_of(format).bits == 16; }
 

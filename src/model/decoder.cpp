@@ -7,6 +7,7 @@
 #include "core/arena.h"
 #include "ops/attention/arguments.h"
 #include "ops/cache/cache.h"
+#include "ops/cache/transform.h"
 #include "ops/limits.h"
 
 namespace latens::model {
@@ -26,14 +27,15 @@ Decoder::Decoder(Network network, int chunk)
   constexpr std::uintptr_t kNowhere = std::uintptr_t{1} << 62;
   void* logits = reinterpret_cast<void*>(kNowhere + lay_out(reinterpret_cast<void*>(kNowhere)));
   for_gemms_.bytes = linear_workspace_size(head_of(packed(logits, DType::kFloat32, {chunk_, vocabulary_})));
-  for (const Layer& layer : network_.layers) {
-    for (const Linear& gemm : gemms_of(layer, chunk_)) {
+  for (std::size_t index = 0; index < caches_.size(); ++index) {
+    for (const Linear& gemm : gemms_of(network_.layers[index], chunk_)) {
       for_gemms_.bytes = std::max(for_gemms_.bytes, linear_workspace_size(gemm));
     }
-    if (for_one_.contains(layer.window)) continue;
-    const PlanOptions options{.window = layer.window};
-    for_one_.emplace(layer.window, Plan(attention_of(layer, 1), batch(), options));
-    for_many_.emplace(layer.window, Plan(attention_of(layer, chunk_), batch(), options));
+    const Reach reach = reach_of(index);
+    if (for_one_.contains(reach)) continue;
+    const PlanOptions options{.window = reach.window};
+    for_one_.emplace(reach, Plan(attention_of(index, 1), batch(reach), options));
+    for_many_.emplace(reach, Plan(attention_of(index, chunk_), batch(reach), options));
   }
 }
 
@@ -49,15 +51,22 @@ void Decoder::check_shapes() {
   checks_.require(!network_.layers.empty(), "there must be a layer, got none");
   vocabulary_ = static_cast<int>(network_.embedding.shape[0]);
   width_ = static_cast<int>(network_.embedding.shape[1]);
-  for (const Layer& layer : network_.layers) caches_.push_back(view_of(checks_, layer.cache));
-  const CacheView& first = caches_.front();
+  for (const Layer& layer : network_.layers) {
+    const TransformedCache& cache =
+        caches_.emplace_back(transformed_view_of(checks_, layer.cache, view_of(checks_, layer.cache)));
+    checks_.require(!cache.residuals, "a cache must have no residuals, got some");
+    checks_.require(!cache.transform || layer.window.value_or(kMaxPositions) > rowwise::kRecent,
+                    "a layer with a transform must have a window above ", rowwise::kRecent);
+  }
+  const CacheView& first = caches_.front().view;
   head_dim_ = first.a.dim;
   all_heads_ = network_.query_heads + 2 * first.heads;
   pages_ = first.num_pages;
   checks_.range("the caches' slots", int64_t{pages_} * first.page_size, 1, limits::kCount);
   capacity_ = pages_ * first.page_size;
   checks_.require(head_dim_ % 2 == 0, "head_dim must be even, got ", head_dim_);
-  for (const CacheView& cache : caches_) {
+  for (const TransformedCache& transformed : caches_) {
+    const CacheView& cache = transformed.view;
     checks_.require(cache.a.dim == head_dim_ && cache.b.dim == head_dim_ && cache.heads == first.heads &&
                         cache.num_pages == pages_ && cache.page_size == first.page_size,
                     "all keys and values must have the shape of the first layer's keys");
@@ -83,14 +92,18 @@ std::size_t Decoder::lay_out(void* base) {
   residual_ = arena.take<float>(int64_t{chunk_} * width_);
   logits_ = arena.take<float>(vocabulary_);
   normalized_ = rows(width_);
-  qkv_ = rows(int64_t{all_heads_} * head_dim_);
+  qkv_ = shared_qkv_ = rows(int64_t{all_heads_} * head_dim_);
   attended_ = rows(int64_t{network_.query_heads} * head_dim_);
   gated_ = rows(network_.mlp_width);
+  if (std::ranges::any_of(caches_, [](const TransformedCache& cache) { return bool{cache.transform}; })) {
+    exact_ = arena.take<std::byte>(std::ssize(caches_) * exact_of(0).a.codes.page_stride);
+    lses_ = arena.take<float>(int64_t{chunk_} * network_.query_heads);
+  }
   megakernel_.lay_out(arena, {static_cast<int>(caches_.size()), width_, network_.mlp_width,
                               network_.query_heads, all_heads_, head_dim_});
   for_gemms_.data = arena.take<std::byte>(static_cast<int64_t>(for_gemms_.bytes));
   for (Plans* plans : {&for_one_, &for_many_}) {
-    for (auto& [window, planned] : *plans) {
+    for (auto& [reach, planned] : *plans) {
       const std::size_t bytes = planned.plan.workspace_size();
       planned.workspace = {arena.take<std::byte>(static_cast<int64_t>(bytes)), bytes};
     }
@@ -113,7 +126,7 @@ void Decoder::initialize(Workspace workspace, Stream stream) {
   target.upload(pages, page_table_);
   target.upload(std::array<int, sizeof(rowwise::Cursor) / sizeof(int)>{}, &cursor_->done);
   for (Plans* plans : {&for_one_, &for_many_}) {
-    for (auto& [window, planned] : *plans) planned.plan.initialize(planned.workspace, batch(), stream);
+    for (auto& [reach, planned] : *plans) planned.plan.initialize(planned.workspace, batch(reach), stream);
   }
   for (std::size_t index = 0; index < caches_.size(); ++index) {
     const Layer& layer = network_.layers[index];
@@ -128,17 +141,28 @@ Tensor Decoder::packed(void* data, DType dtype, std::initializer_list<int64_t> s
   return {data, dtype, device(), shape};
 }
 
-Batch Decoder::batch() const {
-  return {packed(page_table_, DType::kInt32, {1, pages_}), packed(&cursor_->length, DType::kInt32, {1}),
+Decoder::Reach Decoder::reach_of(std::size_t layer) const {
+  Reach reach{network_.layers[layer].window, bool{caches_[layer].transform}};
+  if (reach.lags && reach.window) *reach.window -= rowwise::kRecent;
+  return reach;
+}
+
+Batch Decoder::batch(Reach reach) const {
+  return {packed(page_table_, DType::kInt32, {1, pages_}),
+          packed(reach.lags ? &cursor_->lagged_length : &cursor_->length, DType::kInt32, {1}),
           packed(cursor_->query_starts, DType::kInt32, {2})};
 }
 
-Operands Decoder::attention_of(const Layer& layer, int tokens) const {
+// Queries come to attention already transformed, so it is given a plain cache.
+Operands Decoder::attention_of(std::size_t layer, int tokens) const {
   const int64_t heads = network_.query_heads;
+  KVCache plain = network_.layers[layer].cache;
+  plain.transform = {};
   return {.q = {qkv_, dtype_, device(), {tokens, heads, head_dim_}, {all_heads_ * head_dim_, head_dim_, 1}},
-          .cache = layer.cache,
+          .cache = plain,
           .scale = 1 / std::sqrt(static_cast<float>(head_dim_)),
-          .out = packed(attended_, dtype_, {tokens, heads, head_dim_})};
+          .out = packed(attended_, dtype_, {tokens, heads, head_dim_}),
+          .lse = caches_[layer].transform ? packed(lses_, DType::kFloat32, {tokens, heads}) : Tensor{}};
 }
 
 // In the order in which they run.
@@ -154,6 +178,21 @@ std::array<Linear, 4> Decoder::gemms_of(const Layer& layer, int tokens) const {
           Linear{gated, layer.down.weight, residual, layer.down.bias, Activation::kNone, residual}};
 }
 
+// A slot has the keys' heads and then the values', as a row of `qkv_` does.
+CacheView Decoder::exact_of(std::size_t layer) const {
+  const int heads = caches_[layer].view.heads;
+  const int64_t head_bytes = int64_t{head_dim_} * size_of(dtype_);
+  const int64_t slot_bytes = 2 * head_bytes * heads;
+  Plane keys{.format = format_of(dtype_), .dim = head_dim_, .codes = {}, .scales = {}, .global = {}};
+  keys.codes = {exact_, rowwise::kLag * slot_bytes, slot_bytes, head_bytes};
+  Plane values = keys;
+  if (exact_ != nullptr) {
+    keys.codes.data += layer * keys.codes.page_stride;
+    values.codes.data = keys.codes.at(0, 0, heads);
+  }
+  return {ValueChannels::kSeparate, 1, rowwise::kLag, heads, keys, values};
+}
+
 rowwise::Rotate Decoder::rotation_of(std::size_t layer, int tokens) const {
   return {cursor_,
           rows_of(packed(qkv_, dtype_, {tokens, all_heads_, head_dim_})),
@@ -163,8 +202,10 @@ rowwise::Rotate Decoder::rotation_of(std::size_t layer, int tokens) const {
           floats_of(network_.layers[layer].key_gain),
           network_.epsilon,
           turns_,
-          caches_[layer],
-          network_.method};
+          caches_[layer].view,
+          network_.method,
+          caches_[layer].transform,
+          caches_[layer].transform ? exact_of(layer) : CacheView{}};
 }
 
 Linear Decoder::head_of(const Tensor& logits) const {
@@ -178,21 +219,32 @@ void Decoder::normalize(const Target& target, const Tensor& gain, int first, int
   run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon});
 }
 
-void Decoder::run_layers(const Target& target, int position, int tokens) {
+void Decoder::attend(const Target& target, const Plans& plans, std::size_t layer, int tokens) const {
+  const rowwise::Rotate step = rotation_of(layer, tokens);
+  const Operands operands = attention_of(layer, tokens);
+  run(target, step);
+  plans.at(reach_of(layer)).plan.run(operands, target.stream());
+  if (!step.transform) return;
+  run(target, rowwise::AttendExact{step, rows_of(operands.out), lses_, operands.scale.value_or(1),
+                                   network_.layers[layer].window.value_or(kMaxPositions)});
+  if (tokens > 1) run(target, rowwise::KeepExact{step});
+}
+
+void Decoder::run_layers(const Target& target, int position, int tokens, const Tensor& heads) {
   Stream stream = target.stream();
   run(target, rowwise::Embed{cursor_, ids_, tokens, rows_of(network_.embedding), vocabulary_,
                              rows_of(packed(residual_, DType::kFloat32, {tokens, width_})), width_,
                              floats_of(network_.frequencies), head_dim_ / 2, network_.amplitude, turns_});
   if (tokens == 1 && megakernel_.takes(position)) return megakernel_.run(stream);
   Plans& plans = tokens == 1 ? for_one_ : for_many_;
-  for (auto& [window, planned] : plans) planned.plan.update(batch(), stream);
+  for (auto& [reach, planned] : plans) planned.plan.update(batch(reach), stream);
   for (std::size_t index = 0; index < caches_.size(); ++index) {
+    qkv_ = heads ? rows_of(heads).at(static_cast<int64_t>(index), 0) : shared_qkv_;
     const Layer& layer = network_.layers[index];
     const auto [qkv, output, gate_up, down] = gemms_of(layer, tokens);
     normalize(target, layer.attention_gain, 0, tokens);
     linear(qkv, for_gemms_, stream);
-    run(target, rotation_of(index, tokens));
-    plans.at(layer.window).plan.run(attention_of(layer, tokens), stream);
+    attend(target, plans, index, tokens);
     linear(output, for_gemms_, stream);
     normalize(target, layer.mlp_gain, 0, tokens);
     linear(gate_up, for_gemms_, stream);
@@ -212,13 +264,31 @@ TokenLoop& Decoder::loop() {
   return *loop_;
 }
 
-void Decoder::feed(std::span<const int> ids, const Tensor& logits, Stream stream) {
+void Decoder::upload(const Target& target, std::span<const int> ids) const {
   checks_.require(loop_ && end_ == 0, "feed must come after initialize and before start");
   checks_.range("the number of tokens", std::ssize(ids), 0, capacity_ - fed_);
   for (const int& id : ids) checks_.range({"ids", &id - ids.data()}, id, 0, vocabulary_ - 1);
+  target.upload(ids, ids_ + fed_);
+}
+
+void Decoder::observe(std::span<const int> ids, const Tensor& heads, Stream stream) {
+  checks_.range("the number of tokens", std::ssize(ids), 2, chunk_);
+  const int tokens = static_cast<int>(ids.size());
+  checks_.output("heads", heads, std::array{dtype_}, {caches_.size(), tokens, all_heads_, head_dim_});
+  checks_.require(byte_stride(heads, 1) == int64_t{all_heads_} * head_dim_ * size_of(dtype_),
+                  "heads must be contiguous");
+  const Target target(checks_, stream);
+  upload(target, ids);
+  target.upload(std::array{fed_}, &cursor_->done);
+  run_layers(target, fed_, tokens, heads);
+  fed_ += tokens;
+  last_row_ = tokens - 1;
+}
+
+void Decoder::feed(std::span<const int> ids, const Tensor& logits, Stream stream) {
   if (logits) checks_.output("logits", logits, kFloat32Only, {ids.size(), vocabulary_});
   const Target target(checks_, stream);
-  target.upload(ids, ids_ + fed_);
+  upload(target, ids);
   const int count = static_cast<int>(ids.size());
   for (int first = 0; first < count; first += chunk_) {
     const int tokens = std::min(chunk_, count - first);

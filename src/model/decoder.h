@@ -31,7 +31,7 @@ struct Layer {
   Tensor mlp_gain;
   Projection gate_up;
   Projection down;
-  KVCache cache;
+  KVCache cache;  // with a transform, it has no residuals: the decoder keeps exact tokens instead
   std::optional<int> window{};
 };
 
@@ -63,31 +63,43 @@ class Decoder {
 
   // Adds tokens to the sequence. `logits`, if given, is float32 [tokens, vocabulary].
   void feed(std::span<const int> ids, const Tensor& logits, Stream stream);
+  // `feed`, for one step of at least two tokens. It leaves each layer's queries, keys and values in `heads`,
+  // contiguous [layers, tokens, query heads + 2 * KV heads, head_dim].
+  void observe(std::span<const int> ids, const Tensor& heads, Stream stream);
   // Ends the feeding. `next` will then give up to `count` tokens, each of which joins the sequence.
   void start(const rowwise::Sampling& sampling, int count, Stream stream);
   int next(Stream stream);
 
  private:
-  // One for each window that layers have. Lengths are the device's, so a plan serves every step.
+  // One for each window and lag that layers have. Lengths are the device's, so a plan serves every step.
   struct Planned {
     Plan plan;
     Workspace workspace{};
   };
-  using Plans = std::map<std::optional<int>, Planned>;
+  struct Reach {
+    std::optional<int> window;
+    bool lags;
+    auto operator<=>(const Reach&) const = default;
+  };
+  using Plans = std::map<Reach, Planned>;
 
   void check_shapes();
   std::size_t lay_out(void* base);
   [[nodiscard]] Tensor packed(void* data, DType dtype, std::initializer_list<int64_t> shape) const;
-  [[nodiscard]] Batch batch() const;
-  [[nodiscard]] Operands attention_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] Reach reach_of(std::size_t layer) const;
+  [[nodiscard]] Batch batch(Reach reach) const;
+  [[nodiscard]] Operands attention_of(std::size_t layer, int tokens) const;
   [[nodiscard]] std::array<Linear, 4> gemms_of(const Layer& layer, int tokens) const;
+  [[nodiscard]] CacheView exact_of(std::size_t layer) const;
   [[nodiscard]] rowwise::Rotate rotation_of(std::size_t layer, int tokens) const;
   [[nodiscard]] Linear head_of(const Tensor& logits) const;
 
   [[nodiscard]] TokenLoop& loop();
 
   void normalize(const Target& target, const Tensor& gain, int first, int tokens) const;
-  void run_layers(const Target& target, int position, int tokens);
+  void upload(const Target& target, std::span<const int> ids) const;
+  void attend(const Target& target, const Plans& plans, std::size_t layer, int tokens) const;
+  void run_layers(const Target& target, int position, int tokens, const Tensor& heads = {});
   void sample_after(const Target& target, int row);
 
   Network network_;
@@ -100,7 +112,7 @@ class Decoder {
   int all_heads_ = 0;
   int pages_ = 0;
   int capacity_ = 0;
-  std::vector<CacheView> caches_;
+  std::vector<TransformedCache> caches_;
   Plans for_one_;
   Plans for_many_;
   Megakernel megakernel_;
@@ -114,9 +126,12 @@ class Decoder {
   float* residual_ = nullptr;
   float* logits_ = nullptr;
   std::byte* normalized_ = nullptr;
-  std::byte* qkv_ = nullptr;
+  std::byte* shared_qkv_ = nullptr;
+  std::byte* qkv_ = nullptr;  // the present layer's, which is that unless it is observed
   std::byte* attended_ = nullptr;
   std::byte* gated_ = nullptr;
+  std::byte* exact_ = nullptr;
+  float* lses_ = nullptr;
   Workspace for_gemms_;
 
   // Positions in the sequence.

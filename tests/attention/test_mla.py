@@ -43,7 +43,7 @@ def expansions(monkeypatch):
 
 def test_both_forms_in_one_batch(backend, expansions):
     Model(backend, mla(heads=4)).check()
-    assert expansions == [(135, 135), (180, 380), (180, 200), (180, 120)]
+    assert expansions == [(135, 135), (180, 380), (180, 200), (180, 120), (66, 5)]
 
 
 @pytest.mark.parametrize(

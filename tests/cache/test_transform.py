@@ -8,6 +8,7 @@ import torch
 import latens
 from latens import _mla_prefill
 from support.cases import FP16, Backend, assert_same_bits, gqa, int32, memory_of, mla
+from support.reference import Expected
 from support.refusals import refused
 from support.transforms import TransformedCase, restored
 
@@ -122,6 +123,36 @@ def test_a_cache_is_saved_and_wrapped_again(device):
     )
     assert_same_bits(twin.read(slots), cache.read(slots))
     assert error(twin.read(slots)[0], k) < 0.1
+
+
+@pytest.mark.parametrize("shape", [gqa("nvfp4"), mla("nvfp4"), mla("fp8")], ids=str)
+@pytest.mark.parametrize("size", [0.004, 1, 100])
+def test_a_fitted_transform_is_as_good_as_the_true_one(device, shape, size):
+    case = TransformedCase(Backend("auto", device), shape, [400], 200, bias=20, residuals=False)
+    keys, values = case.k.double(), case.v.double()
+    exact = Expected(case.q, keys, values, [400], [200], case.scale).out
+    most = 1.1 * (case.run(out_dtype=torch.float32)[0] - exact).norm()
+    case.k *= size
+    case.scale /= size
+    latent_dim = shape.value_dim if shape.mla else 0
+    case.cache.transform = latens.fit_transform(case.q, case.k, scale=case.scale, latent_dim=latent_dim)
+    case.write()
+    assert (case.run(out_dtype=torch.float32)[0] / (size if shape.mla else 1) - exact).norm() < most
+
+
+@pytest.mark.parametrize(
+    ("changes", "word"),
+    [
+        ({"q": torch.ones(4, 64)}, "q"),
+        ({"k": torch.ones(0, 2, 64)}, "k"),
+        ({"k": torch.ones(4, 4, 64)}, "heads"),
+        ({"k": torch.full((4, 2, 64), math.inf)}, "finite"),
+        ({"latent_dim": 65}, "latent_dim"),
+    ],
+)
+def test_what_fit_transform_refuses(changes, word):
+    with refused(word):
+        latens.fit_transform(**{"q": torch.ones(4, 6, 64), "k": torch.ones(4, 2, 64), "scale": 1.0} | changes)
 
 
 ONES = torch.ones(2, 64)

@@ -152,16 +152,19 @@ def test_a_checkpoint_s_cache_scales_are_used(original, folder, tmp_path, device
         changes |= {f"{layer}.{form.format(side)}": scale.clone() for side in "qkv"}
     change_tensors(folder, changes)
 
-    def error(folder, reference, *formats):
+    def error(statistics=None, reference="none"):
         got, expected = (
-            logits(latens.Model.load(f, *formats, device=device), IDS) for f in (folder, reference)
+            logits(latens.Model.load(path, cache=cache, device=device, statistics=setting), IDS)
+            for path, setting in ((folder, statistics), (original, reference))
         )
         return distance(got, expected)
 
-    assert error(folder, original, None, cache) < 1e-3
+    assert error("none") < 1e-3
+    assert error(reference="none" if cache == "fp8" else None) < 1e-3  # the scales were made for FP8
     assert distance(logits(latens.Model.load(folder, device=device), IDS), their_logits(folder, IDS)) < 1e-2
     _convert.write_nvfp4(Checkpoint(folder), tmp_path / "nvfp4", lambda _: None)
     kept = Checkpoint(tmp_path / "nvfp4")
     assert all(torch.equal(kept.cache_scale(1, side), scale) for side in "kv")
     change_tensors(folder, {name: None for name in changes if name.endswith("_scale")})
-    assert error(folder, original, None, cache) > 0.2
+    assert error("none") > 0.2
+    assert error(reference=None) < 1e-3

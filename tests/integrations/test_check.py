@@ -53,23 +53,22 @@ def model(plain, tmp_path):
     return shutil.copytree(plain, tmp_path / "model")
 
 
-def test_a_loud_layer_ruins_nvfp4_and_is_named(command, model):
-    """Its keys have four loud channels and its queries undo that, so the model computes the same."""
+def test_a_layer_that_ruins_nvfp4_is_named(command, model):
+    """Each block of its values has a loud channel. Its output undoes that, so it computes the same."""
 
     def scale(gains):
         weights = checkpoints.tensors(model)
         checkpoints.change_tensors(model, {name: weights[name] * gain for name, gain in gains.items()})
 
-    k, q, out = (f"model.layers.1.self_attn.{name}_proj.weight" for name in "kqo")
+    v, q, out = (f"model.layers.1.self_attn.{name}_proj.weight" for name in "vqo")
     scale({"lm_head.weight": 3, q: 2, out: 4})  # seeded weights alone hardly depend on attention
     status, output, before = check(command, model)
     assert status == 0
     assert "RUINS" not in output
-    assert before["formats"]["nvfp4"]["worst_layers"][0] != 1
 
     gain = torch.ones(2, 64, dtype=torch.bfloat16)
-    gain[:, [14, 15, 46, 47]] = 64
-    scale({k: gain.view(-1, 1), q: 1 / gain.view(-1, 1)})
+    gain[:, ::16] = 64
+    scale({v: gain.view(-1, 1), out: 1 / gain.view(1, -1)})
     status, output, after = check(command, model)
     row, errors = after["formats"]["nvfp4"], before["formats"]["nvfp4"]["layer_errors"]
     assert after["formats"]["bf16"]["perplexity"] == pytest.approx(before["formats"]["bf16"]["perplexity"])

@@ -88,10 +88,14 @@ class Requantizing(transformers.DynamicCache):
 @pytest.mark.parametrize(
     ("format", "bytes_per_token"), [("bf16", 1024), ("fp16", 1024), ("fp8", 512), ("nvfp4", 288)]
 )
-def test_formats(device, format, bytes_per_token):
+def test_formats_without_statistics(device, format, bytes_per_token):
     """In one layer both sides quantize the same keys, so only attention's rounding parts them."""
     config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 1})
-    inputs, ends, cache = left_padded([140, 75, 3], device), [63, 64, 65, 139], LatensCache(format)
+    inputs, ends, cache = (
+        left_padded([140, 75, 3], device),
+        [63, 64, 65, 139],
+        LatensCache(format, statistics="none"),
+    )
     expected = in_chunks(build(config, "sdpa", device, torch.bfloat16), inputs, Requantizing(format), ends)
     assert (
         error(in_chunks(build(config, "latens", device, torch.bfloat16), inputs, cache, ends), expected)
@@ -110,7 +114,7 @@ def test_a_float32_model_under_autocast(device, dtype, format):
     inputs, ends = left_padded([70, 35, 3], device), [40, 69]
     theirs, ours = transformers.DynamicCache(), transformers.DynamicCache()
     if format != "DynamicCache":
-        ours = LatensCache(format)
+        ours = LatensCache(format, statistics="none")
     if format in ("fp8", "nvfp4"):
         theirs = Requantizing(format, dtype)
     with torch.autocast(device, dtype):
@@ -213,7 +217,7 @@ def test_a_real_model_predicts_as_it_does_on_its_own_attention(device, real_mode
     model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.bfloat16).to(device)
     expected = in_chunks(model, inputs, None, []).log_softmax(-1)
     model.set_attn_implementation("latens")
-    for format, most in [("bf16", 0.01), ("fp8", 0.05), ("nvfp4", 0.3)]:
+    for format, most in [("bf16", 0.01), ("fp8", 0.01), ("nvfp4", 0.01)]:
         log_p = in_chunks(model, inputs, LatensCache(format), [10, 11]).log_softmax(-1)
         assert (expected.exp() * (expected - log_p)).sum(-1).mean() < most
         assert tokenizer.decode(log_p[-1].argmax()) == " four"

@@ -46,7 +46,7 @@ def test_pipeline():
     pipe = transformers.pipeline(
         "text-generation", build(CONFIGS["llama"]), tokenizer=tokenizer, device="cpu"
     )
-    prompts, options = ["w5 w17 w3 w60", "w9 w2"], {"max_new_tokens": 12, "do_sample": False}
+    prompts, options = ["w5 w17 w3 w60", "w9 w2"], {"max_new_tokens": 60, "do_sample": False}
     unquantized = pipe(prompts, **options)
     expected = [pipe(prompt, **options, past_key_values=LatensCache("nvfp4")) for prompt in prompts]
     assert expected != unquantized

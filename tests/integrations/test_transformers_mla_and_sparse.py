@@ -124,12 +124,13 @@ def test_sparse_attention_agrees_with_the_models_own_module(device, name):
 
 @pytest.mark.parametrize(
     ("format", "record", "most"),
-    [("bf16", 1152, 0.03), ("fp8", 576, 0.15), ("fp8_block", 656, 0.15), ("nvfp4", 352, 0.4)],
+    [("bf16", 1152, 0.03), ("fp8", 576, 0.08), ("fp8_block", 656, 0.15), ("nvfp4", 352, 0.2)],
 )
 def test_the_cache_holds_latents(device, format, record, most):
     model, ids, cache = build("deepseek_v3"), left_padded([100, 100])["input_ids"], LatensCache(format)
     expected = attention_outputs(model, ids)
     model = narrowed(model, device, torch.bfloat16)
+    model(ids[:, :1].to(device), past_key_values=LatensCache(format))  # or the hook would see it measured
     assert error(attention_outputs(model, ids.to(device), cache, [80, 99]), expected) < most
     assert cache.bytes_per_token == 2 * record
 

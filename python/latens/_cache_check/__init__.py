@@ -11,11 +11,12 @@ import torch
 
 from latens import _core
 from latens._cache_check import measure, report
-from latens._cache_check.material import hide_codes, prose
+from latens._cache_check.material import hide_codes
 from latens._cache_check.source import Source
 from latens._checks import require_sizes
 from latens._decoder.quality import compare_readers, windows_of
 from latens._formats import FORMAT_OF
+from latens._statistics.sample import prose
 from latens._terminal import device_name, progress
 
 _FORMATS = ("fp8", "fp8_block", "nvfp4")

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -19,10 +18,6 @@ class Passage(NamedTuple):
 class _Statement(NamedTuple):
     ids: list[int]
     code: range  # its place in `ids`
-
-
-def prose() -> str:
-    return (resources.files(__package__) / "prose.txt").read_text("utf-8")
 
 
 def hide_codes(text: Text, ids: Sequence[int], codes: int, context: int) -> list[Passage]:

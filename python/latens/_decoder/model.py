@@ -18,13 +18,18 @@ from latens._decoder.defaults import MAX_TOKENS
 from latens._decoder.network import Network, choose_formats, require_runnable
 from latens._decoder.sampling import Sampling, choose_sampling
 from latens._decoder.text import Messages, Text
+from latens._statistics.model import Setting, check_setting
 
 
 def load_network(
-    checkpoint: Checkpoint, weights: str | None, cache: str | None, device: torch.device
+    checkpoint: Checkpoint,
+    weights: str | None,
+    cache: str | None,
+    device: torch.device,
+    statistics: Setting = None,
 ) -> Network:
     formats = choose_formats(weights, cache, checkpoint.format, checkpoint.plain_format, device)
-    network = Network(checkpoint, formats, device)
+    network = Network(checkpoint, formats, device, statistics)
     checkpoint.finish()
     return network
 
@@ -44,14 +49,18 @@ class Model:
         weights: str | None = None,
         cache: str | None = None,
         device: str | torch.device | None = None,
+        *,
+        statistics: Setting = None,
     ) -> Model:
         """Reads a checkpoint that is 16-bit, or FP8 or NVFP4 from ModelOpt or compressed-tensors.
 
         `weights` is "bf16", "fp16", "fp8", "nvfp4" or "mxfp4", and `cache` any of the first four. By default
         the weights stay as stored, the cache has 16 bits, and the device is a GPU if this build can use one.
+        A quantized cache is fitted to the model. `statistics` is a file in which to keep that, or "none".
         """
         place = device_or_default("Model.load", device)
         choose_formats(weights, cache, "bf16", "bf16", place)  # refuses before a download
+        check_setting("Model.load", statistics, cache)
         # Loading works on the host and in the stored types, whatever the caller has told torch.
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
             folder = locate_text(folder_or_hub_id)
@@ -60,7 +69,7 @@ class Model:
             formats = choose_formats(weights, cache, config.quantization.format or "bf16", "bf16", place)
             require_runnable(config, formats, place)
             checkpoint = Checkpoint(with_weights(folder_or_hub_id, folder))
-            return cls(load_network(checkpoint, weights, cache, place), text)
+            return cls(load_network(checkpoint, weights, cache, place, statistics), text)
 
     def generate(
         self,

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor
 from latens import _core
 from latens._attention import plan
 from latens._cache import KVCache
+from latens._decoder.calibration import measure
 from latens._decoder.checkpoint import EMBEDDING, HEAD, require_finite
 from latens._decoder.config import Config
 from latens._decoder.memory import require_memory
 from latens._formats import FORMATS
+from latens._statistics.layer import can_transform
+from latens._statistics.model import Setting, obtain
 from latens._weights import QuantizedTensor, quantize
 
 Matrix = Tensor | QuantizedTensor
@@ -24,6 +28,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp8": 1, "nvfp4": 9 / 16, "mxfp4": 17 / 32}
 _CACHE_FORMATS = [name for name, traits in FORMATS.items() if not traits.keys_only]
 _PAGE = 64
+_RECENT = 16  # the tokens that a layer with a transform keeps exact
 CHUNK = 512  # the tokens of a prompt that one step takes
 _CPU_TILE = 96  # the tokens for which the CPU's GEMM dequantizes a weight once
 _CPU_STEP_FLOPS = 10**10  # for each thread: a fraction of a second
@@ -161,7 +166,9 @@ class _Layer(NamedTuple):
 class Network:
     """The extension reads its attributes, and those of its layers, by name."""
 
-    def __init__(self, source: Source, formats: Formats, device: torch.device) -> None:
+    def __init__(
+        self, source: Source, formats: Formats, device: torch.device, statistics: Setting = None
+    ) -> None:
         self.config = config = source.config
         self.formats, self.device = formats, device
         table = config.vocabulary, config.width
@@ -176,12 +183,27 @@ class Network:
         self.final_gain = self._vector(source, "model.norm.weight", config.width)
         self.frequencies = config.frequencies.to(device)
         self.layers = [self._layer(source, index) for index in range(len(config.windows))]
-        self._cache_scales = [
-            {f"{side}_scale": self._cache_scale(source.cache_scale(index, side)) for side in "kv"}
-            for index in range(len(self.layers))
+        self._stored_scales = [self._scales_of(source, index) for index in range(len(self.layers))]
+        self._choose_cache_options(statistics)
+
+    def _choose_cache_options(self, setting: Setting) -> None:
+        """A checkpoint's scales are for FP8, and a layer that has them is stored as its makers meant."""
+        format, config = self.formats.cache, self.config
+        self._cache_options = [{} if format in _DTYPES else scales for scales in self._stored_scales]
+        transformed = [
+            index
+            for index, (window, scales) in enumerate(zip(config.windows, self._stored_scales, strict=True))
+            if can_transform(format, config.head_dim)
+            and not (format == "fp8" and scales)
+            and (window is None or window > _RECENT)
         ]
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # a sequence may run on any stream
+        if transformed:
+            plain = self.with_cache(self.formats.activations)
+            statistics = obtain(setting, partial(measure, plain), config.context)
+            for index in transformed if statistics else ():
+                self._cache_options[index] = statistics[str(index)].cache_options(0, False, self.device)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # a sequence may run on any stream
 
     def _layer(self, source: Source, index: int) -> _Layer:
         gains = gains_of(self.config, index).items()
@@ -193,8 +215,12 @@ class Network:
             parts[role] = _Projection(self._fuse(source, group), bias)
         return _Layer(**parts, window=self.config.windows[index])  # type: ignore[arg-type]
 
-    def _cache_scale(self, scale: Tensor | None) -> Tensor | float:
-        return 1.0 if scale is None else scale.item() if len(scale) == 1 else scale.to(self.device)
+    def _scales_of(self, source: Source, layer: int) -> dict[str, Any]:
+        return {
+            f"{side}_scale": scale.item() if len(scale) == 1 else scale.to(self.device)
+            for side in "kv"
+            if (scale := source.cache_scale(layer, side)) is not None
+        }
 
     def _vector(self, source: Source, name: str, size: int) -> Tensor:
         return source.tensor(name, size).to(self.device, torch.float32)
@@ -232,6 +258,7 @@ class Network:
         """Shares these weights."""
         twin = copy.copy(self)
         twin.formats = replace(self.formats, cache=format)
+        twin._choose_cache_options(None)
         return twin
 
     def with_vocabulary(self, size: int) -> "Network":
@@ -283,6 +310,7 @@ class Network:
         config, formats = self.config, self.formats
         require_memory(f"a cache of {capacity} tokens", capacity * self.cache_bytes_per_token, self.device)
         shape = -(-capacity // _PAGE), _PAGE, config.kv_heads, config.head_dim
-        scales: list[dict[str, Any]] = [{} if formats.cache in _DTYPES else own for own in self._cache_scales]
-        caches = tuple(KVCache(*shape, format=formats.cache, device=self.device, **own) for own in scales)
+        caches = tuple(
+            KVCache(*shape, format=formats.cache, device=self.device, **own) for own in self._cache_options
+        )
         return _core.Decoder(self, caches, formats.method, min(CHUNK, capacity))

@@ -14,6 +14,11 @@ struct Alone {
   static T reduce(T value, Combine /*combine*/) {
     return value;
   }
+
+  template <class Load, class Store>
+  static void rotate(int dim, Load load, Store store) {
+    hadamard::rotate(dim, load, store);
+  }
 };
 
 template <class Kernel>

@@ -2,18 +2,31 @@
 // block, a warp or one CPU thread. They have rank(), size() and sync(), and:
 //   await()                  waits for the kernel before, and must precede any access to what kernels write
 //   reduce(value, combine)   gives every thread the same combination of all values; T{} must be neutral
+//   rotate(dim, load, store) as hadamard::rotate
 #pragma once
 
 #include <cmath>
 
-#include "formats/plane.h"
+#include "formats/transform.h"
 
 namespace latens::rowwise {
+
+// A layer with a key transform keeps the sequence's first token and its last kRecent in the activations'
+// type. Its quantized cache then holds position p at slot p - 1, and attention there lags by kLag tokens. All
+// keys and queries are in the transformed basis, as a softmax ignores what centring takes from every score.
+inline constexpr int kRecent = 16;
+inline constexpr int kLag = kRecent + 1;
+
+// How many of those a query sees. The window is above kRecent.
+LATENS_HD int count_exact(int position, int window) {
+  return position < kRecent ? position + 1 : kRecent + (position < window ? 1 : 0);
+}
 
 // Where the sequence stands. It lives on the device, so that one graph serves every token.
 struct Cursor {
   int done = 0;    // the tokens that the cache held before this step
   int length = 0;  // and after it
+  int lagged_length = 0;
   int query_starts[2] = {};
 };
 
@@ -76,6 +89,7 @@ struct Embed {
     }
     if (token == 0 && threads.rank() == 0) {
       cursor->length = position + tokens;
+      cursor->lagged_length = larger(position + tokens - kLag, 0);
       cursor->query_starts[0] = 0;
       cursor->query_starts[1] = tokens;
     }
@@ -122,8 +136,8 @@ struct Normalize {
   }
 };
 
-// All between the QKV GEMM and attention: the heads' own norm, RoPE and the append. A job is one head of
-// one token. Position p is the cache's slot p.
+// All between the QKV GEMM and attention: the heads' own norm, RoPE, the key transform and the append. A job
+// is one head of one token.
 struct Rotate {
   const Cursor* cursor;
   Rows heads;  // [tokens, query heads + 2 * KV heads, dim], changed in place
@@ -135,6 +149,9 @@ struct Rotate {
   const Turn* turns;
   CacheView cache;
   Method method;
+  Transform transform;
+  CacheView
+      exact;  // with a transform, one page: position p at slot p % kRecent, and the first at kRecent too
 
   [[nodiscard]] LATENS_HD int all_heads() const { return query_heads + 2 * cache.heads; }
   [[nodiscard]] int jobs() const { return tokens * all_heads(); }
@@ -154,12 +171,48 @@ struct Rotate {
     const int head = index - query_heads;  // negative for a query
     const bool is_value = head >= cache.heads;
     if (!is_value) turn(threads, row, head < 0 ? query_gain : key_gain, angles);
+    if (transform && !is_value) change_basis(threads, row, index);
     if (head < 0) return;
     threads.sync();
-    const Place place{position / cache.page_size, position % cache.page_size, head % cache.heads};
+    // A longer step would overwrite exact tokens that its first queries still need.
+    if (transform && tokens == 1) keep(threads, row, head, position, true);
+    const int slot = transform ? position - 1 : position;
+    if (slot < 0) return;
+    const Place place{slot / cache.page_size, slot % cache.page_size, head % cache.heads};
     for (int first = threads.rank() * kRun; first < cache.a.dim; first += threads.size() * kRun) {
       encode_run(is_value ? cache.b : cache.a, place, first, {row, heads.dtype, method, false});
     }
+  }
+
+  // `head` counts the keys' heads and then the values'.
+  [[nodiscard]] LATENS_HD std::byte* exact_row(int slot, int head) const {
+    return exact.a.codes.at(0, slot, head);
+  }
+
+  template <class Threads>
+  LATENS_HD void keep(Threads threads, const std::byte* row, int head, int position, bool is_recent) const {
+    using Bytes = Pack<uint32_t, 4>;
+    const int step = threads.size() * int{sizeof(Bytes)};
+    for (int at = threads.rank() * int{sizeof(Bytes)}; at < cache.a.dim * size_of(heads.dtype); at += step) {
+      const Bytes bytes = Bytes::load(row + at);
+      if (is_recent) bytes.store(exact_row(position % kRecent, head) + at);
+      if (position == 0) bytes.store(exact_row(kRecent, head) + at);
+    }
+  }
+
+  template <class Threads>
+  LATENS_HD void change_basis(Threads threads, std::byte* row, int index) const {
+    const bool is_query = index < query_heads;
+    const int kv_head = is_query ? index / (query_heads / cache.heads) : index - query_heads;
+    threads.sync();
+    threads.rotate(
+        cache.a.dim,
+        [&](int first) {
+          const Run values = load_run(row, heads.dtype, first, first + kRun);
+          return is_query ? transform.scaled(values, kv_head, first)
+                          : transform.standardized(values, kv_head, first);
+        },
+        [&](int first, const Run& values) { store_saturated(values, row, heads.dtype, first); });
   }
 
   // Channel i pairs with i + dim / 2, as in Hugging Face's checkpoints.

@@ -3,12 +3,12 @@
 
 #include <variant>
 
-#include "problems/decoder/layer.h"
+#include "problems/decoder/exact.h"
 #include "problems/decoder/sample.h"
 
 namespace latens::rowwise {
 
 // Each says how many jobs it has, and its width: how many threads it can keep busy.
-using Kernel = std::variant<Embed, Normalize, Rotate, Sample>;
+using Kernel = std::variant<Embed, Normalize, Rotate, AttendExact, KeepExact, Sample>;
 
 }  // namespace latens::rowwise

@@ -65,6 +65,29 @@ def _up_projections(module: Any, query: Tensor, q_nope: Tensor, latent_dim: int)
     return w_uk, w_uv.transpose(1, 2)
 
 
+def _mla(
+    q_nope: Tensor,
+    q_rope: Tensor,
+    w_uk: Tensor,
+    w_uv: Tensor,
+    parts: list[latens.Extra],
+    query_starts: Tensor,
+    call: dict[str, Any],
+) -> Tensor:
+    """Each cache takes the form that costs it less, so they are merged here."""
+
+    def attend(part: Any, **changes: Any) -> tuple[Tensor, Tensor]:
+        batch = part.page_table, part.kv_lens, query_starts
+        return latens.mla(
+            q_nope, q_rope, part.cache, w_uk, w_uv, *batch, window=part.window, **call | changes
+        )
+
+    if len(parts) == 1:
+        return attend(parts[0])[0]
+    results = attend(parts[0], out_dtype=torch.float32), attend(parts[1], out_dtype=torch.float32, sinks=None)
+    return latens.merge(*zip(*results, strict=True), out_dtype=q_nope.dtype)[0]
+
+
 def attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -85,15 +108,21 @@ def attention(
     batch, _, queries, dim = query.shape
     step = attention_mask
     if not isinstance(step, Step):
-        positions = layer.get_seq_length() + (keys.shape[2] if pending.pages is None else 0)
+        positions = layer.get_seq_length() + (keys.shape[2] if pending.written is None else 0)
         mask = torch.ones(batch, positions, dtype=torch.bool, device="cpu")
         step = Step(mask, queries, options.get("sliding_window"))
-    if pending.pages is None:  # or else this layer shares an earlier one's keys
-        is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
+    is_latent = "expand_kv" in vars(module)  # which `convert` has replaced
+    if pending.written is None:  # or else this layer shares an earlier one's keys
+
+        def fit() -> dict[str, Any]:
+            assert pending.cache is not None  # no other is quantized
+            latent_dim = keys.shape[3] if is_latent else 0
+            return pending.cache._options_for(module, pending.name, latent_dim, bool(softcap), keys.device)
+
         index_keys = _autocast(indexing.keys) if indexing else None
-        pending.pages = layer.append(step, _autocast(keys), _autocast(values), is_latent, index_keys)
-    pages = pending.pages
-    q = step.pack(token_major(query)).to(pages.device, DTYPES.get(pages.format, query.dtype))
+        pending.written = layer.append(step, _autocast(keys), _autocast(values), is_latent, index_keys, fit)
+    pages, parts = pending.written[0], step.parts(*pending.written)
+    q = step.pack(token_major(query)).to(pages.device, DTYPES.get(parts[-1].cache.format, query.dtype))
     selection = indexing.select(step, layer.index) if indexing and layer.index else {}
     call: dict[str, Any] = {
         "scale": dim**-0.5 if scaling is None else scaling,
@@ -102,13 +131,19 @@ def attention(
     }
     if s_aux is not None:
         call["sinks"] = s_aux.detach().to(q.device, torch.float32)
+    recorders = None if pending.cache is None else pending.cache._recorders
     if isinstance(pages, latens.MLACache):
         q_nope, q_rope = q.tensor_split((dim - pages.rope_dim,), 2)
         w_uk, w_uv = _up_projections(module, query, q_nope, pages.latent_dim)
-        out, _ = latens.mla(
-            q_nope, q_rope, pages, w_uk, w_uv, *step.batch(q.device), window=step.window, **call
-        )
+        if recorders is not None:
+            absorbed = torch.cat([torch.einsum("thn,hnl->thl", q_nope, w_uk), q_rope], 2)
+            records = token_major(torch.cat([keys, values], 3))
+            recorders[pending.name].add(absorbed, records, records, call["scale"])
+        out = _mla(q_nope, q_rope, w_uk, w_uv, parts, step.batch(q.device)[2], call)
     else:
-        plan = step.plan(q, pages, **selection)
-        out, layer.kernels = plan(q, pages, **call)[0], plan.kernels
+        if recorders is not None:
+            recorders[pending.name].add(q, token_major(keys), token_major(values), call["scale"])
+        plan = step.plan(q, parts, **selection)
+        out = plan(q, parts[0].cache, extra=[part.cache for part in parts[1:]], **call)[0]
+        layer.kernels = plan.kernels
     return step.unpack(out.to(query.device, query.dtype)), None

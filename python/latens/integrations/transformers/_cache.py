@@ -16,9 +16,14 @@ from transformers.cache_utils import (
 
 import latens
 from latens._formats import FORMAT_OF, FORMATS
+from latens._statistics.layer import Recorder, can_transform
+from latens._statistics.model import Setting, check_setting
+from latens.integrations.transformers._calibration import Fitted, fitted_for
+from latens.integrations.transformers._recent import Pages, Recent
 from latens.integrations.transformers._step import PAGE, FirstOffset, Opaque, Step, token_major
 
 DTYPES = {name: traits.dtype for name, traits in FORMATS.items() if traits.bits >= 16}
+_Fit = Callable[[], dict[str, Any]]  # gives a layer's transform and scales
 
 
 class LatensCache(Cache):
@@ -26,19 +31,41 @@ class LatensCache(Cache):
 
     `format` is "bf16", "fp16", "fp8", "nvfp4", "fp8_block" for MLA, or "fp32" on the CPU. By default it is
     the model's dtype, or autocast's. A hybrid model's recurrent layers keep transformers' own state.
+    "fp8" and "nvfp4" are fitted to the model. `statistics` is a file in which to keep that, or "none".
     """
 
-    def __init__(self, format: str | None = None) -> None:
+    def __init__(self, format: str | None = None, *, statistics: Setting = None) -> None:
         if format not in (None, *FORMATS):
             raise ValueError(f"LatensCache: format must be one of {', '.join(FORMATS)}, got {format!r}")
+        check_setting("LatensCache", statistics, format)
         super().__init__(layer_class_to_replicate=partial(Layer, format))  # type: ignore[arg-type]
-        self._format = format
+        self._format, self._statistics = format, statistics
+        self._recorders: dict[str, Recorder] | None = None  # while a model is measured
         self._recording: dict[str, Any] | None = None
         self.reset()
 
     def reset(self) -> None:
         # Recurrent layers that are only zeroed would keep their batch size.
         self.layers = _Layers()
+        self._fitted: Fitted | None = None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **named: Any
+    ) -> Any:
+        pending: Any = super().update(key_states, value_states, layer_idx, *args, **named)[0]
+        pending.cache, pending.name = self, str(layer_idx)
+        return pending, pending
+
+    def _options_for(
+        self, module: torch.nn.Module, name: str, latent_dim: int, softcap: bool, device: torch.device
+    ) -> dict[str, Any]:
+        """Of the cache of the layer that `module` has just updated."""
+        if self._fitted is None:
+            self._fitted = fitted_for(module, self._statistics, LatensCache)
+        (statistics, options), key = self._fitted, (name, device)
+        if key not in options:
+            options[key] = statistics[name].cache_options(latent_dim, softcap, device) if statistics else {}
+        return options[key]
 
     @property
     def bytes_per_token(self) -> int:
@@ -120,8 +147,8 @@ class LatensCache(Cache):
         return [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
 
 
-def in_place_of(empty: DynamicCache, format: str | None) -> LatensCache:
-    cache = LatensCache(format)
+def in_place_of(empty: DynamicCache, format: str | None, statistics: Setting) -> LatensCache:
+    cache = LatensCache(format, statistics=statistics)
     cache._take_layers(empty)
     return cache
 
@@ -151,7 +178,8 @@ class Layer(CacheLayerMixin):
         self.reset()
 
     def reset(self) -> None:
-        self.pages: latens.KVCache | latens.MLACache | None = None
+        self.pages: Pages | None = None
+        self.recent: Recent | None = None
         self.index: latens.KVCache | None = None  # an indexer's keys, paged alike
         self.mask = torch.ones(0, 0, dtype=torch.bool, device="cpu")  # which positions so far were tokens
         self.kernels: list[str] = []
@@ -160,18 +188,24 @@ class Layer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """Left to `append`, which is told what kind of layer this is."""
 
-    def _allocate(self, keys: Tensor, values: Tensor, is_latent: bool, index_keys: Tensor | None) -> None:
+    def _allocate(
+        self, keys: Tensor, values: Tensor, is_latent: bool, index_keys: Tensor | None, fit: _Fit
+    ) -> None:
         batch, kv_heads, _, dim = keys.shape
         common: dict[str, Any] = {"format": self.format or FORMAT_OF[keys.dtype], "device": keys.device}
+        fitted = fit() if can_transform(self.format, dim, values.shape[3]) else {}
+        keeps_exact = bool(fitted) and index_keys is None  # a selection cannot be split between two caches
+        options = common | fitted | {"residuals": keeps_exact}
         if is_latent:
-            self.pages = latens.MLACache(batch, PAGE, latent_dim=dim, rope_dim=values.shape[3], **common)
+            self.pages = latens.MLACache(batch, PAGE, latent_dim=dim, rope_dim=values.shape[3], **options)
         else:
-            self.pages = latens.KVCache(batch, PAGE, kv_heads, dim, v_dim=values.shape[3], **common)
+            self.pages = latens.KVCache(batch, PAGE, kv_heads, dim, v_dim=values.shape[3], **options)
+        self.recent = Recent(self.pages, batch, keys.dtype) if keeps_exact else None
         if index_keys is not None:
             common["format"] = FORMAT_OF[index_keys.dtype]
             self.index = latens.KVCache(batch, PAGE, 1, index_keys.shape[3], v_dim=0, **common)
 
-    def caches(self) -> list[latens.KVCache | latens.MLACache]:
+    def caches(self) -> list[Pages]:
         return [cache for cache in (self.pages, self.index) if cache is not None]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -182,9 +216,18 @@ class Layer(CacheLayerMixin):
     update_index = Opaque.__torch_function__  # only an indexer that has not been converted calls it
 
     def append(
-        self, step: "Step", keys: Tensor, values: Tensor, is_latent: bool, index_keys: Tensor | None
-    ) -> latens.KVCache | latens.MLACache:
-        """Writes the step's last positions, [B, kv_heads, n, dim]. For MLA, those are of one head."""
+        self,
+        step: "Step",
+        keys: Tensor,
+        values: Tensor,
+        is_latent: bool,
+        index_keys: Tensor | None,
+        fit: _Fit,
+    ) -> tuple[Pages, Pages | None]:
+        """Writes the step's last positions, [B, kv_heads, n, dim]. For MLA, those are of one head.
+
+        Returns the pages, and the rings of recent tokens if the layer keeps any.
+        """
         past = step.mask[:, : -keys.shape[2]]
         if (past.numel() or self.mask.numel()) and not torch.equal(past, self.mask):
             raise ValueError(
@@ -192,25 +235,27 @@ class Layer(CacheLayerMixin):
                 f"of shape {list(self.mask.shape)}; got a different one, of shape {list(past.shape)}"
             )
         if not past.numel():
-            self._allocate(keys, values, is_latent, index_keys)
+            self._allocate(keys, values, is_latent, index_keys, fit)
         assert self.pages is not None
         if (held := self.pages.num_pages) < step.num_pages:
             more = max(step.num_pages - held, held)  # doubling keeps the copying linear
             self._remake(lambda pages: torch.cat([pages, pages.new_empty(more, *pages.shape[1:])]))
-        slots = step.slots(keys.shape[2], keys.device)
-        keys, values = token_major(keys), token_major(values)
-        self.pages.append(keys[:, 0] if is_latent else keys, values[:, 0] if is_latent else values, slots)
+        count = keys.shape[2]
+        slots = step.slots(count, keys.device)
+        keys, values = (token_major(x)[:, 0] if is_latent else token_major(x) for x in (keys, values))
+        self.pages.append(keys, values, slots)
+        rings = self.recent.append(step, count, keys, values) if self.recent else None
         if self.index is not None and index_keys is not None:
             self.index.append(token_major(index_keys), None, slots)
         self.mask, self.is_pending = step.mask, False
-        return self.pages
+        return self.pages, rings
 
     def _remake(self, change: Callable[[Tensor], Tensor]) -> None:
         # All are made before any is kept, so that running out of memory leaves the layer as it was.
         changed = [
             (cache, name, change(tensor.view(torch.uint8)).view(tensor.dtype))
             for cache in self.caches()
-            for name in ("data", "k", "v", "k_block_scales", "v_block_scales")
+            for name in ("data", "k", "v", "k_block_scales", "v_block_scales", "residuals")
             if (tensor := getattr(cache, name, None)) is not None
         ]
         for cache, name, tensor in changed:
@@ -220,10 +265,14 @@ class Layer(CacheLayerMixin):
         if self.pages is not None:
             batch, rows = len(self.mask), beam_idx.to(self.pages.device)
             self._remake(lambda pages: torch.unflatten(pages, 0, (-1, batch))[:, rows].flatten(0, 1))
+            if self.recent:
+                self.recent.select(rows)
             self.mask = self.mask[beam_idx.cpu()]
 
     def crop(self, tokens_to_remove: int) -> None:
         self.mask = self.mask[:, : tokens_to_remove or None]
+        if self.recent and self.pages:
+            self.recent.crop(-tokens_to_remove, self.mask, self.pages)
 
     def get_seq_length(self) -> int:
         return self.mask.shape[1]
@@ -262,7 +311,9 @@ class Pending(Opaque):
 
     def __init__(self, layer: Layer, keys: Tensor, values: Tensor) -> None:
         self.parts = layer, keys, values
-        self.pages: latens.KVCache | latens.MLACache | None = None  # once written, for layers that share them
+        self.cache: LatensCache | None = None
+        self.name = ""  # of the layer
+        self.written: tuple[Pages, Pages | None] | None = None  # for layers that share them
 
     def to(self, *args: object, **kwargs: object) -> "Pending":
         """A layer that shares keys asks for them on its device. Its queries go to the pages instead."""

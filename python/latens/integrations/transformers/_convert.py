@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from latens._statistics.model import Setting
+from latens.integrations.transformers._calibration import forget
 from latens.integrations.transformers._default_cache import check_format, set_format
 from latens.integrations.transformers._sparse import deepseek_v32, minimax_m3
 
@@ -30,15 +32,16 @@ def _text_attention(config: Any) -> str | dict[str, str]:
     return dict.fromkeys(["", *names], "latens") if names else "latens"
 
 
-def convert(model: _Model, *, cache_format: str | None = None) -> _Model:
+def convert(model: _Model, *, cache_format: str | None = None, statistics: Setting = None) -> _Model:
     """Switches `model` to Latens in place, with absorbed MLA and sparse kernels where it has such layers.
 
     With a `cache_format`, each call that brings no cache gets a new `LatensCache` of that format; "auto" is
-    the model's dtype. Its weights are not touched, and `set_attn_implementation` switches it back.
+    the model's dtype. `statistics` is that cache's.
+    The model's weights are not touched, and `set_attn_implementation` switches it back.
     """
     if not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"convert: model must be a transformers model, got {type(model).__name__}")
-    check_format(cache_format)
+    check_format(cache_format, statistics)
     changes: list[tuple[Any, str, Callable[..., Any]]] = []
     for module in model.modules():
         if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
@@ -54,5 +57,6 @@ def convert(model: _Model, *, cache_format: str | None = None) -> _Model:
     model.set_attn_implementation(_text_attention(model.config))  # type: ignore[operator]
     for module, method, ours in changes:
         setattr(module, method, partial(_while_on_latens, module, method, ours))
-    set_format(model, cache_format)
+    set_format(model, cache_format, statistics)
+    forget(model)
     return model

@@ -7,17 +7,19 @@ from typing import Any
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from latens._formats import FORMATS
+from latens._statistics.model import Setting, check_setting
 from latens.integrations.transformers._cache import LatensCache, in_place_of
 
 _CACHE_NAMES = "cache", "past_key_values"  # the argument's name follows the release
 
 
-def check_format(format: str | None) -> None:
+def check_format(format: str | None, statistics: Setting) -> None:
     if format not in (None, "auto", *FORMATS):
         raise ValueError(f"convert: cache_format must be one of auto, {', '.join(FORMATS)}, got {format!r}")
+    check_setting("convert", statistics, format)
 
 
-def set_format(model: Any, format: str | None) -> None:
+def set_format(model: Any, format: str | None, statistics: Setting) -> None:
     """The format is kept on the decoder and not in a config, so that saving the model leaves it out."""
     decoder = model.get_decoder()
     if not isinstance(decoder, PreTrainedModel):  # some models give that name to their output layer
@@ -26,7 +28,7 @@ def set_format(model: Any, format: str | None) -> None:
         if format is None:
             return
         decoder.register_forward_pre_hook(_before_forward, with_kwargs=True)
-    decoder._latens_cache_format = format
+    decoder._latens_cache_format, decoder._latens_statistics = format, statistics
     for module in model.modules():  # an adapter's wrapper leaves generating to the model inside it
         if isinstance(module, GenerationMixin):
             vars(module)["_prepare_cache_for_generation"] = partial(_prepare_for_generation, module, decoder)
@@ -38,7 +40,7 @@ def _is_set(decoder: Any) -> bool:
 
 def _replace(decoder: Any, empty: DynamicCache) -> LatensCache:
     format = decoder._latens_cache_format
-    return in_place_of(empty, None if format == "auto" else format)
+    return in_place_of(empty, None if format == "auto" else format, decoder._latens_statistics)
 
 
 def _prepare_for_generation(

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,11 @@ from transformers.masking_utils import (
 import latens
 
 PAGE = 64
+RECENT = 16  # the tokens that a query reads unquantized, where its layer keeps any
+RING_PAGE = 16
 _ALL = slice(None)
+_Made = TypeVar("_Made")
+_Pages = latens.KVCache | latens.MLACache
 
 
 class Opaque:
@@ -66,31 +71,61 @@ class Step:
         new = mask[:, -queries:]
         self._query_starts = torch.nn.functional.pad(new.sum(1).cumsum(0), (1, 0)).int()
         self._rows = None if new.all() else new.flatten().nonzero().flatten()
-        self._slots: dict[tuple[int, torch.device], Tensor] = {}
-        self._batches: dict[torch.device, tuple[Tensor, Tensor, Tensor]] = {}
-        self._plans: dict[object, latens.Plan] = {}
+        self._made: dict[object, Any] = {}  # what the layers share
+
+    def _once(self, key: object, make: Callable[[], _Made]) -> _Made:
+        if key not in self._made:
+            self._made[key] = make()
+        made: _Made = self._made[key]
+        return made
+
+    def _slots(self, count: int, table: Tensor, page: int, device: torch.device) -> Tensor:
+        offsets = (self.mask.cumsum(1)[:, -count:] - 1).clamp(min=0)
+        slots = table.gather(1, offsets // page).long() * page + offsets % page
+        return slots.masked_fill(~self.mask[:, -count:], -1).flatten().to(device)
 
     def slots(self, count: int, device: torch.device) -> Tensor:
         """Where the last `count` positions go; -1 for padding."""
-        if (count, device) not in self._slots:
-            offsets = (self.mask.cumsum(1)[:, -count:] - 1).clamp(min=0)
-            slots = self._page_table.gather(1, offsets // PAGE).long() * PAGE + offsets % PAGE
-            self._slots[count, device] = slots.masked_fill(~self.mask[:, -count:], -1).flatten().to(device)
-        return self._slots[count, device]
+        return self._once((count, device), lambda: self._slots(count, self._page_table, PAGE, device))
 
-    def batch(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    def _ring_table(self, size: int) -> Tensor:
+        pages, arange = size // RING_PAGE, partial(torch.arange, dtype=torch.int32, device="cpu")
+        return arange(len(self.mask))[:, None] * pages + arange(-(-self.mask.shape[1] // RING_PAGE)) % pages
+
+    def ring_slots(self, count: int, size: int, device: torch.device) -> Tensor:
+        """The same, in a ring of `size` tokens for each row."""
+        key = count, size, device
+        return self._once(key, lambda: self._slots(count, self._ring_table(size), RING_PAGE, device))
+
+    def batch(self, device: torch.device) -> tuple[Tensor, ...]:
         """`page_table`, `kv_lens` and `query_starts`."""
-        if device not in self._batches:
-            parts = self._page_table, self._kv_lens, self._query_starts
-            self._batches[device] = parts[0].to(device), parts[1].to(device), parts[2].to(device)
-        return self._batches[device]
+        parts = self._page_table, self._kv_lens, self._query_starts
+        return self._once(device, lambda: tuple(part.to(device) for part in parts))
 
-    def plan(self, q: Tensor, pages: latens.KVCache, **selection: Any) -> latens.Plan:
-        kind = q.device, q.dtype, q.shape, pages.format, pages.k.shape[2:], pages.v_dim, bool(selection)
-        if kind not in self._plans:
-            options = {"window": self.window, "max_query_len": self._queries, **selection}
-            self._plans[kind] = latens.plan(q, pages, *self.batch(q.device), **options)
-        return self._plans[kind]
+    def parts(self, pages: _Pages, rings: _Pages | None) -> list[latens.Extra]:
+        """What a query reads of a layer's pages, and of the rings of its recent tokens."""
+        table, lens, _ = self.batch(pages.device)
+        if rings is None:
+            return [latens.Extra(pages, table, lens, window=self.window)]
+        size = rings.num_pages * RING_PAGE // len(self.mask)
+        ring_table = self._once(
+            ("table", size, pages.device), lambda: self._ring_table(size).to(pages.device)
+        )
+        recent = latens.Extra(rings, ring_table, lens, window=min(self.window or RECENT, RECENT))
+        if self.window is not None and self.window <= RECENT:
+            return [recent]
+        older = self._once(("older", pages.device), lambda: (lens - RECENT).clamp(min=0))
+        return [latens.Extra(pages, table, older, window=self.window and self.window - RECENT), recent]
+
+    def plan(self, q: Tensor, parts: list[latens.Extra], **selection: Any) -> latens.Plan:
+        def make() -> latens.Plan:
+            (first, *extra), starts = parts, self.batch(q.device)[2]
+            options = {"window": first.window, "max_query_len": self._queries, **selection}
+            return latens.plan(q, *first[:3], starts, extra=extra, **options)
+
+        caches: list[Any] = [part.cache for part in parts]
+        layouts = [(each.format, each.k.shape, each.v_dim, each.transform is None) for each in caches]
+        return self._once((q.device, q.dtype, q.shape, bool(selection), *layouts), make)
 
     def pack(self, rows: Tensor) -> Tensor:
         """Leaves the padding out of [B * S, ...]."""

@@ -1,6 +1,7 @@
 // A block takes one job.
 #include <algorithm>
 
+#include "cuda/common/hadamard.cuh"
 #include "cuda/portable/decoder/rowwise.h"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
@@ -18,6 +19,11 @@ struct Block {
   __device__ static int size() { return static_cast<int>(blockDim.x); }
   __device__ static void sync() { __syncthreads(); }
   __device__ static void await() { ptx::wait_for_prior_kernel(); }
+
+  template <class Load, class Store>
+  __device__ static void rotate(int dim, Load load, Store store) {
+    if (rank() < 32) common::rotate_in_warp(dim, load, store);
+  }
 
   template <class T>
   struct Words {

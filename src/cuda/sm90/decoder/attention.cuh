@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "cuda/common/hadamard.cuh"
 #include "cuda/sm90/decoder/megakernel.h"
 #include "cuda/sm90/gemm/gemv.cuh"
+#include "problems/attention/mask.h"
 
 namespace latens::sm90 {
 
@@ -21,6 +23,11 @@ struct Warp {
     for (int distance = 16; distance > 0; distance /= 2)
       value = combine(value, __shfl_xor_sync(~0U, value, distance));
     return value;
+  }
+
+  template <class Load, class Store>
+  __device__ static void rotate(int dim, Load load, Store store) {
+    common::rotate_in_warp(dim, load, store);
   }
 };
 
@@ -57,10 +64,18 @@ class Channels {
   uint32_t scale_ = 0;
 };
 
+// The slots of the layer's cache that the token sees.
+__device__ __forceinline__ KeyRange slots_seen(const Layer& layer, int position) {
+  const bool lags = static_cast<bool>(layer.rotate.transform);
+  const int end = max(position + 1 - (lags ? rowwise::kLag : 0), 0);
+  return {max(end - layer.window + (lags ? rowwise::kRecent : 0), 0), end};
+}
+
 __device__ __forceinline__ int head_splits(const Layer& layer, int position) {
   constexpr int kSplitKeys = 64;  // fewer gain nothing from a block of their own
   const int most = min(kMostHeadSplits, static_cast<int>(gridDim.x) / layer.rotate.query_heads);
-  return min(most, ceil_div(min(position + 1, layer.window), kSplitKeys));
+  const auto [begin, end] = slots_seen(layer, position);
+  return min(most, ceil_div(max(end - begin, 1), kSplitKeys));
 }
 
 // Awaits an octet of all heads' results.
@@ -122,22 +137,17 @@ class HeadAttention {
         head_(static_cast<int>(blockIdx.x % rotate_.query_heads)),
         kv_head_(head_ * rotate_.cache.heads / rotate_.query_heads),
         split_(static_cast<int>(blockIdx.x / rotate_.query_heads)) {
-    const int splits = head_splits(layer, position);
-    const int keys = min(position + 1, layer.window);
-    const auto first_key = [&](int split) {
-      return position + 1 - keys + keys * min(split, splits) / splits;
-    };
-    begin_ = first_key(split_);
-    end_ = first_key(split_ + 1);
+    splits_ = head_splits(layer, position);
   }
 
   // `scratch` is free again after the next sync.
   __device__ void run(Scratch& scratch, const rowwise::Turn* turns) const {
-    if (begin_ == end_) return;
+    if (split_ >= splits_) return;
+    const bool is_last = split_ == splits_ - 1;
     // The first warps are still writing the GEMV's results, so the last ones await the token's heads. Each
     // block that needs its key and value appends them, so a group's heads write the same bytes.
     const int which = kWarps - 1 - ptx::warp_index();
-    if (which < (end_ > position_ ? 3 : 1)) {
+    if (which < (is_last ? 3 : 1)) {
       const int index =
           which == 0 ? head_ : rotate_.query_heads + (which - 1) * rotate_.cache.heads + kv_head_;
       if (8 * Warp::rank() < dim()) {
@@ -150,16 +160,35 @@ class HeadAttention {
       rotate_.apply(Warp{}, reinterpret_cast<std::byte*>(scratch.heads[which]), index, position_, turns);
     }
     gemv::sync();
-    attend_as(common::HeadFormats{}, scratch);
+    attend_as(common::HeadFormats{}, scratch, share_of_warp(is_last && rotate_.transform));
     gemv::sync();
     if (static_cast<int>(threadIdx.x) < dim()) post(scratch, static_cast<int>(threadIdx.x));
   }
 
  private:
+  // Slots of a cache, among which `warps` take turns.
+  struct Share {
+    const CacheView& cache;
+    int begin;
+    int end;
+    int turn;
+    int warps;
+  };
+
+  // Where the block has the exact tokens too, they are its last warp's.
+  [[nodiscard]] __device__ Share share_of_warp(bool has_exact) const {
+    const int warp = ptx::warp_index();
+    if (has_exact && warp == kWarps - 1)
+      return {rotate_.exact, 0, rowwise::count_exact(position_, layer_.window), 0, 1};
+    const KeyRange seen = slots_seen(layer_, position_);
+    const auto first_slot = [&](int split) { return seen.begin + (seen.end - seen.begin) * split / splits_; };
+    return {rotate_.cache, first_slot(split_), first_slot(split_ + 1), warp, kWarps - (has_exact ? 1 : 0)};
+  }
+
   template <Format... kFormats>
-  __device__ void attend_as(Formats<kFormats...> /*formats*/, Scratch& scratch) const {
-    const Format format = rotate_.cache.format();
-    ((format == kFormats ? attend<kFormats>(scratch) : void()), ...);
+  __device__ void attend_as(Formats<kFormats...> /*formats*/, Scratch& scratch, const Share& share) const {
+    const Format format = share.cache.format();
+    ((format == kFormats ? attend<kFormats>(scratch, share) : void()), ...);
   }
 
   [[nodiscard]] __device__ int dim() const { return rotate_.cache.a.dim; }
@@ -176,11 +205,9 @@ class HeadAttention {
       sum = fmaf(coefficient, scratch.sums[i][channel], sum);
       total = fmaf(coefficient, scratch.totals[i].y, total);
     }
-    const float factor =
-        common::dequantize_factor(rotate_.cache.format()) * rotate_.cache.b.global.of(kv_head_);
     const int part = split_ * rotate_.query_heads + head_;
     handoff::post(layer_.gemms[1].x.codes, rotate_.heads.dtype, part * dim() + channel,
-                  __fdividef(sum, total) * factor);
+                  __fdividef(sum, total));
     if (channel == 0)
       handoff::post(reinterpret_cast<std::byte*>(layer_.lses), DType::kFloat32, part,
                     running_max + __log2f(total));
@@ -188,14 +215,17 @@ class HeadAttention {
 
   // Neighbouring lanes share a key, and keep a softmax of their own. It leaves each warp's sums in `scratch`.
   template <Format kFormat>
-  __device__ void attend(Scratch& scratch) const {
+  __device__ void attend(Scratch& scratch, const Share& share) const {
+    const CacheView& cache = share.cache;
+    const int end = share.end;
     const int lane_bits = 32 - __clz(dim() / 8 - 1);
     const int lanes = 1 << lane_bits;
     const bool idle = 8 * (Warp::rank() & (lanes - 1)) >= dim();
     const int octet = idle ? 0 : Warp::rank() & (lanes - 1);
     const float factor = idle ? 0
                               : kLog2E * rsqrtf(static_cast<float>(dim())) *
-                                    common::dequantize_factor(kFormat) * rotate_.cache.a.global.of(kv_head_);
+                                    common::dequantize_factor(kFormat) * cache.a.global.of(kv_head_);
+    const float value_factor = common::dequantize_factor(kFormat) * cache.b.global.of(kv_head_);
     float query[8];
     gemv::unpack(scratch.heads[0][octet], rotate_.heads.dtype, query);
     for (float& channel : query) channel *= factor;
@@ -211,15 +241,15 @@ class HeadAttention {
     };
     const int apart = 32 >> lane_bits;
 #pragma unroll 1
-    for (int first = begin_ + ptx::warp_index() * kAtOnce * apart; first < end_;
-         first += kWarps * kAtOnce * apart) {
+    for (int first = share.begin + share.turn * kAtOnce * apart; first < end;
+         first += share.warps * kAtOnce * apart) {
       const auto key = [&](int i) { return first + (Warp::rank() >> lane_bits) + i * apart; };
       Channels<kFormat> keys[kAtOnce];
       Channels<kFormat> values[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (key(i) < end_) keys[i].load(rotate_.cache.a, key(i), kv_head_, octet);
-        if (key(i) < end_) values[i].load(rotate_.cache.b, key(i), kv_head_, octet);
+        if (key(i) < end) keys[i].load(cache.a, key(i), kv_head_, octet);
+        if (key(i) < end) values[i].load(cache.b, key(i), kv_head_, octet);
       }
       float scores[kAtOnce] = {};
 #pragma unroll
@@ -233,7 +263,7 @@ class HeadAttention {
       float largest = running_max;
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (key(i) >= end_) scores[i] = -kInfinity;
+        if (key(i) >= end) scores[i] = -kInfinity;
         largest = fmaxf(largest, scores[i]);
       }
       raise(largest);
@@ -254,7 +284,7 @@ class HeadAttention {
     if (Warp::rank() == 0) scratch.totals[threadIdx.x / 32] = {running_max, total};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (8 * Warp::rank() < dim()) scratch.sums[threadIdx.x / 32][8 * octet + i] = sums[i];
+      if (8 * Warp::rank() < dim()) scratch.sums[threadIdx.x / 32][8 * octet + i] = sums[i] * value_factor;
     }
   }
 
@@ -264,8 +294,7 @@ class HeadAttention {
   int head_;
   int kv_head_;
   int split_;
-  int begin_;  // keys
-  int end_;
+  int splits_;
 };
 
 }  // namespace latens::sm90

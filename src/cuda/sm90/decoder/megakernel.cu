@@ -161,7 +161,7 @@ bool is_aligned(const void* address, int64_t strides = 0) {
   return (reinterpret_cast<uintptr_t>(address) | strides) % 16 == 0;
 }
 
-// Position p is slot p, so one stride must lead from each to the next.
+// Slots are read by number, so one stride must lead from each to the next.
 bool is_one_page(const CacheView& cache, const Paged& rows) {
   return cache.num_pages == 1 || rows.page_stride == cache.page_size * rows.token_stride;
 }
