@@ -67,7 +67,7 @@ DISGUISES: dict[str, Callable[[Any], None]] = {
 
 
 class AsLatents:
-    """Attention on records of [V heads | zeros | K heads], whose sizes go from 0.004 to 100 over the layers."""
+    """Attention on records of [V heads | zeros | K heads], times 0.004 to 100 over the layers."""
 
     def __init__(self, layers: int) -> None:
         self.sizes = torch.logspace(math.log10(0.004), 2, layers).tolist()

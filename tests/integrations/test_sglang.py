@@ -1,5 +1,6 @@
 """The plugin in real SGLang engines on the CPU, and on SGLang's own classes. Run this file on its own."""
 
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -56,21 +57,47 @@ def serve(folder, page, cache_type):
     return answers, cached
 
 
-@pytest.mark.parametrize(
-    ("kind", "page", "cache_type"), [("real", None, "auto"), ("windows", 1, "nvfp4"), ("mla", 16, "auto")]
-)
-def test_an_engine_matches_transformers(sglang, request, tmp_path, monkeypatch, kind, page, cache_type):
-    monkeypatch.setenv("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tmp_path}/store")
+@pytest.fixture
+def served(sglang, tmp_path, monkeypatch):
     # Without its own CPU kernels, SGLang imports vLLM's for RoPE, and then does RoPE in torch.
     (tmp_path / "unused" / "vllm").mkdir(parents=True)
     (tmp_path / "unused" / "vllm" / "_custom_ops.py").write_text("rotary_embedding = None")
     monkeypatch.syspath_prepend(tmp_path / "unused")
+
+    def run(folder, page, cache_type, statistics=""):
+        monkeypatch.setenv("LATENS_STATISTICS", str(statistics))
+        monkeypatch.setenv("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", f"file://{tmp_path}/store")
+        # An engine that shuts down ends all children of its process, so each gets a process of its own.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(serve, folder, page, cache_type).result()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache_type"), [("biased", "nvfp4"), ("biased", "fp8_e4m3"), ("mla", "nvfp4")]
+)
+def test_a_quantized_cache_is_fitted_to_the_model(served, tmp_path, kind, cache_type):
+    """Neither model can be served from a plain cache."""
+    folder, file = engines.hard_model(tmp_path / "model", kind), tmp_path / "statistics"
+    answers, cached = served(folder, 16, cache_type, file)
+    assert cached == 2 * 48
+    assert file.exists()
+    steps = [(prompt, tokens, [[token] for token in tokens]) for prompt, tokens, _ in answers]
+    model = sglang_models.load(folder, torch.float32, "cpu")
+    exact, plain = (sglang_models.logprobs(model, steps, name)[:, 0] for name in ("auto", cache_type))
+    got = torch.tensor([x for *_, own in answers for x in own])
+    assert (got - exact).abs().mean() < (plain - exact).abs().mean() / 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "page", "cache_type"), [("real", None, "auto"), ("windows", 1, "nvfp4"), ("mla", 16, "auto")]
+)
+def test_an_engine_matches_transformers(served, request, tmp_path, kind, page, cache_type):
     folder = str(
         request.getfixturevalue("real_model") if kind == "real" else engines.small_model(tmp_path, kind)
     )
-    # An engine that shuts down ends all children of its process, so each gets a process of its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        answers, cached = pool.submit(serve, folder, page, cache_type).result()
+    answers, cached = served(folder, page, cache_type, "none")
     assert cached == 2 * 48
     steps = [(prompt, tokens, [[token] for token in tokens]) for prompt, tokens, _ in answers]
     expected = sglang_models.logprobs(sglang_models.load(folder, torch.float32, "cpu"), steps, cache_type)
@@ -140,11 +167,17 @@ def test_a_pool_stores_and_moves_tokens_with_their_scales(runner, monkeypatch, m
         sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 32}
         model = SimpleNamespace(get_num_kv_heads=lambda _: 2, **sizes)
         builder = SimpleNamespace(
-            kv_cache_dtype=pool.dtype, model_config=model, use_mla_backend=mla, is_draft_worker=False
+            kv_cache_dtype=pool.dtype,
+            model_config=model,
+            use_mla_backend=mla,
+            is_draft_worker=False,
+            page_size=16,
         )
         from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
 
-        assert DefaultPoolConfigurator._compute_cell_size(None, builder, 7) == 7 * cache.bytes_per_token
+        assert DefaultPoolConfigurator._compute_cell_size(None, builder, 7) == math.ceil(
+            7 * cache.bytes_per_token * 17 / 16
+        )
 
 
 def resolved(folder, **options):
@@ -159,7 +192,8 @@ def resolved(folder, **options):
 def test_the_defaults_suit_latens_and_nothing_else(sglang, tmp_path):
     folder = engines.small_model(tmp_path, "windows")
     args = resolved(folder, kv_cache_dtype="nvfp4", speculative_algorithm="NGRAM")
-    assert (args.page_size, args.prefill_attention_backend, args.speculative_eagle_topk) == (16, None, 10)
+    assert (args.page_size, args.prefill_attention_backend, args.speculative_eagle_topk) == (32, None, 10)
+    assert resolved(folder).page_size == 16
     assert resolved(folder, chunked_prefill_size=1000).page_size == 1
     assert resolved(folder, attention_backend="torch_native").page_size == 1
 

@@ -172,9 +172,12 @@ def test_a_server_matches_transformers(gpu, request, tmp_path, case):
     print(f"{error=:.4f} {rounding=:.4f} {quantizing=:.4f} {accepted=:.2f} {memory=}")
 
     assert [len(own) for own in tokens] == [24 + i for i in range(REQUESTS)]
-    assert all(result["cached_tokens"] >= PREFIX // 16 * 16 for result in results[1::4])
-    # An MLA prefill with no prefix attends to its latents as they were before they were stored.
-    assert error <= 2 * rounding + (quantizing if case.model == "mla" else 0)
+    assert all(result["cached_tokens"] >= PREFIX // 32 * 32 for result in results[1::4])
+    if case.cache == "auto" or case.scale != 1:
+        assert error <= 2 * rounding
+    else:  # a fitted cache, which must be nearer to the exact model than a plain one
+        unquantized = sglang_models.logprobs(exact, answers)
+        assert (torch.cat(tops)[..., 0] - unquantized).abs().mean() <= rounding + quantizing
     if case.scale != 1:
         assert 4 * error < distance(sglang_models.logprobs(exact, answers, case.cache))
     assert accepted >= case.accepted

@@ -168,6 +168,62 @@ def test_mla(vllm, tmp_path, monkeypatch, cache, bound):
             assert repr(getattr(chunk, name)) == repr(value)
 
 
+@pytest.mark.parametrize(("kind", "cache"), [("biased", "nvfp4"), ("biased", "fp8"), ("mla", "nvfp4_ds_mla")])
+def test_a_quantized_cache_is_fitted_to_the_model(vllm, tmp_path, monkeypatch, kind, cache):
+    """Neither model can be served from a plain cache. Cached prefixes keep their first token's residuals."""
+    folder, file = engines.hard_model(tmp_path / "model", kind), tmp_path / "statistics"
+    options = {"attention_backend": "LATENS_MLA" if kind == "mla" else "LATENS", "kv_cache_dtype": cache}
+
+    def answers(setting, **changes):
+        monkeypatch.setenv("LATENS_STATISTICS", str(setting))
+        with started(vllm, folder, max_num_batched_tokens=256, **options, **changes) as llm:
+            return answer(vllm, llm, engines.rounds_of_prompts(40, 30), 2)[0]
+
+    fitted = answers("")
+    assert engines.errors_of(folder, fitted).mean() < engines.errors_of(folder, answers("none")).mean() / 3
+    if cache == "nvfp4":
+        assert answers(file) == fitted
+        assert answers(file) == fitted
+        engines.hard_model(folder, "mla")
+        options = {"attention_backend": "LATENS_MLA", "kv_cache_dtype": "nvfp4_ds_mla"}
+        with pytest.raises(ValueError, match="another model's cache statistics"):
+            answers(file)
+
+
+def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypatch):
+    """Random weights are not measured, as real ones may replace them."""
+    calls = engines.spy(monkeypatch, _layers.PerHead, "forward")
+    options = {"attention_backend": "LATENS", "kv_cache_dtype": "nvfp4", "load_format": "dummy"}
+    with started(vllm, engines.hard_model(tmp_path, "biased"), **options) as llm:
+        answer(vllm, llm, [[[5, 6, 7]]], 1)
+    impl, layer, *_, buffer = calls[-1][:6]
+    cache = impl._cache(layer, buffer)
+    assert (cache.transform.scales == 1).all()
+    assert 0.99 * 2**26 < 2 * (buffer.nbytes + cache.residuals.nbytes) <= 2**26
+
+
+def test_engines_that_exchange_pages_need_one_file_of_statistics(vllm, tmp_path, monkeypatch):
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
+
+    from latens.integrations.vllm import _calibration
+
+    storage = {"shared_storage_path": str(tmp_path / "pages")}
+    connector = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": storage,
+    }
+    options = {"attention_backend": "LATENS", "kv_cache_dtype": "nvfp4", "kv_transfer_config": connector}
+    with (
+        pytest.raises(ValueError, match="need the same cache statistics"),
+        started(vllm, engines.hard_model(tmp_path / "model", "biased"), **options),
+    ):
+        pass
+    monkeypatch.setattr(base_worker, "compute_nixl_compatibility_hash", lambda *_, **__: "theirs")
+    _calibration._add_to_handshake("ours")
+    assert base_worker.compute_nixl_compatibility_hash(None, "LATENS") == "theirs-ours"
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

@@ -5,6 +5,7 @@ test_vllm.py and test_sglang.py hold these layouts to the real ones. test_engine
 
 import importlib.util
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,8 @@ def small_model(folder, kind, vocab_size=512):
         yarn |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
         sizes |= {"num_key_value_heads": 4, "q_lora_rank": 64, "rope_parameters": yarn}
         config = transformers.DeepseekV3Config(**sizes, **dense)
+    elif kind == "biased":
+        config = transformers.Qwen2Config(**sizes | {"hidden_size": 256}, num_key_value_heads=2)
     else:
         masks = {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64}
         config = transformers.Gemma2Config(**sizes, num_key_value_heads=2, head_dim=64, **masks)
@@ -76,6 +79,24 @@ def small_model(folder, kind, vocab_size=512):
         config.hidden_act = config.hidden_activation  # as in the real checkpoints
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
+def hard_model(folder, kind):
+    """Its keys have a large bias, as Qwen2.5's do, or for "mla" tiny latents, as some of GLM's are."""
+    from support import checkpoints
+
+    folder = Path(small_model(folder, kind))
+    weights, changes = checkpoints.tensors(folder), {}
+    for layer in "model.layers.0.self_attn", "model.layers.1.self_attn":
+        if kind == "mla":
+            factors = {f"{layer}.kv_a_layernorm.weight": 2**-10, f"{layer}.kv_b_proj.weight": 2**10}
+            changes |= {name: weights[name] * factor for name, factor in factors.items()}
+        else:
+            changes[f"{layer}.k_proj.bias"] = (
+                torch.zeros(2, 64).index_fill(1, torch.tensor([31, 63]), 100).flatten()
+            )
+    checkpoints.change_tensors(folder, changes)
     return str(folder)
 
 

@@ -104,7 +104,8 @@ class Step:
     ) -> tuple[Tensor, Tensor]:
         first = q[0] if isinstance(q, tuple) else q
         heads = getattr(cache, "kv_heads", None)
-        kind = window, first.shape[1:], first.dtype, cache.format, cache.page_size, cache.v_dim, heads
+        layout = cache.format, cache.page_size, cache.v_dim, heads, cache.transform is None
+        kind = window, first.shape[1:], first.dtype, layout
         planner, kept, holder = self._passes.get(kind, (layer, None, None))
         # A layer that comes round again has begun another pass: a capture after its warm-up, or a draft.
         if kept is None or planner is layer or kept.holder is not holder:

@@ -29,8 +29,10 @@ def register() -> None:
 def _create(model_runner: Any) -> Any:
     check_release("sglang")
     require_interface("sglang", _interface.START_UP | _interface.BACKEND)
-    from latens.integrations.sglang import _backend
+    require_interface("sglang", _interface.CALIBRATION)
+    from latens.integrations.sglang import _backend, _calibration
 
+    _calibration.install()
     if model_runner.is_draft_worker:
         require_interface("sglang", _interface.DRAFTS)
         _backend.install_drafts()

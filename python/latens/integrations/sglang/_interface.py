@@ -58,6 +58,24 @@ BACKEND = {
     ],
 }
 
+CALIBRATION = {
+    "sglang.srt.model_executor.forward_batch_info": ["PPProxyTensors"],
+    "sglang.srt.model_executor.model_runner_components.cuda_graph_setup": ["capture_prefill_graph"],
+    "sglang.srt.model_executor.runner.base_runner": [
+        "BaseRunner._alloc_dummy_decode_buffers",
+        "BaseRunner._dummy_run",
+        "BaseRunner.model_context",
+    ],
+    "sglang.srt.runtime_context": [
+        "get_disagg",
+        "get_memory",
+        "get_model",
+        "get_serving",
+        "max_prefill_buffer_tokens",
+    ],
+    "sglang.srt.hf_transformers": ["get_tokenizer"],
+}
+
 DRAFTS = {
     "sglang.srt.speculative.draft_utils": ["DraftBackendFactory._create_backend"],
     "sglang.srt.speculative.eagle_worker_v2": [

@@ -103,13 +103,8 @@ class Layers:
                 raise ValueError(f"latens: a model whose attention takes {name} is not supported")
         step, cache = self.forward_metadata, self.token_to_kv_pool.cache(layer.layer_id)
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        window = layer.sliding_window_size + 1 if layer.sliding_window_size >= 0 else None
-        options = {
-            "scale": layer.scaling,
-            "softcap": layer.logit_cap or None,
-            "sinks": None if sinks is None else sinks.float(),
-            "tree_mask": self._tree_mask,
-        }
+        window, options = options_of(layer, sinks)
+        options["tree_mask"] = self._tree_mask
         if isinstance(cache, latens.MLACache) and layer.v_head_dim != cache.latent_dim:
             # A prefill with no prefix comes expanded, and the model has stored its latents.
             starts = step.batch[2]
@@ -123,6 +118,13 @@ class Layers:
         return step.attend(layer, q, cache, window, **options)[0].flatten(1)
 
     forward_decode = forward_extend
+
+
+def options_of(layer: Any, sinks: Tensor | None) -> tuple[int | None, dict[str, Any]]:
+    """A layer's window, and what shapes its scores."""
+    window = layer.sliding_window_size + 1 if layer.sliding_window_size >= 0 else None
+    sinks = None if sinks is None else sinks.float()
+    return window, {"scale": layer.scaling, "softcap": layer.logit_cap or None, "sinks": sinks}
 
 
 def _even_starts(rows: Tensor, count: int) -> Tensor:

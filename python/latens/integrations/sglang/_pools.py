@@ -1,6 +1,6 @@
 """SGLang's pools of keys and values, with Latens behind the methods that write them, and in NVFP4 too."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor
 
 import latens
 from latens._formats import FORMAT_OF
+from latens.integrations._fitting import VARIABLE
 from latens.integrations.sglang._interface import NAME
 
 _FORMATS = FORMAT_OF | {torch.float4_e2m1fn_x2: "nvfp4"}
 _NVFP4_BLOCK = 16
+_LEAST_RESIDUAL_PAGE = 16  # with smaller pages, residuals would take much of the memory
 
 
 def _record_bytes(latent_dim: int, rope_dim: int) -> int:
@@ -29,20 +31,36 @@ class Pool:
     start_layer: int
     layer_num: int
     layer_transfer_counter: Any
+    _is_fitted = False
 
     @property
     def format(self) -> str | None:
         return _FORMATS.get(self.dtype)
 
-    def wrap_layers(self, layers: Iterable[Any]) -> None:
+    def wrap_layers(self, layers: Sequence[Any]) -> None:
         """Layers with one id share a buffer, as MLA's two forms do, and only one of them may have scales."""
-        scales = {}
+        scales, self._layers = {}, {layer.layer_id: layer for layer in layers}
         for layer in layers if self.dtype.itemsize == 1 else ():
             pair = float(layer.k_scale or 1), float(layer.v_scale or 1)
             if min(pair) > 0 and pair != (1, 1):  # a checkpoint with no scales leaves -1 or 1
                 scales[layer.layer_id] = pair
+        self._scaled = set(scales)
         ids = range(self.start_layer, self.start_layer + self.layer_num)
         self._caches = [self._wrap(i - self.start_layer, *scales.get(i, (1.0, 1.0))) for i in ids]
+
+    def fit_layers(self, options_for: Callable[[Any, Any], dict[str, Any]]) -> None:
+        """`options_for` takes a layer and its cache. In FP8, a layer with scales of its own keeps to them."""
+        for layer_id, layer in self._layers.items():
+            if self.format == "fp8" and layer_id in self._scaled:
+                continue
+            cache = self._caches[layer_id - self.start_layer] = self._wrap(
+                layer_id - self.start_layer, 1.0, 1.0
+            )
+            vars(cache).update(options_for(layer, cache))
+            if self.format == "nvfp4" and self.page_size >= _LEAST_RESIDUAL_PAGE:
+                shape = cache.num_pages, cache.bytes_per_token
+                cache.residuals = torch.zeros(shape, dtype=torch.uint8, device=cache.device)
+            self._is_fitted = True
 
     def _wrap(self, index: int, k_scale: float, v_scale: float) -> Any:
         raise NotImplementedError
@@ -64,6 +82,10 @@ class Pool:
         """SGLang's own pool. Its kernels would take NVFP4's bytes for something else."""
         if self.format == "nvfp4":
             raise ValueError("latens: this model reads or writes the cache itself, so it cannot use nvfp4")
+        if self._is_fitted:
+            raise ValueError(
+                f"latens: this model reads or writes the cache itself, so it needs {VARIABLE}=none"
+            )
         return super()
 
     def get_key_buffer(self, layer_id: int) -> Any:
@@ -190,10 +212,14 @@ def _token_bytes(
         return original(sizer, kvc, num_layers, *others, **options)
     model = kvc.model_config
     if kvc.use_mla_backend:
-        return num_layers * _record_bytes(model.kv_lora_rank, model.qk_rope_head_dim)
-    heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
-    cache = latens.KVCache(1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4")
-    return num_layers * cache.bytes_per_token
+        each = _record_bytes(model.kv_lora_rank, model.qk_rope_head_dim)
+    else:
+        heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
+        each = latens.KVCache(
+            1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4"
+        ).bytes_per_token
+    residuals = -(-num_layers * each // int(kvc.page_size)) if kvc.page_size >= _LEAST_RESIDUAL_PAGE else 0
+    return num_layers * each + residuals
 
 
 def install() -> None:

@@ -25,13 +25,26 @@ def register() -> None:
         return
     from vllm.config import VllmConfig, get_current_vllm_config_or_none
     from vllm.platforms import current_platform
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     for name in _BACKENDS:
         _member(name)
     _guards.watch_config(VllmConfig)
     _guards.watch_layers(get_current_vllm_config_or_none)
+    WorkerWrapperBase.determine_available_memory = _memory_for_pages
     if current_platform.is_cpu():
         _honour_the_flag(type(current_platform))
+
+
+def _memory_for_pages(wrapper: Any) -> Any:
+    """The wrapper passes any other call straight to its worker, of whatever class."""
+    worker = wrapper.worker
+    if not _guards.asks_for_latens(worker.vllm_config):
+        return worker.determine_available_memory()
+    from latens.integrations.vllm import _calibration
+
+    share = _calibration.fit(worker)
+    return int(share * worker.determine_available_memory())
 
 
 def _member(name: str) -> Any:

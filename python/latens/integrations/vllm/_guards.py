@@ -18,7 +18,7 @@ def is_ours(choice: Any) -> bool:
     return getattr(choice, "name", None) in _NAMES
 
 
-def _asks_for_latens(config: Any) -> bool:
+def asks_for_latens(config: Any) -> bool:
     attention = config.attention_config
     return any(map(is_ours, [attention.backend, *attention.backend_per_kind.values()]))
 
@@ -29,7 +29,7 @@ def watch_config(config_class: Any) -> None:
 
     @functools.wraps(adjust)
     def checked(config: Any) -> None:
-        if not _asks_for_latens(config):
+        if not asks_for_latens(config):
             adjust(config)
             return
         check_release("vllm")
@@ -52,7 +52,7 @@ def watch_layers(current_config: Callable[[], Any]) -> None:
     def check(parent: nn.Module, name: str, module: nn.Module | None) -> None:
         if hasattr(type(module), "get_attn_backend"):
             config = current_config()
-            if config is not None and _asks_for_latens(config):
+            if config is not None and asks_for_latens(config):
                 _check_layer(module, config.attention_config)
 
     nn.modules.module.register_module_module_registration_hook(check)

@@ -5,9 +5,12 @@ from latens.integrations._serving import require_interface
 TO_REGISTER = {
     "vllm.v1.attention.backends.registry": ["AttentionBackendEnum.register"],
     "vllm.config": ["get_current_vllm_config_or_none", "VllmConfig.try_verify_and_update_config"],
+    "vllm.v1.worker.worker_base": ["WorkerWrapperBase"],
 }
 # An override of a method that vLLM has renamed would never run, so those are listed too.
 _TO_SERVE = {
+    "vllm.forward_context": ["ForwardContext.is_padding", "ForwardContext.skip_compiled"],
+    "vllm.tokenizers": ["cached_tokenizer_from_config"],
     "vllm.v1.attention.backend": [
         "AttentionBackend.customize_spec",
         "AttentionBackend.forward_includes_kv_cache_update",
@@ -31,6 +34,9 @@ _TO_SERVE = {
         "MLACommonPrefillMetadata.ContextChunk.request_slice",
         "QueryLenSupport.VARLEN",
     ],
+}
+TO_EXCHANGE = {
+    "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker": ["compute_nixl_compatibility_hash"]
 }
 
 

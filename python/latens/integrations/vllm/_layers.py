@@ -1,8 +1,11 @@
 """vLLM's calls on a layer, as calls on Latens. This imports no vLLM, so it can be run where there is none."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -14,6 +17,7 @@ from latens.integrations._serving import Step
 # By `kv_cache_dtype`. Any other name leaves the format to the buffer's own type.
 KV_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "nvfp4": "nvfp4"}
 MLA_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8_block", "nvfp4_ds_mla": "nvfp4"}
+_Cache = TypeVar("_Cache", latens.KVCache, latens.MLACache)
 
 
 def _nvfp4_parts(head_size: int, v_size: int) -> list[int]:
@@ -33,7 +37,33 @@ class Metadata:
     step: Step
 
 
-class PerHead:
+class Residuals:
+    """vLLM's pages have no room for them. Layers whose buffers overlay each other share theirs too."""
+
+    def __init__(self) -> None:
+        # A graph keeps their address, so they outlive the views that vLLM makes anew when it sizes its cache.
+        self._held: dict[tuple[int, ...], Tensor] = {}
+
+    def beside(self, buffer: Tensor, token_bytes: int) -> Tensor:
+        key = buffer.data_ptr(), buffer.stride(0), token_bytes
+        if key not in self._held or len(self._held[key]) < len(buffer):
+            self._held[key] = buffer.new_zeros(len(buffer), token_bytes, dtype=torch.uint8)
+        return self._held[key][: len(buffer)]
+
+
+class Fitted:
+    """What a layer's cache has once its model has been measured."""
+
+    options: Mapping[str, Any] = MappingProxyType({})
+    residuals: Residuals | None = None
+
+    def _with_residuals(self, cache: _Cache, buffer: Tensor) -> _Cache:
+        if self.residuals is not None and cache.format == "nvfp4":
+            cache.residuals = self.residuals.beside(buffer, cache.bytes_per_token)
+        return cache
+
+
+class PerHead(Fitted):
     """An `AttentionImpl`'s work. Its buffer is [pages, kv_heads, page_size, K and V], in any order."""
 
     head_size: int
@@ -47,6 +77,14 @@ class PerHead:
         # Wrapping takes the host longer than attending. vLLM frees the buffers with which it measures memory.
         self._caches: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
 
+    @property
+    def format(self) -> str | None:
+        return KV_FORMATS.get(self.kv_cache_dtype)
+
+    def scoring(self) -> dict[str, Any]:
+        sinks = None if self.sinks is None else self.sinks.float()
+        return {"scale": self.scale, "softcap": self.softcap, "sinks": sinks}
+
     def _cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
         cache: latens.KVCache | None = self._caches.get(buffer)
         if cache is None:
@@ -55,17 +93,16 @@ class PerHead:
 
     def _wrap(self, layer: Any, buffer: Tensor) -> latens.KVCache:
         records = buffer.transpose(1, 2)
-        format = KV_FORMATS.get(self.kv_cache_dtype)
-        if format is None:
+        if (format := self.format) is None:
             k, v = records.tensor_split((self.head_size,), 3)
             return latens.KVCache.wrap(k, v, format=FORMAT_OF[buffer.dtype])
-        others = {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        others = dict(self.options) or {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
         if format == "fp8":
             k, v = records.tensor_split((self.head_size,), 3)
         else:
             parts = records.split_with_sizes(_nvfp4_parts(self.head_size, layer.head_size_v), 3)
             k, v, others["k_block_scales"], others["v_block_scales"], _ = parts
-        return latens.KVCache.wrap(k, v, format=format, **others)
+        return self._with_residuals(latens.KVCache.wrap(k, v, format=format, **others), buffer)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -98,15 +135,13 @@ class PerHead:
             query[:tokens],
             self._cache(layer, kv_cache),
             self.window,
-            scale=self.scale,
-            softcap=self.softcap,
-            sinks=None if self.sinks is None else self.sinks.float(),
             out=output[:tokens],
+            **self.scoring(),
         )
         return output
 
 
-class Latent:
+class Latent(Fitted):
     """An `MLACommonImpl`'s work. Its buffer is [pages, page_size, record]."""
 
     num_heads: int
@@ -117,15 +152,21 @@ class Latent:
     qk_rope_head_dim: int
     kv_b_proj: Any
 
+    @property
+    def format(self) -> str | None:
+        return MLA_FORMATS.get(self.kv_cache_dtype)
+
     def _cache(self, buffer: Tensor, k_scale: Tensor) -> latens.MLACache:
-        format = MLA_FORMATS.get(self.kv_cache_dtype) or FORMAT_OF[buffer.dtype]
-        return latens.MLACache.wrap(
+        format = self.format or FORMAT_OF[buffer.dtype]
+        cache = latens.MLACache.wrap(
             buffer,
             format=format,
             latent_dim=self.kv_lora_rank,
             rope_dim=self.qk_rope_head_dim,
             scale=k_scale if format == "fp8" else 1.0,
+            **self.options,
         )
+        return self._with_residuals(cache, buffer)
 
     def do_kv_cache_update(
         self,
