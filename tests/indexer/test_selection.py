@@ -32,7 +32,7 @@ def test_select_blocks(backend, shape, options):
     assert torch.equal(case.call("select_blocks", **options), expected_blocks(case, **options))
 
 
-@pytest.mark.parametrize("k", [1, 64, 2048])
+@pytest.mark.parametrize("k", [1, 64, 2048, 8192])
 def test_select_tokens(backend, k):
     case = IndexCase(backend, index("fp8_block", 16), [2500, 0, 90, 3], [2, 1, 40, 5])
     assert torch.equal(case.call("select_tokens", k=k), expected_topk(case.check_tokens(), k))
@@ -204,7 +204,7 @@ def test_bad_input_to_any(name, change, error, message):
     ("name", "change", "error", "message"),
     [
         ("block_scores", {"block_size": 0}, ValueError, "block_size must be from 1 to 65536, got 0"),
-        ("select_blocks", {"k": 2049}, ValueError, "k must be from 1 to 2048, got 2049"),
+        ("select_blocks", {"k": 8193}, ValueError, "k must be from 1 to 8192, got 8193"),
         ("select_tokens", {"k": None}, TypeError, "k must be an int, got NoneType"),
         (
             "select_blocks",

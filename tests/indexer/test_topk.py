@@ -38,7 +38,19 @@ def draw(kind, shape, device):
 
 @pytest.mark.parametrize("kind", ["gaussian", "ties", "close", "bits", "special", "rising"])
 @pytest.mark.parametrize(
-    ("n", "k"), [(1, 1), (9, 16), (256, 16), (1000, 999), (4097, 16), (16385, 2048), (40_000, 1)]
+    ("n", "k"),
+    [
+        (1, 1),
+        (9, 16),
+        (256, 16),
+        (1000, 999),
+        (4097, 16),
+        (16385, 2048),
+        (16385, 8192),
+        (70_000, 8192),
+        (5000, 8192),
+        (40_000, 1),
+    ],
 )
 def test_exact(device, kind, n, k):
     check(draw(kind, (3, n), device), k)
@@ -99,8 +111,8 @@ def test_a_wrong_length_stays_inside_its_row(gpu, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"k": 0}, ValueError, "k must be from 1 to 2048, got 0"),
-        ({"k": 2049}, ValueError, "k must be from 1 to 2048, got 2049"),
+        ({"k": 0}, ValueError, "k must be from 1 to 8192, got 0"),
+        ({"k": 8193}, ValueError, "k must be from 1 to 8192, got 8193"),
         ({"k": 2.0}, TypeError, "k must be an int, got float"),
         ({"keep_first": -1}, ValueError, "keep_first must be from 0 to 4, got -1"),
         ({"keep_first": 2, "keep_last": 3}, ValueError, r"must be at most k = 4, got 2 \+ 3"),

@@ -5,7 +5,7 @@
 
 namespace latens {
 
-inline constexpr int kMaxK = 2048;
+inline constexpr int kMaxK = 8192;
 
 // Ranks are unsigned integers that order as the scores do.
 inline constexpr uint32_t kNeverTaken = 0;

@@ -14,7 +14,7 @@ constexpr int kFew = 8;
 constexpr int kMany = 32;
 constexpr int most_threads(int each) { return each == kFew ? 1024 : 512; }
 constexpr int kPiece = kMany * most_threads(kMany);
-static_assert(kPiece >= 8 * kMaxK && kPiece <= 1 << 16);
+static_assert(kPiece >= 2 * kMaxK && kPiece <= 1 << 16);  // or a round could leave a row as long as it was
 
 struct alignas(8) Candidate {
   uint32_t rank;
