@@ -5,5 +5,6 @@
 #include <latens/cache.h>
 #include <latens/error.h>
 #include <latens/selection.h>
+#include <latens/serving.h>
 #include <latens/tensor.h>
 #include <latens/weights.h>

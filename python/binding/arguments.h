@@ -48,7 +48,6 @@ class Arguments {
   void select(Operands& operands, nb::handle blocks, nb::handle block_size, nb::handle tokens) const;
   [[nodiscard]] PlanOptions options(int64_t requests, const nb::dict& plan) const;
 
- private:
   // Converts an option, with errors that name it.
   template <class Value>
   [[nodiscard]] Value get(Value (Arguments::*convert)(Name, nb::handle) const, const nb::dict& options,
@@ -56,6 +55,7 @@ class Arguments {
     return (this->*convert)(name, option(options, name));
   }
 
+ private:
   [[noreturn]] void refuse_type(Name name, const char* expected, nb::handle object) const;
   [[nodiscard]] std::size_t index_among(Name name, nb::handle object,
                                         std::span<const std::string_view> names) const;

@@ -14,6 +14,7 @@
 #include "ops/cache/transform.h"
 #include "ops/dispatch/info.h"
 #include "selection.h"
+#include "serving.h"
 #include "weights.h"
 
 namespace latens::python {
@@ -202,6 +203,7 @@ NB_MODULE(_core, module) {
   define_weights(module);
   define_decoder(module);
   define_selection(module);
+  define_serving(module);
 
   nb::class_<OwningPlan>(module, "Plan")
       .def_prop_ro("kernels", [](const OwningPlan& self) { return self.plan.kernels(); })

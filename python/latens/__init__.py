@@ -13,12 +13,22 @@ if TYPE_CHECKING:
     from latens._extra import Extra
     from latens._mla import mla
     from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
+    from latens._serving import rms_norm, rope_append, sample
     from latens._statistics.layer import fit_transform
     from latens._weights import QuantizedTensor, linear, quantize
 
     __version__: str
 else:
-    _MODULES = "_attention", "_cache", "_mla", "_decoder.model", "_selection", "_statistics.layer", "_weights"
+    _MODULES = (
+        "_attention",
+        "_cache",
+        "_mla",
+        "_decoder.model",
+        "_selection",
+        "_serving",
+        "_statistics.layer",
+        "_weights",
+    )
 
     def __getattr__(name):
         if name not in {*__all__, "__version__", "_core"}:
@@ -51,6 +61,9 @@ __all__ = [
     "mla",
     "plan",
     "quantize",
+    "rms_norm",
+    "rope_append",
+    "sample",
     "select_blocks",
     "select_tokens",
     "token_scores",

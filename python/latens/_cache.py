@@ -82,6 +82,10 @@ class _Cache:
         _ops.read(self, slots, a, b)
         return a, b
 
+    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
+        """Copies page `sources[i]` to `targets[i]`, with its scales and residuals. Skips negative targets."""
+        _ops.copy_pages(self, sources, targets)
+
     def __repr__(self) -> str:
         sizes = f"num_pages={self.num_pages}, page_size={self.page_size}, rows={self._row_shapes()}"
         return f"{type(self).__name__}({sizes}, format={self.format!r}, device='{self.device}')"

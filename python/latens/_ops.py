@@ -238,6 +238,74 @@ def read(cache: object, slots: Tensor, a: Tensor, b: Tensor) -> None:
         _core.read(cache, slots, a, b)
 
 
+@_operation("copy_pages", _WRITTEN_CACHE, "Tensor sources, Tensor targets")
+def _copy_pages(arguments: _Arguments) -> None:
+    _core.copy_pages(_cache(arguments), *arguments)
+
+
+def copy_pages(cache: object, sources: Tensor, targets: Tensor) -> None:
+    if is_compiling():
+        _copy_pages(*_flat_cache(cache), sources, targets)
+    else:
+        _core.copy_pages(cache, sources, targets)
+
+
+# A serving loop's small operations.
+
+
+@_operation("rms_norm", "Tensor x, Tensor gain, float eps, Tensor(a!)? residual, Tensor(b!) out")
+def _rms_norm(arguments: _Arguments) -> None:
+    _core.rms_norm(*arguments)
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float, residual: Tensor | None, out: Tensor) -> None:
+    (_rms_norm if is_compiling() else _core.rms_norm)(x, gain, eps, residual, out)
+
+
+_ROPE = {
+    "positions": "Tensor",
+    "frequencies": "Tensor",
+    "amplitude": "float",
+    "interleaved": "bool",
+    "q_gain": "Tensor?",
+    "k_gain": "Tensor?",
+    "eps": "float",
+}
+
+
+@_operation(
+    "rope_append",
+    _WRITTEN_CACHE,
+    "Tensor(f!) q, Tensor(g!) a, Tensor(h!)? b, Tensor slots, str method",
+    *(f"{kind} {name}" for name, kind in _ROPE.items()),
+)
+def _rope_append(arguments: _Arguments) -> None:
+    operands = _cache(arguments), *_take(arguments, 5), dict(zip(_ROPE, arguments, strict=True))
+    _core.rope_append(*operands)
+
+
+def rope_append(
+    cache: object, q: Tensor, a: Tensor, b: Tensor | None, slots: Tensor, method: str, rope: Options
+) -> None:
+    if is_compiling():
+        _rope_append(*_flat_cache(cache), q, a, b, slots, method, *(rope[name] for name in _ROPE))
+    else:
+        _core.rope_append(cache, q, a, b, slots, method, rope)
+
+
+@_operation(
+    "sample",
+    "Tensor logits, Tensor seeds, Tensor positions, Tensor temperature, Tensor top_k, Tensor top_p",
+    "Tensor(a!) out",
+)
+def _sample(arguments: _Arguments) -> None:
+    _core.sample(*arguments)
+
+
+def sample(*tensors: Tensor) -> None:
+    (_sample if is_compiling() else _core.sample)(*tensors)
+
+
 # Attention.
 
 

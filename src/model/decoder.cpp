@@ -42,7 +42,7 @@ Decoder::Decoder(Network network, int chunk)
 // `linear` and the plans check the rest.
 void Decoder::check_shapes() {
   checks_.input("embedding", network_.embedding, kFloatTypes, {"vocabulary", "width"});
-  checks_.range("the vocabulary", network_.embedding.shape[0], 1, 1 << 24);  // the sampler counts in float32
+  checks_.range("the vocabulary", network_.embedding.shape[0], 1, limits::kVocabulary);
   checks_.range("the width", network_.embedding.shape[1], 1, limits::kDim);
   checks_.range("chunk", chunk_, 1, 1 << 12);
   checks_.range("query_heads", network_.query_heads, 1, limits::kKvHeads);

@@ -9,5 +9,6 @@ inline constexpr int64_t kCount = kMaxPositions;  // of pages, slots in a page, 
 inline constexpr int kKvHeads = 65535;
 inline constexpr int kDim = 1 << 16;
 inline constexpr int kSplits = 1024;
+inline constexpr int kVocabulary = 1 << 24;  // the sampler counts in float32
 
 }  // namespace latens::limits

@@ -111,7 +111,27 @@ def weights(device):
     return work
 
 
-WORKS = [caches, attention, transforms_and_extra_caches, varlen_and_merge, plans, selection, weights]
+def serving(device):
+    case, x = small(device, gqa()), torch.linspace(-1, 2, 2 * 768, device=device).view(2, 768)
+    numbers, frequencies = torch.arange(3, device=device), torch.ones(64, device=device)
+
+    def work():
+        residual = x.clone()
+        heads = latens.rms_norm(x, x[0], residual=residual).view(2, 6, 128)
+        q, k, v = (part.clone() for part in heads.split(2, 1))
+        latens.rope_append(q, k, v, case.cache, numbers[:2], numbers[1:], frequencies)
+        case.cache.copy_pages(numbers[:1], numbers[2:])
+        return (
+            q,
+            residual,
+            latens.sample(x, numbers[:2], numbers[1:], top_k=5),
+            *case.cache.read(numbers + 32),
+        )
+
+    return work
+
+
+WORKS = [caches, attention, transforms_and_extra_caches, varlen_and_merge, plans, selection, weights, serving]
 
 
 def calls_of(work):

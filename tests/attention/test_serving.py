@@ -2,13 +2,14 @@
 
 import itertools
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 import latens
+from support import checkpoints
 from support.cases import fill, int32
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -16,30 +17,28 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "continuous_batching.py"
 PAGE = 16
 
 
-def dense(_, q, k, v):
-    q, k, v = (x.transpose(0, 1).float() for x in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(0, 1)
-
-
-def test_the_example_generates_what_each_request_would_alone(device):
-    example = runpy.run_path(str(EXAMPLE))
-    torch.manual_seed(0)
-    model = example["Model"]().to(device)
-    engine = example["Engine"](model, device)
+def test_the_example_generates_what_each_request_would_alone(device, tmp_path):
+    example, folder = runpy.run_path(str(EXAMPLE)), checkpoints.write(tmp_path, "llama3")
+    engine = example["Engine"](example["Model"](folder, device))
     pages = sorted(engine.free_pages)
-    system_prompt, *prompts = (torch.randint(256, [n]).tolist() for n in (70, 5, 120, 30, 1, 64, 17, 90))
+    sizes = [70, 5, 120, 30, 1, 64, 17, 90]
+    system_prompt, *prompts = (
+        part.tolist() for part in torch.tensor(checkpoints.some_ids(sum(sizes))).split(sizes)
+    )
     results = dict(engine.serve(system_prompt, prompts, new_tokens=12))
     assert sorted(engine.free_pages) == pages
     for number, prompt in enumerate(prompts):
-        ids = torch.tensor(system_prompt + prompt + results[number], device=device)
-        logits = model(ids, torch.arange(len(ids), device=device), dense)[-13:-1]
+        logits = checkpoints.their_logits(folder, system_prompt + prompt + results[number])[-13:-1]
         # Rounding may break a near tie either way.
-        assert (logits.max(1).values - logits.gather(1, ids[-12:, None])[:, 0]).max() < 0.02
+        assert (logits.amax(1) - logits[range(12), results[number]]).max() < 0.05 * logits.std()
 
 
-def test_the_example_runs_as_a_program(capsys):
+def test_the_example_runs_a_real_model(capsys, monkeypatch, real_model):
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), str(real_model)])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert len(capsys.readouterr().out.splitlines()) == 6
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 6
+    assert any("France?" in line and "Paris" in line for line in lines)
 
 
 def test_a_real_model_in_chunks_on_a_shared_system_prompt(device, real_model):

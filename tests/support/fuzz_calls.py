@@ -230,7 +230,7 @@ def topk(draw):
     for value in (math.nan, math.inf, -math.inf):
         scores[torch.rand(scores.shape) < draw.one(0, 0, 0, 0.01, 0.9)] = value
     lengths = torch.randint(scores.shape[-1] + 1, leading[:1]).int() if leading and draw.chance(0.5) else None
-    options = _ranks(draw, 2048) | {"lengths": lengths}
+    options = _ranks(draw, 8192) | {"lengths": lengths}
     arguments = {"scores": draw.strided(scores)} | options
     return Call(
         latens.topk, arguments, lambda got: assert_same_bits([got], [expected_topk(scores, **options)])

@@ -22,10 +22,10 @@ NOT_FINITE = [math.nan, math.inf, -math.inf, 1e39, 10**400, True]
 OUT_OF_RANGE = {
     **dict.fromkeys(["window", "max_query_len", "block_size", "groups"], BELOW_ONE),
     **dict.fromkeys(["softcap", "q_scale", "k_scale", "v_scale", "global_scale"], (*NOT_FINITE, 0.0, -1.0)),
-    **dict.fromkeys(["keep_first", "keep_last"], (-1, 2049, 2**31, 0.5)),
+    **dict.fromkeys(["keep_first", "keep_last"], (-1, 8193, 2**31, 0.5)),
     **dict.fromkeys(["causal", "invariant", "interleaved_v_scales"], (0, 1, None)),
     "scale": NOT_FINITE,
-    "k": [*BELOW_ONE, 2049],
+    "k": [*BELOW_ONE, 8193],
     "splits": [*BELOW_ONE, 1025, [1] * 200, [[1]]],
     "shard": [(0, 0, 1), (2, 2, 1), (-1, 2, 1), (0, 2, 0), (0, 2), (0, 2, 2**30), (0.0, 1, 1), 1],
     "out_dtype": [torch.float64, torch.int32, torch.float8_e4m3fn, float],

@@ -23,7 +23,8 @@ struct Alone {
 
 template <class Kernel>
 void run_jobs(const Kernel& kernel) {
-  constexpr int kParallelJobs = 128;  // with fewer, waking threads costs more than it saves
+  // With fewer, waking threads costs more than it saves.
+  constexpr int kParallelJobs = std::is_same_v<Kernel, rowwise::SampleRows> ? 2 : 128;
   const int jobs = kernel.jobs();
 #pragma omp parallel for schedule(static) if (jobs >= kParallelJobs)
   for (int job = 0; job < jobs; ++job) kernel(Alone{}, job);

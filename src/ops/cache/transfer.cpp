@@ -130,17 +130,21 @@ void run_read(const Checks& checks, const Target& target, const Cache& cache, co
 
 }  // namespace
 
+transform::Append checked_append(const Checks& checks, const Target& target, const Cache& cache,
+                                 const Tensor& a, const Tensor& b, const Tensor& slots, Method method) {
+  checks.option("method", method);
+  const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kAppend);
+  check_values(checks, target, transfer.cache, slots, Direction::kAppend);
+  return {{transfer, checked_transform(checks, target, cache, transfer)}, method};
+}
+
 void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& slots, Method method,
             Stream stream) {
   const Checks checks = checks_for("append", cache);
-  checks.option("method", method);
-  const Transfer transfer = transfer_of(checks, cache, a, b, slots, Direction::kAppend);
   const Target target(checks, stream);
-  check_values(checks, target, transfer.cache, slots, Direction::kAppend);
-  const TransformedCache transformed = checked_transform(checks, target, cache, transfer);
-  if (transfer.tokens == 0) return;
-  transformed.transform ? target.run(transform::Append{{transfer, transformed}, method})
-                        : target.append(transfer, method);
+  const transform::Append appending = checked_append(checks, target, cache, a, b, slots, method);
+  if (appending.transfer.tokens == 0) return;
+  appending.cache.transform ? target.run(appending) : target.append(appending.transfer, method);
 }
 
 void read(const Cache& cache, const Tensor& slots, const Tensor& a, const Tensor& b, Stream stream) {

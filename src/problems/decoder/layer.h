@@ -96,7 +96,7 @@ struct Embed {
   }
 };
 
-// RMSNorm of float32 rows. A job is a token.
+// RMSNorm. A job is a token.
 struct Normalize {
   Rows in;
   Rows gain;
@@ -113,7 +113,7 @@ struct Normalize {
     const int mine = threads.rank() * kRun;
     const int step = threads.size() * kRun;
     const auto load = [&](const Rows& rows, int row, int first) {
-      return first < dim ? load_run(rows.at(row, 0), DType::kFloat32, first, dim) : Run{};
+      return first < dim ? load_run(rows.at(row, 0), rows.dtype, first, dim) : Run{};
     };
     Run gains = load(gain, 0, mine);  // from DRAM, before the prior kernel ends
     threads.await();
@@ -135,6 +135,41 @@ struct Normalize {
     }
   }
 };
+
+struct Head {
+  std::byte* row;
+  DType dtype;
+  int dim;
+  const float* gain;  // null where it has no norm of its own
+  float epsilon;
+};
+
+// The head's norm, and RoPE on its first `pairs`. Channel i pairs with i + pairs, as in Hugging Face's
+// checkpoints, unless they are `interleaved`.
+template <class Threads, class Angle>
+LATENS_HD void turn_head(Threads threads, const Head& head, int pairs, bool interleaved, Angle angle_of) {
+  float factor = 1;
+  if (head.gain != nullptr) {
+    float squares = 0;
+    for (int i = threads.rank(); i < head.dim; i += threads.size()) {
+      squares += value_at(head.row, head.dtype, i) * value_at(head.row, head.dtype, i);
+    }
+    factor = inverse_rms(threads, squares, head.dim, head.epsilon);
+  }
+  const auto normalized = [&](int i) {
+    return value_at(head.row, head.dtype, i) * (head.gain != nullptr ? factor * head.gain[i] : 1);
+  };
+  for (int i = threads.rank(); i < head.dim / 2; i += threads.size()) {
+    const bool neighbours = interleaved || i >= pairs;
+    const int first = neighbours ? 2 * i : i;
+    const int second = neighbours ? 2 * i + 1 : i + pairs;
+    const float x = normalized(first);
+    const float y = normalized(second);
+    const Turn angle = i < pairs ? angle_of(i) : Turn{1, 0};
+    set_value(head.row, head.dtype, first, x * angle.cos - y * angle.sin);
+    set_value(head.row, head.dtype, second, y * angle.cos + x * angle.sin);
+  }
+}
 
 // All between the QKV GEMM and attention: the heads' own norm, RoPE, the key transform and the append. A job
 // is one head of one token.
@@ -170,7 +205,10 @@ struct Rotate {
   LATENS_HD void apply(Threads threads, std::byte* row, int index, int position, const Turn* angles) const {
     const int head = index - query_heads;  // negative for a query
     const bool is_value = head >= cache.heads;
-    if (!is_value) turn(threads, row, head < 0 ? query_gain : key_gain, angles);
+    if (!is_value) {
+      turn_head(threads, {row, heads.dtype, cache.a.dim, head < 0 ? query_gain : key_gain, epsilon},
+                cache.a.dim / 2, false, [&](int pair) { return angles[pair]; });
+    }
     if (transform && !is_value) change_basis(threads, row, index);
     if (head < 0) return;
     threads.sync();
@@ -213,28 +251,6 @@ struct Rotate {
                           : transform.standardized(values, kv_head, first);
         },
         [&](int first, const Run& values) { store_saturated(values, row, heads.dtype, first); });
-  }
-
-  // Channel i pairs with i + dim / 2, as in Hugging Face's checkpoints.
-  template <class Threads>
-  LATENS_HD void turn(Threads threads, std::byte* row, const float* gain, const Turn* angles) const {
-    const int pairs = cache.a.dim / 2;
-    const DType dtype = heads.dtype;
-    float factor = 1;
-    if (gain != nullptr) {
-      float squares = 0;
-      for (int i = threads.rank(); i < 2 * pairs; i += threads.size()) {
-        squares += value_at(row, dtype, i) * value_at(row, dtype, i);
-      }
-      factor = inverse_rms(threads, squares, 2 * pairs, epsilon);
-    }
-    for (int i = threads.rank(); i < pairs; i += threads.size()) {
-      const float x = value_at(row, dtype, i) * (gain != nullptr ? factor * gain[i] : 1);
-      const float y = value_at(row, dtype, i + pairs) * (gain != nullptr ? factor * gain[i + pairs] : 1);
-      const Turn angle = angles[i];
-      set_value(row, dtype, i, x * angle.cos - y * angle.sin);
-      set_value(row, dtype, i + pairs, y * angle.cos + x * angle.sin);
-    }
   }
 };
 

@@ -3,12 +3,13 @@
 
 #include <variant>
 
+#include "problems/decoder/batched.h"
 #include "problems/decoder/exact.h"
-#include "problems/decoder/sample.h"
 
 namespace latens::rowwise {
 
 // Each says how many jobs it has, and its width: how many threads it can keep busy.
-using Kernel = std::variant<Embed, Normalize, Rotate, AttendExact, KeepExact, Sample>;
+using Kernel = std::variant<Embed, Normalize, Rotate, AttendExact, KeepExact, Sample, AddAndNormalize,
+                            RopeAppend, SampleRows, CopyPages>;
 
 }  // namespace latens::rowwise

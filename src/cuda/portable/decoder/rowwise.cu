@@ -9,9 +9,10 @@
 namespace latens::portable {
 namespace {
 
-// The sampler has a single job, so it takes all that an SM has. The others leave room for the next kernel.
+// A sampler has few jobs, so each takes all that an SM has. The others leave room for the next kernel.
 template <class Kernel>
-constexpr int kMaxThreads = std::is_same_v<Kernel, rowwise::Sample> ? 1024 : 256;
+constexpr int kMaxThreads =
+    std::is_same_v<Kernel, rowwise::Sample> || std::is_same_v<Kernel, rowwise::SampleRows> ? 1024 : 256;
 
 // The Threads of problems/decoder/layer.h, in whole warps.
 struct Block {
