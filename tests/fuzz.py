@@ -19,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+import latens
 from support.cases import Backend, poisoned_allocations
 from support.fuzz_calls import KINDS, instruction_set
 from support.fuzz_draw import Draw
@@ -37,6 +38,8 @@ def map_tensors(change, value):
         return holder
     if isinstance(value, dict):
         return {name: map_tensors(change, item) for name, item in value.items()}
+    if isinstance(value, latens.Extra):
+        return latens.Extra(*map_tensors(change, tuple(value)))
     if isinstance(value, (list, tuple)):
         return type(value)(map_tensors(change, item) for item in value)
     return change(value) if torch.is_tensor(value) else value
@@ -114,7 +117,7 @@ def check_invalid(call, draw, device):
     message = refusal_of(call, device)
     assert message, f"a bad {name} was taken"
     # Where two arguments disagree, either may be named, or a field of either.
-    names = {name.removeprefix("plan.") for name in valid} | {"latent", "rope"}
+    names = {name.removeprefix("plan.") for name in valid} | {"latent", "rope", "record"}
     names |= {field for value in valid.values() if isinstance(value, HOLDERS) for field in vars(value)}
     assert names & set(re.findall(r"\w+", message.partition(": ")[2])), f"{message!r} names no argument"
     for name in draw.sample(sorted(valid), 2):

@@ -4,11 +4,13 @@
 #include <latens/tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <variant>
 
 namespace latens {
 
-enum class Format : std::uint8_t { kBF16, kFP16, kFP32, kFP8, kFP8Block, kNVFP4 };
+// Only an EntryCache holds kMXFP8.
+enum class Format : std::uint8_t { kBF16, kFP16, kFP32, kFP8, kFP8Block, kNVFP4, kMXFP8 };
 
 // How NVFP4 block scales are chosen.
 enum class Method : std::uint8_t { kSearch, kNearest };
@@ -49,13 +51,22 @@ struct KVCache {
   Tensor residuals{};  // bytes [pages, bytes of a token], as in an MLACache
 };
 
-using Cache = std::variant<MLACache, KVCache>;
+// Whether an entry's block scales follow its own codes, or those of its whole page.
+enum class ScalesAfter : std::uint8_t { kEntry, kPage };
+
+// DeepSeek-V4's: one entry of 512 channels for each slot, which is both key and value.
+struct EntryCache {
+  Tensor data;                                // bytes [pages, page_size, 584, 528 or 288]
+  std::optional<ScalesAfter> scales_after{};  // may be left out for 584, which has one layout
+};
+
+using Cache = std::variant<MLACache, KVCache, EntryCache>;
 
 // The bytes that one token takes in an MLA cache.
 LATENS_API std::int64_t mla_record_bytes(Format format, int latent_dim = 512, int rope_dim = 64);
 
 // Quantizes (latent [T, L], rope [T, R]) or (k, v [T, kv_heads, dim]) into `slots`, int32 or int64 [T].
-// A slot is page * page_size + offset, and a negative one is skipped.
+// An EntryCache takes `a` [T, 512] alone. A slot is page * page_size + offset, and a negative one is skipped.
 LATENS_API void append(const Cache& cache, const Tensor& a, const Tensor& b, const Tensor& slots,
                        Method method = Method::kSearch, Stream stream = nullptr);
 

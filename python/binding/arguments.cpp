@@ -99,19 +99,35 @@ void Arguments::fold(Name name, Tensor& tensor, int rank, int axis) const {
   tensor.rank = rank;
 }
 
+std::string_view Arguments::kind_of(nb::handle cache) {
+  const nb::object kind = nb::getattr(cache, interned("_kind"), nb::none());
+  for (const char* known : {"MLACache", "KVCache", "EntryCache"}) {
+    if (nb::isinstance<nb::str>(kind) && PyUnicode_CompareWithASCIIString(kind.ptr(), known) == 0)
+      return known;
+  }
+  return {};
+}
+
 Cache Arguments::cache(nb::handle object) const {
-  const nb::object mla = nb::getattr(object, interned("_mla"), nb::none());
-  if (mla.is_none()) refuse_type("cache", "an MLACache or a KVCache", object);
+  const std::string_view kind = kind_of(object);
+  if (kind.empty()) refuse_type("cache", "an MLACache, a KVCache or an EntryCache", object);
   const auto field = [&](auto convert, const char* name) {
     return (this->*convert)(name, nb::getattr(object, interned(name)));
   };
+  const auto records = [&] {
+    Tensor data = field(&Arguments::tensor, "data");
+    if (data.shape[2] == 1) fold("data", data, 3, 1);
+    return data;
+  };
+  if (kind == "EntryCache") {
+    if (nb::getattr(object, interned("scales_after")).is_none()) return EntryCache{records()};
+    return EntryCache{records(), field(&Arguments::choice<ScalesAfter>, "scales_after")};
+  }
   const Format format = field(&Arguments::choice<Format>, "format");
   const KeyTransform transform = field(&Arguments::key_transform, "transform");
   const Tensor residuals = field(&Arguments::optional_tensor, "residuals");
-  if (nb::cast<bool>(mla)) {
-    Tensor records = field(&Arguments::tensor, "data");
-    if (records.shape[2] == 1) fold("data", records, 3, 1);
-    return MLACache{records,
+  if (kind == "MLACache") {
+    return MLACache{records(),
                     format,
                     field(&Arguments::integer, "latent_dim"),
                     field(&Arguments::integer, "rope_dim"),

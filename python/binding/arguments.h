@@ -36,6 +36,8 @@ class Arguments {
     return static_cast<Enum>(index_among(name, object, kNames<Enum>));
   }
 
+  // The name of the cache's class, or nothing for another object.
+  [[nodiscard]] static std::string_view kind_of(nb::handle cache);
   // Reads the cache's attributes anew for each call, so that no pointer outlives a tensor's storage.
   [[nodiscard]] Cache cache(nb::handle object) const;
   [[nodiscard]] Batch batch(nb::handle page_table, nb::handle kv_lens, nb::handle query_starts) const;

@@ -19,7 +19,7 @@ void define_formats(nanobind::module_& module) {
       .def_prop_ro("scale_dtype", dtype_name(&FormatTraits::scale_dtype))
       .def_ro("keys_only", &FormatTraits::keys_only);
   nanobind::list formats;
-  for (int i = 0; i < kFormatCount; ++i) formats.append(traits_of(static_cast<Format>(i)));
+  for (int i = 0; i < kNamedFormatCount; ++i) formats.append(traits_of(static_cast<Format>(i)));
   module.attr("formats") = formats;
 }
 

@@ -36,9 +36,9 @@ void check_cache(const char* operation, Any object) {
 void append_rows(Any object, Any a, Any b, Any slots, Any method) {
   const Arguments arguments("append");
   const Cache cache = arguments.cache(object);
-  const bool mla = std::holds_alternative<MLACache>(cache);
-  const Tensor first = arguments.tensor(mla ? "latent" : "k", a);
-  const Tensor second = arguments.optional_tensor(mla ? "rope" : "v", b);
+  const auto [a_name, b_name] = row_names(cache);
+  const Tensor first = arguments.tensor(a_name, a);
+  const Tensor second = arguments.optional_tensor(b_name, b);
   const Tensor where = arguments.tensor("slots", slots);
   const auto how = arguments.choice<Method>("method", method);
   submit(where.device, [&](Stream stream) { append(cache, first, second, where, how, stream); });

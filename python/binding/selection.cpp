@@ -20,8 +20,7 @@ nb::object result_of(const Call& call, const Arguments& arguments, Any input, An
 }
 
 KVCache index_cache(const char* operation, Any object) {
-  const nb::object mla = nb::getattr(object, "_mla", nb::none());
-  if (mla.is_none() || nb::cast<bool>(mla)) {
+  if (Arguments::kind_of(object) != "KVCache") {
     Checks(operation).fail(Error::Kind::kType, "index_cache must be a KVCache, got ",
                            nb::inst_name(object).c_str());
   }

@@ -1,6 +1,8 @@
 // The small operations of a serving loop.
 #include "serving.h"
 
+#include "ops/cache/cache.h"
+
 namespace latens::python {
 namespace {
 
@@ -17,10 +19,10 @@ void normalize(Any x, Any gain, Any eps, Any residual, Any out) {
 void rotate_and_append(Any object, Any q, Any a, Any b, Any slots, Any method, const nb::dict& options) {
   const Arguments arguments("rope_append");
   const Cache cache = arguments.cache(object);
-  const bool mla = std::holds_alternative<MLACache>(cache);
+  const auto [a_name, b_name] = row_names(cache);
   const Tensor queries = arguments.tensor("q", q);
-  const Tensor first = arguments.tensor(mla ? "latent" : "k", a);
-  const Tensor second = arguments.optional_tensor(mla ? "rope" : "v", b);
+  const Tensor first = arguments.tensor(a_name, a);
+  const Tensor second = arguments.optional_tensor(b_name, b);
   const Tensor where = arguments.tensor("slots", slots);
   const auto how = arguments.choice<Method>("method", method);
   const Rope rope{.positions = arguments.get(&Arguments::tensor, options, "positions"),

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from latens._attention import Plan, attention, merge, plan, varlen_attention
     from latens._cache import KeyTransform, KVCache, MLACache
     from latens._decoder.model import Model
+    from latens._entry_cache import EntryCache
     from latens._extra import Extra
     from latens._mla import mla
     from latens._selection import block_scores, select_blocks, select_tokens, token_scores, topk
@@ -22,6 +23,7 @@ else:
     _MODULES = (
         "_attention",
         "_cache",
+        "_entry_cache",
         "_mla",
         "_decoder.model",
         "_selection",
@@ -46,6 +48,7 @@ else:
 
 
 __all__ = [
+    "EntryCache",
     "Extra",
     "KVCache",
     "KeyTransform",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latens import _core, _ops
-from latens._cache import KVCache, MLACache
+from latens._cache import Cache
 from latens._checks import require_dtype, require_tensor
 from latens._extra import Extra, Partials, blaming, require_entries, require_extra, require_same_batch
 from latens._options import Options, call_options, plan_options
@@ -15,9 +15,11 @@ from latens._options import Options, call_options, plan_options
 Queries: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 
-def _v_dim(operation: str, cache: MLACache | KVCache) -> int:
-    if not isinstance(cache, (MLACache, KVCache)):
-        raise TypeError(f"{operation}: cache must be an MLACache or a KVCache, got {type(cache).__name__}")
+def _v_dim(operation: str, cache: Cache) -> int:
+    if not isinstance(cache, Cache):
+        raise TypeError(
+            f"{operation}: cache must be an MLACache, a KVCache or an EntryCache, got {type(cache).__name__}"
+        )
     return cache.v_dim
 
 
@@ -26,7 +28,7 @@ def _out_dtype(q: Tensor) -> torch.dtype:
 
 
 def _first_part(q: Queries) -> Tensor:
-    return q[0] if isinstance(q, tuple) and len(q) == 2 else q  # type: ignore[return-value]
+    return q[0] if isinstance(q, tuple) and len(q) == 2 else q
 
 
 def _require_mergeable(operation: str, q: Queries, out: Tensor) -> None:
@@ -72,7 +74,7 @@ def _results(
 
 def attention(
     q: Queries,
-    cache: MLACache | KVCache,
+    cache: Cache,
     page_table: Tensor,
     kv_lens: Tensor,
     query_starts: Tensor | None = None,
@@ -205,7 +207,7 @@ class Plan:
     def __call__(
         self,
         q: Queries,
-        cache: MLACache | KVCache,
+        cache: Cache,
         *,
         scale: float,
         softcap: float | None = None,
@@ -215,7 +217,7 @@ class Plan:
         block_size: int = 128,
         tokens: Tensor | None = None,
         q_scale: float | Tensor | None = None,
-        extra: Sequence[MLACache | KVCache] = (),
+        extra: Sequence[Cache] = (),
         extra_tokens: Sequence[Tensor | None] | None = None,
         out: Tensor | None = None,
         lse: Tensor | None = None,
@@ -255,7 +257,7 @@ class Plan:
 
 def plan(
     q: Queries,
-    cache: MLACache | KVCache,
+    cache: Cache,
     page_table: Tensor,
     kv_lens: Tensor,
     query_starts: Tensor | None = None,

@@ -25,17 +25,17 @@ class KeyTransform(NamedTuple):
     mean: Tensor | None = None
 
 
-class _Cache:
-    """What both kinds share. The extension reads their attributes, by `wrap`'s names, on every call."""
+class Cache:
+    """What all kinds share. The extension reads their attributes, by `wrap`'s names, on every call."""
 
-    _mla: ClassVar[bool]
+    _kind: ClassVar[str]
     format: str
     transform: KeyTransform | None = None
     residuals: Tensor | None = None
 
     def _finish(self, transform: KeyTransform | None, residuals: Tensor | None) -> None:
         self.transform, self.residuals = transform, residuals
-        _ops.check_cache("MLACache" if self._mla else "KVCache", self)
+        _ops.check_cache(self._kind, self)
 
     def _new_residuals(self, wanted: bool) -> Tensor | None:
         if not isinstance(wanted, bool):
@@ -46,6 +46,14 @@ class _Cache:
         raise NotImplementedError
 
     def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        raise NotImplementedError
+
+    def _contents(self) -> str:
+        return f"rows={self._row_shapes()}, format={self.format!r}"
+
+    @property
+    def v_dim(self) -> int:
+        """The last axis of attention's output."""
         raise NotImplementedError
 
     @property
@@ -87,14 +95,14 @@ class _Cache:
         _ops.copy_pages(self, sources, targets)
 
     def __repr__(self) -> str:
-        sizes = f"num_pages={self.num_pages}, page_size={self.page_size}, rows={self._row_shapes()}"
-        return f"{type(self).__name__}({sizes}, format={self.format!r}, device='{self.device}')"
+        sizes = f"num_pages={self.num_pages}, page_size={self.page_size}"
+        return f"{type(self).__name__}({sizes}, {self._contents()}, device='{self.device}')"
 
 
-class MLACache(_Cache):
+class MLACache(Cache):
     """One record for each token: a latent, which is both key and value, and a RoPE key."""
 
-    _mla = True
+    _kind = "MLACache"
 
     def __init__(
         self,
@@ -146,7 +154,6 @@ class MLACache(_Cache):
 
     @property
     def v_dim(self) -> int:
-        """The last axis of attention's output."""
         return self.latent_dim
 
     def _tensors(self) -> list[Tensor]:
@@ -169,10 +176,10 @@ def _allocate_rows(
     ) if traits.block else None
 
 
-class KVCache(_Cache):
+class KVCache(Cache):
     """A key and a value for each token and KV head. With `v_dim=0` it holds keys alone."""
 
-    _mla = False
+    _kind = "KVCache"
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from latens import _ops
-from latens._cache import KVCache, MLACache
+from latens._cache import Cache
 from latens._options import Options, call_options
 
 MOST_EXTRA = 8
@@ -17,7 +17,7 @@ _Result = TypeVar("_Result")
 class Extra(NamedTuple):
     """One more cache for the same queries. Its fields mean what `attention`'s arguments of these names do."""
 
-    cache: MLACache | KVCache
+    cache: Cache
     page_table: Tensor
     kv_lens: Tensor
     causal: bool = True

@@ -58,7 +58,7 @@ def _either(arguments: _Arguments) -> Any:
 
 
 _CACHE_REST = (
-    "Tensor? k_scale_tensor, float? k_scale, Tensor? v_scale_tensor, float? v_scale, str format, "
+    "Tensor? k_scale_tensor, float? k_scale, Tensor? v_scale_tensor, float? v_scale, str kind, str? format, "
     "int[]? mla_dims, bool interleaved_v_scales, Tensor? transform_scales, Tensor? transform_mean"
 )
 _CACHE = (
@@ -72,24 +72,35 @@ _WRITTEN_CACHE = (
 
 def _flat_cache(cache: Any) -> tuple[Any, ...]:
     transform = cache.transform or (None, None)
-    if cache._mla:
+    if cache._kind == "EntryCache":  # its record's size gives the format, so that place has its layout
+        return cache.data, *[None] * 8, cache._kind, cache.scales_after, None, False, *transform
+    if cache._kind == "MLACache":
         memory = cache.data, None, None, None, cache.residuals
         scales = *_flat_scale(cache.scale), None, None
-        return *memory, *scales, cache.format, (cache.latent_dim, cache.rope_dim), False, *transform
+        return (
+            *memory,
+            *scales,
+            cache._kind,
+            cache.format,
+            (cache.latent_dim, cache.rope_dim),
+            False,
+            *transform,
+        )
     memory = cache.k, cache.v, cache.k_block_scales, cache.v_block_scales, cache.residuals
     scales = *_flat_scale(cache.k_scale), *_flat_scale(cache.v_scale)
-    return *memory, *scales, cache.format, None, cache.interleaved_v_scales, *transform
+    return *memory, *scales, cache._kind, cache.format, None, cache.interleaved_v_scales, *transform
 
 
 def _cache(arguments: _Arguments) -> SimpleNamespace:
     cache = SimpleNamespace()
     cache.k, cache.v, cache.k_block_scales, cache.v_block_scales, cache.residuals = _take(arguments, 5)
     cache.k_scale, cache.v_scale = _either(arguments), _either(arguments)
-    cache.format, dims, cache.interleaved_v_scales = _take(arguments, 3)
+    cache._kind, cache.format, dims, cache.interleaved_v_scales = _take(arguments, 4)
     transform = _take(arguments, 2)
     cache.transform = None if transform[0] is None else transform
-    cache._mla = dims is not None
-    if cache._mla:
+    if cache._kind == "EntryCache":
+        cache.data, cache.scales_after = cache.k, cache.format
+    elif cache._kind == "MLACache":
         cache.data, cache.scale, (cache.latent_dim, cache.rope_dim) = cache.k, cache.k_scale, dims
     return cache
 
@@ -280,8 +291,8 @@ _ROPE = {
     *(f"{kind} {name}" for name, kind in _ROPE.items()),
 )
 def _rope_append(arguments: _Arguments) -> None:
-    operands = _cache(arguments), *_take(arguments, 5), dict(zip(_ROPE, arguments, strict=True))
-    _core.rope_append(*operands)
+    cache, (q, a, b, slots, method) = _cache(arguments), _take(arguments, 5)
+    _core.rope_append(cache, q, a, b, slots, method, dict(zip(_ROPE, arguments, strict=True)))
 
 
 def rope_append(

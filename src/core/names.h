@@ -20,6 +20,8 @@ inline constexpr auto kNames<DType> = std::to_array<std::string_view>(
 template <>
 inline constexpr auto kNames<Method> = std::to_array<std::string_view>({"search", "nearest"});
 template <>
+inline constexpr auto kNames<ScalesAfter> = std::to_array<std::string_view>({"entry", "page"});
+template <>
 inline constexpr auto kNames<Backend> =
     std::to_array<std::string_view>({"auto", "cpu", "portable", "sm90", "sm100"});
 

@@ -199,7 +199,10 @@ class Attention {
     score(tile, head, a, b, next);
     for (int row = 0; row < rows_; ++row) online_softmax(tile, kv_head, row, softmax_[index_of(head, row)]);
     if (!cache_.is_latent()) b.load(cache_.b, tile, kv_head, staging_, may_point);
-    add_values(tile, head, cache_.is_latent() ? a : b, next);
+    if (cache_.values != ValueChannels::kWholeKey)
+      return add_values(tile, head, cache_.is_latent() ? a : b, 0, value_dim_, next);
+    add_values(tile, head, a, 0, rope_start_, next);
+    add_values(tile, head, b, rope_start_, value_dim_ - rope_start_, next);
   }
 
   template <class Stored>
@@ -271,11 +274,13 @@ class Attention {
     rescales_[row] = rescale;
   }
 
-  void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values, Prefetcher& next) {
-    for (int column = 0; column < value_dim_; column += 4 * kLanes) {
+  // To `dim` columns of the output, from `first` on.
+  void add_values(const Tile& tile, int head, const TileRows<Arithmetic>& values, int first, int dim,
+                  Prefetcher& next) {
+    for (int column = 0; column < dim; column += 4 * kLanes) {
       for (int row = 0; row < block_rows_; row += kBlockRows) {
-        float* out = out_ + index_of(head, row) * value_dim_;
-        if (column + 4 * kLanes <= value_dim_) {
+        float* out = out_ + index_of(head, row) * value_dim_ + first;
+        if (column + 4 * kLanes <= dim) {
           value_block<Arithmetic, 4>(probs_[row], values.at, tile.count, column, rescales_ + row, out,
                                      value_dim_, next);
         } else {

@@ -25,8 +25,7 @@ int64_t values_per_token(const CacheView& cache) {
 
 bool supports(const Problem& problem) {
   const Geometry geometry = problem.cache.geometry();
-  return geometry.values != ValueChannels::kWholeKey && geometry.key_dim <= kMaxDim &&
-         geometry.value_dim <= kMaxDim;
+  return geometry.key_dim <= kMaxDim && geometry.value_dim <= kMaxDim;
 }
 
 // A team is one thread, which takes all KV heads: it then reads whole pages in order.

@@ -10,10 +10,11 @@ inline constexpr int kMlaBlock = traits_of(Format::kFP8Block).record.block;
 inline constexpr float kFloor = 1e-4F;
 inline constexpr float kLargestFloat = 0x1.fffffep127F;
 
+LATENS_HD float raised_to_power(float scale) { return float_of((bits_of(scale) + 0x7FFFFFU) & 0x7F800000U); }
+
 // A power of two, because FlashMLA's Blackwell reader keeps only the exponent.
 LATENS_HD float mla_scale(float largest) {
-  const float scale = at_least(at_most(largest, kLargestFloat) / E4M3::kMax, kFloor);
-  return float_of((bits_of(scale) + 0x7FFFFFU) & 0x7F800000U);
+  return raised_to_power(at_least(at_most(largest, kLargestFloat) / E4M3::kMax, kFloor));
 }
 
 // As in DeepSeek-V3.2's index cache, where a block is a whole key.

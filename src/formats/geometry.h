@@ -9,7 +9,7 @@ namespace latens {
 enum class ValueChannels : uint8_t {
   kSeparate,  // per-head attention: rows of their own
   kLatent,    // MLA: the key without its RoPE part
-  kWholeKey,  // DeepSeek-V4: the key with its RoPE part. No cache or kernel has it yet.
+  kWholeKey,  // DeepSeek-V4: the key with its RoPE part
 };
 
 struct Geometry {

@@ -3,6 +3,7 @@
 
 #include "formats/cache_view.h"
 #include "formats/fp8_block.h"
+#include "formats/mxfp8.h"
 #include "formats/nvfp4.h"
 
 namespace latens {
@@ -36,6 +37,11 @@ LATENS_HD float fp8_scale(const Plane& plane, Place place, int block) {
   return Pack<float, 1>::load(fp8_scale_at(plane, place, block)).at[0];
 }
 
+// Where the E8M0 scale of an mxfp8 row's channel `first` lies.
+LATENS_HD std::byte* mxfp8_scale_at(const Plane& plane, Place place, int first) {
+  return plane.scales.at(place.page, place.offset, place.head) + first / plane.block;
+}
+
 // code * block scale for the run that starts at `first`. The global scale is left to the caller.
 LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
   const std::byte* row = codes_at(plane, place);
@@ -54,6 +60,9 @@ LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
     case Format::kNVFP4:
       return nvfp4::decode(nvfp4::Codes::load(row + first / 2),
                            static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
+    case Format::kMXFP8:
+      return load_run<E4M3>(row, first, count) *
+             mxfp8::decode_scale(static_cast<uint8_t>(*mxfp8_scale_at(plane, place, first)));
   }
   __builtin_unreachable();
 }
@@ -72,10 +81,11 @@ LATENS_HD float choose_fp8_scale(const Plane& plane, const Source& source, int b
   for (int first = block * plane.block; first < (block + 1) * plane.block; first += kRun) {
     largest = at_least(largest_magnitude(load_run(source.row, source.dtype, first, plane.dim)), largest);
   }
+  if (plane.format == Format::kMXFP8) return mxfp8::choose_scale(largest);
   return source.mla ? fp8_block::mla_scale(largest) : fp8_block::key_scale(largest);
 }
 
-// `block_scale` is for fp8_block, whose scale depends on more than one run.
+// `block_scale` is for fp8_block and mxfp8, whose scales depend on more than one run.
 LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run& values, Method method,
                           float block_scale = 1) {
   const int count = run_length(first, plane.dim);
@@ -101,11 +111,15 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run&
       *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
       return;
     }
+    case Format::kMXFP8:
+      if (first % plane.block == 0)
+        *mxfp8_scale_at(plane, place, first) = std::byte{mxfp8::encode_scale(block_scale)};
+      return store_run<E4M3>(values / block_scale, row, first, count);
   }
 }
 
 LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
-  const bool has_block_scale = plane.format == Format::kFP8Block;
+  const bool has_block_scale = plane.format == Format::kFP8Block || plane.format == Format::kMXFP8;
   encode_run(plane, place, first, load_run(source.row, source.dtype, first, plane.dim), source.method,
              has_block_scale ? choose_fp8_scale(plane, source, first / plane.block) : 1);
 }

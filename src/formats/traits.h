@@ -34,7 +34,8 @@ struct FormatTraits {
   bool has_global_scale = false;
   int block = 0;  // values for each block scale of a per-head cache, or 0 where there are none
   DType scale_dtype{};
-  bool keys_only = false;  // of a per-head cache
+  bool keys_only = false;     // of a per-head cache
+  bool entries_only = false;  // no caller names it. Such formats come last
   Record record;
 };
 
@@ -68,6 +69,8 @@ LATENS_HD constexpr FormatTraits traits_of(Format format) {
               .block = 16,
               .scale_dtype = DType::kE4M3,
               .record = {.rope = Format::kFP8, .block = 16, .order = ScaleOrder::kQuarters}};
+    case Format::kMXFP8:
+      return {.name = "mxfp8", .dtype = DType::kE4M3, .bits = 8, .entries_only = true, .record = {}};
   }
   return {};
 }
@@ -78,12 +81,23 @@ inline constexpr int kFormatCount = [] {
   return count;
 }();
 
+inline constexpr int kNamedFormatCount = [] {
+  int count = 0;
+  while (count < kFormatCount && !traits_of(static_cast<Format>(count)).entries_only) ++count;
+  return count;
+}();
+
 template <>
 inline constexpr auto kNames<Format> = [] {
-  std::array<std::string_view, kFormatCount> names;
-  for (int i = 0; i < kFormatCount; ++i) names[i] = traits_of(static_cast<Format>(i)).name;
+  std::array<std::string_view, kNamedFormatCount> names;
+  for (int i = 0; i < kNamedFormatCount; ++i) names[i] = traits_of(static_cast<Format>(i)).name;
   return names;
 }();
+
+inline std::ostream& operator<<(std::ostream& stream, Format format) {
+  const char* name = traits_of(format).name;
+  return name != nullptr ? stream << name : stream << static_cast<int>(format);
+}
 
 // Of plain values in BF16, FP16 or float32.
 constexpr Format format_of(DType dtype) {

@@ -10,9 +10,10 @@ import os
 import pytest
 import torch
 
+import latens
 from latens.integrations import _serving
 from latens.integrations.vllm import _layers
-from support import engines
+from support import engines, entries
 
 pytestmark = pytest.mark.timeout(900)
 PAGE = 16
@@ -348,3 +349,21 @@ def test_mla_turns_off_the_fused_cache_write(vllm, tmp_path, monkeypatch):
     monkeypatch.setattr(MLAAttention, "__init__", as_on_a_gpu)
     with started(vllm, engines.small_model(tmp_path, "mla"), attention_backend="LATENS_MLA"):
         assert passes[-1].fuse_rope_kvcache_cat_mla is False
+
+
+@pytest.mark.parametrize("size", [584, 528, 288])
+def test_entries_are_vllms_records(vllm, size):
+    """Its writer of 288 bytes is in PTX, which Triton's interpreter cannot run."""
+    from vllm.models.deepseek_v41.common.ops import cache_utils
+
+    x, slots, table = entries.entries(8, "cpu"), torch.arange(8), torch.tensor([[0, 1]], dtype=torch.int32)
+    ours, theirs = (latens.EntryCache(2, 4, record_bytes=size) for _ in range(2))
+    ours.append(x, None, slots)
+    if size != 288:
+        x = ours.read(slots)[0].bfloat16()  # the interpreter drops a carry when it rounds to E4M3
+        ours.append(x, None, slots)
+        cache_utils.quantize_and_insert_k_cache(x, theirs.data, slots, 4, bytes_per_token=size)
+        assert torch.equal(ours.data, theirs.data)
+    out, lens = x.new_empty(1, 8, 512), torch.tensor([8], dtype=torch.int32)
+    cache_utils.dequantize_and_gather_k_cache_triton(out, ours.data, lens, None, table, 4, 0)
+    assert torch.equal(out[0].float(), ours.read(slots)[0])

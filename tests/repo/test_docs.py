@@ -123,9 +123,9 @@ def test_the_cpp_excerpts_compile():
 
 def signatures():
     """The name and parameters of each call that a text block declares. sparse.md's are uses."""
-    for page in "api.md", "selection.md":
+    for page in "api.md", "selection.md", "serving.md", "deepseek-v4.md":
         text = re.sub(r"#.*", "", "".join(code_of(ROOT / "docs" / page, "text")))
-        yield from re.findall(r"^(?:plan = latens\.)?([\w.]+)\(([^)]*)\)", text, re.MULTILINE)
+        yield from re.findall(r"^(?:plan = latens\.)?([\w.]+)\(((?:\(\)|[^)])*)\)", text, re.MULTILINE)
     yield from re.findall(
         r"^`(\w+)\(([^)]*\*[^)]*)\)`", (ROOT / "docs" / "weights.md").read_text(), re.MULTILINE
     )

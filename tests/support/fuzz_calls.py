@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import latens
-from support import sparse_cases
+from support import entries, sparse_cases
 from support.cases import (
     BF16,
     FP16,
@@ -144,6 +144,25 @@ def attention(draw, sparse=False):
 
 def sparse(draw):
     return attention(draw, sparse=True)
+
+
+def two_caches(draw):
+    """DeepSeek-V4's, each with its own record and selection."""
+    tokens, heads, parts, extra = draw.size(4), draw.size(draw.budget(70)), [], []
+    for seed in range(draw.one(1, 2, 2)):
+        pages, page = draw.size(6), draw.size(64)
+        cache, values = entries.filled(draw.choice(entries.LAYOUTS), pages, page, "cpu", draw.number + seed)
+        slots = entries.selection(
+            tokens + 1, draw.size(pages * page), pages * page, "cpu", draw.number + seed
+        )
+        batch = int32([list(range(pages))], "cpu"), int32([pages * page], "cpu")
+        parts.append((values, slots))
+        extra.append(latens.Extra(cache, *batch, causal=False, tokens=draw.strided(slots)))
+    q, sinks = torch.randn(tokens + 1, heads, 512).bfloat16(), draw.one(None, 3 * torch.randn(heads))
+    expected, backend = entries.expected(q, parts, sinks), "auto" if draw.backend.tuned else draw.backend.name
+    arguments = extra[0]._asdict() | {"q": draw.strided(q), "scale": entries.SCALE, "sinks": sinks}
+    arguments |= {"extra": extra[1:], "splits": draw.one(None, draw.size(9)), "backend": backend}
+    return Call(latens.attention, arguments | _output(draw, expected, BF16), _judge(expected, 2**-8))
 
 
 def _planned(page_table, kv_lens, query_starts, **arguments):
@@ -372,6 +391,7 @@ KINDS = {
     attention: 5,
     plan: 3,
     sparse: 2,
+    two_caches: 1,
     varlen: 2,
     projected_mla: 1,
     merge: 1,

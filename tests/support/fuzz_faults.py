@@ -7,7 +7,7 @@ import torch
 
 import latens
 
-HOLDERS = latens.KVCache, latens.MLACache, latens.QuantizedTensor
+HOLDERS = latens.KVCache, latens.MLACache, latens.EntryCache, latens.QuantizedTensor
 REQUIRED = {"q", "cache", "page_table", "kv_lens", "scale", "k", "v", "kv_starts", "q_nope", "q_rope", "w_uk"}
 REQUIRED |= {"w_uv", "outs", "lses", "scores", "index_q", "index_cache", "weights", "a", "slots", "x", "w"}
 # The axes whose size another argument fixes.

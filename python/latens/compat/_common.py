@@ -79,7 +79,7 @@ class Records:
     """An `MLACache` that is checked only when it is used. Its data may have an axis for the one head."""
 
     __slots__ = "data", "format", "latent_dim", "rope_dim", "scale"
-    _mla = True
+    _kind = "MLACache"
     transform = residuals = None
 
     def __init__(
@@ -93,13 +93,25 @@ class Heads:
     """The same for a `KVCache` without block scales."""
 
     __slots__ = "format", "k", "k_scale", "v", "v_scale"
-    _mla = interleaved_v_scales = False
+    _kind = "KVCache"
+    interleaved_v_scales = False
     k_block_scales = v_block_scales = transform = residuals = None
 
     def __init__(
         self, k: Tensor, v: Tensor, format: str, k_scale: float | Tensor, v_scale: float | Tensor
     ) -> None:
         self.k, self.v, self.format, self.k_scale, self.v_scale = k, v, format, k_scale, v_scale
+
+
+class Entries:
+    """The same for an `EntryCache`."""
+
+    __slots__ = "data", "scales_after"
+    _kind = "EntryCache"
+    transform = None
+
+    def __init__(self, data: Tensor, scales_after: str) -> None:
+        self.data, self.scales_after = data, scales_after
 
 
 def kept_by(metadata: object) -> list[object] | None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from latens import _ops
-from latens._attention import varlen_attention
+from latens._attention import merge, varlen_attention
 from latens._options import call_options, dialect_options, plan_options
 from latens.compat._common import (
+    Entries,
     Heads,
     Records,
     check,
@@ -36,6 +37,7 @@ __all__ = [
 
 _SHARPENING = 2**20  # of scores, after which their lse is their maximum
 _RECORDS = {656: "fp8_block", 352: "nvfp4"}  # by their bytes, for 512 + 64
+_ENTRIES = {584: "page", 528: "entry", 288: "entry"}  # what their scales follow, in FlashMLA since 2026-09-30
 _UNMASKED = plan_options(causal=False)
 
 
@@ -71,10 +73,30 @@ def _cache(
     return Records(k_cache, format, v_dim, key_dim - v_dim, scale)
 
 
+def _decode_cache(
+    operation: str, name: str, k_cache: Tensor, is_quantized: bool, dim: int, v_dim: int
+) -> Records | Heads | Entries:
+    check(operation, name, k_cache, 4)
+    if not is_quantized:
+        return _cache(operation, k_cache, format_of(operation, name, k_cache), dim, v_dim)
+    if k_cache.dtype is not torch.uint8 and k_cache.dtype.itemsize == 1:
+        k_cache = k_cache.view(torch.uint8)
+    _, _, heads, size = k_cache.shape
+    if (dim, heads) == (576, 1) and size in _RECORDS:
+        return _cache(operation, k_cache, _RECORDS[size], dim, v_dim)
+    if (dim, v_dim, heads) == (512, 512, 1) and size in _ENTRIES:
+        return Entries(k_cache, _ENTRIES[size])
+    raise ValueError(
+        f"{operation}: is_fp8_kvcache needs {name} to be [pages, page, 1, bytes], with 656 or 352 bytes "
+        "for a q of 576, or 584, 528 or 288 for a q and values of 512; "
+        f"got {list(k_cache.shape)}, {dim} and {v_dim}"
+    )
+
+
 def _dense(
     operation: str,
     q: Tensor,
-    cache: Records | Heads,
+    cache: Records | Heads | Entries,
     v_dim: int,
     table: Tensor,
     lengths: Tensor,
@@ -104,7 +126,7 @@ def _dense(
 
 def _sparse(
     q: Tensor,
-    cache: Records | Heads,
+    cache: Records | Heads | Entries,
     v_dim: int,
     slots: Tensor,
     scale: float,
@@ -114,7 +136,7 @@ def _sparse(
     skips_unheld: bool = False,
 ) -> tuple[Tensor, Tensor, bool]:
     """The whole cache is one request, whose positions are therefore slots. Says if it set `max_logits`."""
-    pages, page_size, _, _ = (cache.data if isinstance(cache, Records) else cache.k).shape
+    pages, page_size, _, _ = (cache.k if isinstance(cache, Heads) else cache.data).shape
     device = q.device
     whole = progression(0, 1, pages, device, 0), progression(pages * page_size, 0, 1, device)
     # This sink stays out of lse, and may be infinite.
@@ -129,10 +151,39 @@ def _sparse(
     )
     found = _ops.attention(q if q.ndim == 3 else joinable(q), cache, *whole, None, _UNMASKED, call)
     if sink is not None and wide is not None:
-        shares = torch.sigmoid((lse if q.ndim == 3 else lse.mT) - sink).nan_to_num_(0.0)
-        torch.mul(wide, shares[..., None], out=out)
-        lse.nan_to_num_(math.nan, math.inf, math.inf)
+        _share_with_sink(wide, lse if q.ndim == 3 else lse.mT, sink, out)
     return out, lse, found
+
+
+def _share_with_sink(wide: Tensor, lse: Tensor, sink: Tensor, out: Tensor) -> None:
+    """An empty row's `lse` comes as -inf, and leaves as +inf."""
+    torch.mul(wide, torch.sigmoid(lse - sink).nan_to_num_(0.0)[..., None], out=out)
+    lse.nan_to_num_(math.nan, math.inf, math.inf)
+
+
+def _sparse_on_both(
+    q: Tensor,
+    parts: list[tuple[Records | Heads | Entries, Tensor]],
+    v_dim: int,
+    scale: float,
+    sink: Tensor | None,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """One softmax over each cache's slots."""
+    shape = *q.shape[:-1], v_dim
+    if out is not None and (out.shape, out.dtype, out.device) != (shape, q.dtype, q.device):
+        raise ValueError(
+            f"attention: out must be {q.dtype} {list(shape)} on {q.device}, "
+            f"got {out.dtype} {list(out.shape)} on {out.device}"
+        )
+    rows, outs, lses = q.flatten(0, 1), [], []
+    for cache, slots in parts:
+        outs.append(rows.new_empty((*rows.shape[:2], v_dim), dtype=torch.float32))
+        lses.append(_sparse(rows, cache, v_dim, slots.flatten(0, 1), scale, None, outs[-1])[1])
+    wide, lse = (torch.unflatten(result, 0, q.shape[:2]) for result in merge(outs, lses))
+    out = q.new_empty(shape) if out is None else out
+    _share_with_sink(wide, lse, lse.new_full((), -math.inf) if sink is None else sink, out)
+    return out, lse.mT
 
 
 def _within(indices: Tensor, lengths: Tensor | None) -> Tensor:
@@ -165,25 +216,15 @@ def flash_mla_with_kvcache(
     """Decode for `q` [B, Sq, H, D], dense or on the slots `indices`. Returns (out, lse [B, H, Sq])."""
     name = "flash_mla_with_kvcache"
     check(name, "q", q, 4)
-    check(name, "k_cache", k_cache, 4)
-    if not (extra_k_cache is extra_indices_in_kvcache is extra_topk_length is None):
-        refuse(
-            name,
-            extra_k_cache=extra_k_cache,
-            extra_indices_in_kvcache=extra_indices_in_kvcache,
-            extra_topk_length=extra_topk_length,
-        )
     dim = q.shape[3]
-    format = _RECORDS.get(k_cache.shape[3]) if is_fp8_kvcache else format_of(name, "k_cache", k_cache)
-    if format is None or (is_fp8_kvcache and (dim, k_cache.shape[2]) != (576, 1)):
-        shapes = f"{dim} and {list(k_cache.shape)}"
+    cache = _decode_cache(name, "k_cache", k_cache, is_fp8_kvcache, dim, head_dim_v)
+    if (extra_k_cache is None) != (extra_indices_in_kvcache is None) or (
+        indices is None if extra_k_cache is not None else extra_topk_length is not None
+    ):
         raise ValueError(
-            f"{name}: is_fp8_kvcache needs a q of 576 and a k_cache of [pages, page, 1, 656 or 352] bytes, "
-            f"got {shapes}"
+            f"{name}: extra_k_cache and extra_indices_in_kvcache need each other and indices, "
+            "and extra_topk_length needs them"
         )
-    if is_fp8_kvcache and k_cache.dtype is not torch.uint8:
-        k_cache = k_cache.view(torch.uint8)
-    cache = _cache(name, k_cache, format, dim, head_dim_v)
     if indices is None:
         if attn_sink is not None or topk_length is not None or block_table is None or cache_seqlens is None:
             raise ValueError(
@@ -198,9 +239,14 @@ def flash_mla_with_kvcache(
     check(name, "indices", indices, 3)
     if causal or enable_batch_invariant:
         refuse(f"{name} with indices", causal=causal, enable_batch_invariant=enable_batch_invariant)
-    slots = joinable(_within(indices, topk_length))
+    slots = _within(indices, topk_length)
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
-    return _sparse(q, cache, head_dim_v, slots, scale, attn_sink, out)[:2]
+    if extra_k_cache is None or extra_indices_in_kvcache is None:
+        return _sparse(q, cache, head_dim_v, joinable(slots), scale, attn_sink, out)[:2]
+    check(name, "extra_indices_in_kvcache", extra_indices_in_kvcache, 3)
+    extra = _decode_cache(name, "extra_k_cache", extra_k_cache, is_fp8_kvcache, dim, head_dim_v)
+    parts = [(cache, slots), (extra, _within(extra_indices_in_kvcache, extra_topk_length))]
+    return _sparse_on_both(q, parts, head_dim_v, scale, attn_sink, out)
 
 
 def flash_mla_with_kvcache_fp8(

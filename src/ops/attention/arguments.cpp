@@ -15,7 +15,8 @@ void check_queries(const Checks& checks, const Operands& operands, const CacheVi
   constexpr std::array kOnFp8{DType::kE4M3, DType::kBFloat16, DType::kFloat16, DType::kFloat32};
   if (cache.format() == Format::kFP8) dtypes = DTypes(kOnFp8).first(dtypes.size() + 1);
   const Tensor& q = operands.q;
-  checks.require(cache.is_latent() || !operands.q_rope, "q_rope needs an MLACache, got a KVCache");
+  checks.require(cache.values == ValueChannels::kLatent || !operands.q_rope, "q_rope needs an MLACache, got ",
+                 cache.is_latent() ? "an EntryCache" : "a KVCache");
   checks.input("q", q, dtypes, {"T", "H", operands.q_rope ? cache.a.dim : cache.key_dim()});
   const int64_t heads = q.shape[1];
   if (operands.q_rope)
@@ -91,7 +92,8 @@ int check_pages(const Checks& checks, const Target& target, const Batch& batch, 
 
 DTypes query_types(const Checks& checks, Format format) {
   static constexpr std::array kForBF16{DType::kBFloat16, DType::kFloat32};
-  DTypes dtypes = format == Format::kBF16 ? DTypes(kForBF16) : DTypes(kFloatTypes);
+  const bool needs_range = format == Format::kBF16 || format == Format::kMXFP8;
+  DTypes dtypes = needs_range ? DTypes(kForBF16) : DTypes(kFloatTypes);
   if (format == Format::kFP16) dtypes = dtypes.subspan(1);
   return checks.device().type == Device::Type::kCpu ? dtypes : dtypes.first(dtypes.size() - 1);
 }

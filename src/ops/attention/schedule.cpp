@@ -323,6 +323,7 @@ void Schedule::require_same_kind(const Checks& checks, const Problem& problem,
     checks.require(given == planned, what, " must be ", planned, ", as in the plan, got ", given);
   };
   const auto kind = [](const CacheView& cache) {
+    if (cache.values == ValueChannels::kWholeKey) return std::string_view("EntryCache");
     return std::string_view(cache.is_latent() ? "MLACache" : "KVCache");
   };
   const CacheView& planned = planned_.cache;

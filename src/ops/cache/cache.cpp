@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "formats/entry_record.h"
 #include "formats/mla_record.h"
 #include "ops/limits.h"
 
@@ -61,6 +62,30 @@ CacheView checked_view(const Checks& checks, const MLACache& cache) {
   require_aligned(checks, "data", records, size_of(traits_of(format).scale_dtype));
   set_mla_planes(view, format, cache.latent_dim, cache.rope_dim, records,
                  global_scale(checks, "scale", cache.scale, format, 1));
+  return view;
+}
+
+CacheView checked_view(const Checks& checks, const EntryCache& cache) {
+  const Tensor& data = cache.data;
+  checks.input("data", data, types_for(DType::kUInt8), {"pages", "page_size", "record"});
+  const auto* record = std::ranges::find(kEntryRecords, data.shape[2], &EntryRecord::bytes);
+  checks.require(record != std::end(kEntryRecords), "a record must have 584, 528 or 288 bytes, got ",
+                 data.shape[2]);
+  checks.require(cache.scales_after || !record->has_two_layouts,
+                 "scales_after must be entry or page for records of ", record->bytes,
+                 " bytes, which exist in both layouts, got none");
+  const ScalesAfter scales_after = cache.scales_after.value_or(ScalesAfter::kPage);
+  checks.option("scales_after", scales_after);
+  checks.require(scales_after == ScalesAfter::kPage || record->has_two_layouts,
+                 "scales_after must be page for records of ", record->bytes, " bytes, got ", scales_after);
+  CacheView view = sizes_of(checks, data, record->format, ValueChannels::kWholeKey);
+  const Paged records = paged_of(data, false);
+  checks.require(
+      scales_after == ScalesAfter::kEntry || view.page_size == 1 || records.token_stride == record->bytes,
+      "data must have contiguous pages where scales follow the page, got a stride of ", records.token_stride,
+      " for records of ", record->bytes);
+  if (record->bf16_dim > 0) require_aligned(checks, "data", records, size_of(DType::kBFloat16));
+  set_entry_planes(view, *record, scales_after, records);
   return view;
 }
 
@@ -149,8 +174,20 @@ GlobalScale global_scale(const Checks& checks, const char* name, const Scale& sc
 DTypes storage_types(Format format) { return types_for(traits_of(format).dtype); }
 
 Checks checks_for(const char* operation, const Cache& cache, const char* anchor) {
-  const auto* mla = std::get_if<MLACache>(&cache);
-  return Checks(operation, anchor, mla != nullptr ? mla->data.device : std::get<KVCache>(cache).k.device);
+  const auto device = []<class Kind>(const Kind& kind) {
+    if constexpr (std::is_same_v<Kind, KVCache>) {
+      return kind.k.device;
+    } else {
+      return kind.data.device;
+    }
+  };
+  return Checks(operation, anchor, std::visit(device, cache));
+}
+
+std::array<const char*, 2> row_names(const Cache& cache) {
+  if (std::holds_alternative<MLACache>(cache)) return {"latent", "rope"};
+  if (std::holds_alternative<KVCache>(cache)) return {"k", "v"};
+  return {"entries", "b"};
 }
 
 CacheView view_of(const Checks& checks, const Cache& cache) {
@@ -158,7 +195,8 @@ CacheView view_of(const Checks& checks, const Cache& cache) {
 }
 
 CacheView unpaged_view_of(const Checks& checks, const Cache& cache) {
-  checks.require(std::holds_alternative<KVCache>(cache), "kv_starts needs a KVCache, got an MLACache");
+  checks.require(std::holds_alternative<KVCache>(cache),
+                 "kv_starts needs a KVCache, got another kind of cache");
   KVCache paged = std::get<KVCache>(cache);
   checks.option("format", paged.format);
   checks.require(!is_quantized(paged.format), "kv_starts needs format bf16, fp16 or fp32, got ",

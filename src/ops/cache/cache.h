@@ -9,6 +9,9 @@ namespace latens {
 // Checks for an operation whose tensors must all be on the cache's device.
 Checks checks_for(const char* operation, const Cache& cache, const char* anchor = "the cache");
 
+// What errors call the `a` and `b` of an append.
+std::array<const char*, 2> row_names(const Cache& cache);
+
 CacheView view_of(const Checks& checks, const Cache& cache);
 
 // Of the K and V, [tokens, kv_heads, dim], that come with `kv_starts`.

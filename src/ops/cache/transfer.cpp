@@ -16,19 +16,19 @@ namespace {
 
 enum class Direction : uint8_t { kAppend, kRead, kGather };
 
-Rows rows_for(const Checks& checks, const Transfer& transfer, const Plane& plane, const char* name,
-              const Tensor& tensor, Direction direction) {
-  if (plane.dim == 0 && !tensor) return {};
+Rows rows_for(const Checks& checks, const Transfer& transfer, int dim, const char* name, const Tensor& tensor,
+              Direction direction) {
+  if (dim == 0 && !tensor) return {};
   const auto check = [&](Shape shape) {
     if (direction == Direction::kAppend) return checks.input(name, tensor, kFloatTypes, shape);
     checks.output(name, tensor, direction == Direction::kRead ? DTypes(kFloat32Only) : DTypes(kFloatTypes),
                   shape);
   };
   if (!transfer.cache.is_latent()) {
-    check({transfer.tokens, transfer.cache.heads, plane.dim});
+    check({transfer.tokens, transfer.cache.heads, dim});
     return rows_of(tensor);
   }
-  check({transfer.tokens, plane.dim});
+  check({transfer.tokens, dim});
   return {static_cast<std::byte*>(tensor.data), byte_stride(tensor, 0), 0, tensor.dtype};
 }
 
@@ -36,8 +36,14 @@ void add_rows(const Checks& checks, Transfer& transfer, const Tensor& a, const T
               Direction direction) {
   const CacheView& view = transfer.cache;
   checks.range("the number of slots", transfer.tokens, 0, limits::kCount / view.heads);
-  transfer.a = rows_for(checks, transfer, view.a, view.is_latent() ? "latent" : "k", a, direction);
-  transfer.b = rows_for(checks, transfer, view.b, view.is_latent() ? "rope" : "v", b, direction);
+  if (view.values == ValueChannels::kWholeKey) {
+    transfer.a = transfer.b = rows_for(checks, transfer, view.key_dim(), "entries", a, direction);
+    rows_for(checks, transfer, 0, "b", b, direction);
+    if (transfer.tokens > 0) transfer.b.data += int64_t{view.a.dim} * size_of(a.dtype);
+    return;
+  }
+  transfer.a = rows_for(checks, transfer, view.a.dim, view.is_latent() ? "latent" : "k", a, direction);
+  transfer.b = rows_for(checks, transfer, view.b.dim, view.is_latent() ? "rope" : "v", b, direction);
 }
 
 Transfer transfer_of(const Checks& checks, const Cache& cache, const Tensor& a, const Tensor& b,

@@ -38,9 +38,11 @@ Residuals residuals_of(const Checks& checks, const Tensor& bytes, CacheView view
 }  // namespace
 
 TransformedCache transformed_view_of(const Checks& checks, const Cache& cache, const CacheView& view) {
-  const auto [given, residuals] =
-      std::visit([](const auto& kind) { return std::pair{&kind.transform, &kind.residuals}; }, cache);
   TransformedCache result{view, {}, {}};
+  if (std::holds_alternative<EntryCache>(cache)) return result;
+  const auto fields = [](const auto& kind) { return std::pair{&kind.transform, &kind.residuals}; };
+  const auto* mla = std::get_if<MLACache>(&cache);
+  const auto [given, residuals] = mla != nullptr ? fields(*mla) : fields(std::get<KVCache>(cache));
   if (!given->scales) {
     checks.require(!given->mean && !*residuals,
                    "transform.mean and residuals need transform.scales, got none");

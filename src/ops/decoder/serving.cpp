@@ -106,6 +106,8 @@ void rms_norm(const Tensor& x, const Tensor& gain, float eps, const Tensor& resi
 void rope_append(const Cache& cache, const Tensor& q, const Tensor& a, const Tensor& b, const Tensor& slots,
                  const Rope& rope, Method method, Stream stream) {
   const Checks checks = checks_for("rope_append", cache);
+  checks.require(!std::holds_alternative<EntryCache>(cache),
+                 "cache must be an MLACache or a KVCache, got an EntryCache");
   const Target target(checks, stream);
   const transform::Append appending = checked_append(checks, target, cache, a, b, slots, method);
   const CacheView& view = appending.cache.view;
@@ -175,6 +177,8 @@ void copy_pages(const Cache& cache, const Tensor& sources, const Tensor& targets
   std::array<Tensor, rowwise::CopyPages::kArrays> tensors;
   if (const auto* mla = std::get_if<MLACache>(&cache)) {
     tensors = {mla->data, mla->residuals};
+  } else if (const auto* entries = std::get_if<EntryCache>(&cache)) {
+    tensors = {entries->data};
   } else {
     const auto& heads = std::get<KVCache>(cache);
     Tensor k_scales = heads.k_block_scales;

@@ -53,8 +53,8 @@ def fit(runner: Any, eager_runner: Any) -> None:
             return statistics[str(layer.layer_id)].cache_options(
                 latent_dim, bool(layer.logit_cap), cache.device
             )
-        shape = (1, latent_dim + cache.rope_dim) if latent_dim else (cache.kv_heads, cache.head_dim)
-        return _fitting.neutral(*shape, cache.device)
+        heads, dim = (1, latent_dim + cache.rope_dim) if latent_dim else (cache.kv_heads, cache.head_dim)
+        return _fitting.neutral(heads, dim, cache.device)
 
     pool.fit_layers(options)
 
@@ -71,7 +71,8 @@ def _observe(runner: Any, eager_runner: Any, observer: _fitting.Observer) -> Non
             trust_remote_code=settings.get_model().trust_remote_code,
             revision=settings.get_model().revision,
         )
-    sample, latents = _fitting.Sample(model.context_len, model.vocab_size, tokenizer), {}
+    sample = _fitting.Sample(model.context_len, model.vocab_size, tokenizer)
+    latents: dict[str, Tensor] = {}
 
     def keep(layer: Any, layer_id: object, where: object, latent: Tensor, rope: Tensor) -> None:
         latents.update(latent=latent, rope=rope)

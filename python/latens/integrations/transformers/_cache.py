@@ -195,7 +195,7 @@ class Layer(CacheLayerMixin):
         common: dict[str, Any] = {"format": self.format or FORMAT_OF[keys.dtype], "device": keys.device}
         fitted = fit() if can_transform(self.format, dim, values.shape[3]) else {}
         keeps_exact = bool(fitted) and index_keys is None  # a selection cannot be split between two caches
-        options = common | fitted | {"residuals": keeps_exact}
+        options: dict[str, Any] = common | fitted | {"residuals": keeps_exact}
         if is_latent:
             self.pages = latens.MLACache(batch, PAGE, latent_dim=dim, rope_dim=values.shape[3], **options)
         else:

@@ -97,10 +97,11 @@ class Step:
         key = count, size, device
         return self._once(key, lambda: self._slots(count, self._ring_table(size), RING_PAGE, device))
 
-    def batch(self, device: torch.device) -> tuple[Tensor, ...]:
+    def batch(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """`page_table`, `kv_lens` and `query_starts`."""
         parts = self._page_table, self._kv_lens, self._query_starts
-        return self._once(device, lambda: tuple(part.to(device) for part in parts))
+        table, lens, starts = self._once(device, lambda: tuple(part.to(device) for part in parts))
+        return table, lens, starts
 
     def parts(self, pages: _Pages, rings: _Pages | None) -> list[latens.Extra]:
         """What a query reads of a layer's pages, and of the rings of its recent tokens."""

@@ -1,6 +1,6 @@
 // Dequantizes FP8 and NVFP4 rows of the cache to BF16 or FP16, either of which holds them exactly, in their
 // own order. That takes more instructions than pairs.cuh's `dequantize`, and asks nothing of the queries or
-// the alignment. Global scales and fp8_block's are left out.
+// the alignment. Global scales are left out, and so are those of fp8_block and mxfp8.
 #pragma once
 
 #include <type_traits>
@@ -54,8 +54,9 @@ struct ExactDequantizer {
 
 // Of 16 values. Several are loaded before the first is dequantized.
 struct CodedRun {
-  static_assert(Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4>::has_all(is_quantized),
-                "portable attention takes every format, so `load` and `dequantize` need each");
+  static_assert(
+      Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4, Format::kMXFP8>::has_all(is_quantized),
+      "portable attention takes every format, so `load` and `dequantize` need each");
 
   Chunk codes;
   uint8_t scale;

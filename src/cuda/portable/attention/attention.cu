@@ -55,8 +55,7 @@ struct Launcher {
     const FormatTraits traits = traits_of(cache.format());
     const bool has_format = traits.bits <= 16 && (geometry.is_latent() || !traits.keys_only);
     const int multiple = !geometry.is_latent() && traits.bits == 16 ? kFragment / 2 : kFragment;
-    const bool has_geometry = geometry.values != ValueChannels::kWholeKey && cache.a.dim % multiple == 0 &&
-                              cache.b.dim % multiple == 0 && dim <= kMaxDim;
+    const bool has_geometry = cache.a.dim % multiple == 0 && cache.b.dim % multiple == 0 && dim <= kMaxDim;
     return has_format && has_geometry && widened(problem.q.dtype) == kShape.type &&
            kShape.max_dim == (dim <= kSmallDim ? kSmallDim : kMaxDim) &&
            SharedState<kShape>::bytes(cache) <= kSharedLimit;

@@ -74,6 +74,19 @@ class Loader {
   __device__ static int group() { return static_cast<int>(threadIdx.x / kRowLanes); }
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kRowLanes); }
 
+  // Only BF16 has the range for them, so such a cache takes no FP16 queries.
+  __device__ static bool has_exponents(const Plane& plane) {
+    return kType == DType::kBFloat16 && plane.format == Format::kMXFP8;
+  }
+
+  __device__ static void apply_exponent(uint8_t exponent, Chunk (&values)[2]) {
+    using Exact = common::ExactDequantizer<kType>;
+    const uint32_t factor = Exact::twice(mxfp8::decode_scale(exponent));
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i)
+      values[i / 4].at[i % 4] = Exact::product(values[i / 4].at[i % 4], factor);
+  }
+
   __device__ static void dequantize(const Plane& plane, const Place* places, std::byte* to, int stride) {
     const int runs = plane.dim / kRun;
 #pragma unroll 1
@@ -84,13 +97,17 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Place place = places[key_of(i)];
-        if (run_of(i) < runs && place.page != kAbsent) coded[i].load(plane, place, run_of(i));
+        if (run_of(i) >= runs || place.page == kAbsent) continue;
+        coded[i].load(plane, place, run_of(i));
+        if (has_exponents(plane))
+          coded[i].scale = static_cast<uint8_t>(*mxfp8_scale_at(plane, place, run_of(i) * kRun));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (run_of(i) >= runs) continue;
         Chunk values[2];
         coded[i].dequantize<kType>(plane, values);
+        if (has_exponents(plane)) apply_exponent(coded[i].scale, values);
         Chunk* run = reinterpret_cast<Chunk*>(to + key_of(i) * stride) + 2 * run_of(i);
         run[0] = values[0];
         run[1] = values[1];
