@@ -63,6 +63,7 @@ def prefill(
     cache: MLACache,
     chunks: Sequence[Chunk],
     project: Projection,
+    fetch: Callable[[MLACache, Any, torch.dtype], tuple[Tensor, Tensor]] = gather,
     out: Tensor,
     **options: Any,
 ) -> Tensor:
@@ -90,7 +91,7 @@ def prefill(
         if written < start:  # requests with no older keys
             out[written:start] = total[written:start]
         part, part_lse = attend(
-            q[start:stop], gather(cache, chunk, q.dtype), chunk.query_starts, chunk.kv_starts, **older
+            q[start:stop], fetch(cache, chunk, q.dtype), chunk.query_starts, chunk.kv_starts, **older
         )
         # A row's last merge goes straight to `out`. Those before it stay in float32, in place.
         written = min(stop, next_start)

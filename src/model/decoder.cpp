@@ -216,7 +216,8 @@ Linear Decoder::head_of(const Tensor& logits) const {
 void Decoder::normalize(const Target& target, const Tensor& gain, int first, int tokens) const {
   const Rows in = rows_of(packed(residual_ + int64_t{first} * width_, DType::kFloat32, {tokens, width_}));
   const Rows out = rows_of(packed(normalized_, dtype_, {tokens, width_}));
-  run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon});
+  run(target, rowwise::Normalize{in, rows_of(gain), out, tokens, width_, network_.epsilon,
+                                 /*gain_is_constant=*/true});
 }
 
 void Decoder::attend(const Target& target, const Plans& plans, std::size_t layer, int tokens) const {

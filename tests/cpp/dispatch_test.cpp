@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/entry_record.h"
 #include "formats/mla_record.h"
 #include "ops/dispatch/backends.h"
 #include "ops/gemm/kernels.h"
@@ -180,9 +181,18 @@ TEST(Geometry, SaysWhichChannelsAreValues) {
   EXPECT_EQ(problem.cache.geometry(), (Geometry{ValueChannels::kLatent, 576, 64, 512}));
   problem.cache.values = ValueChannels::kWholeKey;
   EXPECT_EQ(problem.cache.geometry(), (Geometry{ValueChannels::kWholeKey, 576, 64, 576}));
-  // Its planes are those of MLA, for which no kernel may take it.
-  for (const Backend backend : {Backend::kCpu, Backend::kPortable, Backend::kSm90, Backend::kSm100})
+  // Its planes are those of MLA, for which no tuned kernel may take it.
+  for (const Backend backend : {Backend::kSm90, Backend::kSm100})
     EXPECT_EQ(kernel_for(backend, problem, 16), "none");
+}
+
+TEST_F(PortableDispatch, TakesEveryRecordOfEntries) {
+  for (const EntryRecord& record : kEntryRecords) {
+    CacheView cache = pages(ValueChannels::kWholeKey, 1);
+    set_entry_planes(cache, record, ScalesAfter::kPage,
+                     {aligned_address(), int64_t{cache.page_size} * record.bytes, record.bytes, 0});
+    EXPECT_EQ(kernel_for(kBackend, with_queries(cache, DType::kBFloat16), 64), "portable_bf16_dim576_rows32");
+  }
 }
 
 TEST(Formats, RunsNoFormatAsAnother) {

@@ -180,6 +180,23 @@ def test_a_pool_stores_and_moves_tokens_with_their_scales(runner, monkeypatch, m
         )
 
 
+def test_a_layer_that_shares_keys_is_measured_on_its_owners(sglang):
+    from latens.integrations import _fitting
+    from latens.integrations.sglang import _calibration
+
+    sizes = {
+        "tp_q_head_num": 2,
+        "qk_head_dim": 16,
+        "scaling": 0.25,
+        "logit_cap": 0,
+        "sliding_window_size": -1,
+    }
+    layer, pool = SimpleNamespace(layer_id=0, **sizes), SimpleNamespace(cache=lambda _: None)
+    state, (q, k, v) = (_fitting.Observer(), pool, {}, {}), torch.randn(3, 5, 2, 16)
+    own = _calibration._attend(*state, q, k, v, layer)
+    assert torch.equal(_calibration._attend(*state, q, None, None, layer), own)
+
+
 def resolved(folder, **options):
     from sglang.srt.arg_groups.model_override_base import resolving_view
     from sglang.srt.server_args import ServerArgs
@@ -204,6 +221,7 @@ def test_the_defaults_suit_latens_and_nothing_else(sglang, tmp_path):
         ({"kv_cache_dtype": "fp4_mx_block16"}, "--kv-cache-dtype fp4_mx_block16"),
         ({"kv_cache_dtype": "nvfp4", "quantization_param_path": "x"}, "NVFP4 with --quantization-param-path"),
         ({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 300}, "more than 256 draft"),
+        ({"kv_cache_dtype": "nvfp4", "enable_flexkv": True}, "NVFP4 with a cache on the host"),
         ({"enable_nvidia_megakernel": True}, "--enable-nvidia-megakernel"),
     ],
 )

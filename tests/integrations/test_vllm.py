@@ -6,6 +6,7 @@ layers in torch, and the backend to compare with is its TRITON_ATTN.
 
 import contextlib
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import latens
 from latens.integrations import _serving
 from latens.integrations.vllm import _layers
 from support import engines, entries
+from support.vllm_cpu_main import allow_mla_chunks
 
 pytestmark = pytest.mark.timeout(900)
 PAGE = 16
@@ -26,18 +28,8 @@ def vllm(request):
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
     import vllm
-    from vllm.platforms.cpu import CpuPlatform
 
-    adjust = CpuPlatform.check_and_update_config
-
-    def as_on_a_gpu(config):
-        """The CPU platform turns chunks and prefix caching off for MLA, as its own kernels lack them."""
-        budget = config.scheduler_config.max_num_batched_tokens
-        adjust(config)
-        config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
-        config.scheduler_config.max_num_batched_tokens = budget
-
-    CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
+    allow_mla_chunks()
     return vllm
 
 
@@ -203,6 +195,26 @@ def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypa
     assert 0.99 * 2**26 < 2 * (buffer.nbytes + cache.residuals.nbytes) <= 2**26
 
 
+def test_a_draft_that_reads_the_targets_pages_has_their_transform(vllm, tmp_path, monkeypatch):
+    from latens.integrations.vllm import _calibration
+
+    owner, fit = "model.layers.1.self_attn.attn", _calibration.fit
+    draft, layers = SimpleNamespace(impl=_layers.Fitted(), kv_sharing_target_layer_name=owner), {}
+
+    def with_a_draft(worker):
+        context = worker.vllm_config.compilation_config.static_forward_context
+        with monkeypatch.context() as patch:
+            patch.setitem(context, "draft", draft)
+            layers.update(context)
+            return fit(worker)
+
+    monkeypatch.setattr(_calibration, "fit", with_a_draft)
+    options = {"attention_backend": "LATENS", "kv_cache_dtype": "nvfp4", "load_format": "dummy"}
+    with started(vllm, engines.hard_model(tmp_path, "biased"), **options):
+        assert draft.impl.options["transform"] is layers[owner].impl.options["transform"]
+        assert draft.impl.residuals is layers[owner].impl.residuals is not None
+
+
 def test_engines_that_exchange_pages_need_one_file_of_statistics(vllm, tmp_path, monkeypatch):
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
@@ -261,7 +273,6 @@ def test_what_a_gpu_platform_asks_at_start_up(vllm, monkeypatch):
             ({"use_non_causal": True}, "non-causal"),
             ({"use_sparse": True}, "sparse"),
             ({"use_batch_invariant": True}, "batch invariance"),
-            ({"use_dcp": True}, "DCP"),
             ({"use_pcp": True}, "PCP"),
         ]:
             [given] = backend.validate_configuration(**good | change)

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from support import engines
@@ -66,9 +67,8 @@ def assert_healthy(server):
     assert "Traceback" not in server.serving_log
 
 
-def test_the_cpu_platform_with_its_child_processes(tmp_path):
-    folder = engines.small_model(tmp_path / "model", "windows")
-    flags = ["--attention-backend", "LATENS", "--dtype", "float32", "--skip-tokenizer-init"]
+def answers_on_the_cpu(folder, backend, *flags, rest=30, **environment):
+    flags = [*flags, "--attention-backend", backend, "--dtype", "float32", "--skip-tokenizer-init"]
     flags += ["--enforce-eager", "--max-model-len", 256, "--max-num-seqs", 4]
     flags += ["--kv-cache-memory-bytes", 2**26, "--block-size", 16]
     # What the wheel's lack of CPU kernels needs.
@@ -85,13 +85,43 @@ def test_the_cpu_platform_with_its_child_processes(tmp_path):
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": path,
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
     }
-    with Server(folder, flags, tmp_path / "log", cpu) as server:
+    main = {"main": "support.vllm_cpu_main"} if backend == "LATENS_MLA" else {}
+    with Server(folder, flags, Path(folder).with_name("log"), cpu | environment, **main) as server:
         server.wait()
-        answers = [server.complete(ids, 3) for ids in itertools.chain(*engines.rounds_of_prompts(40, 30))]
+        answers = [server.complete(ids, 3) for ids in itertools.chain(*engines.rounds_of_prompts(40, rest))]
         assert_healthy(server)
         assert "(Worker" in server.log, "the model did not run in a child process"
-    assert engines.error_of(folder, answers) < 1e-4
+    return answers
+
+
+def test_the_cpu_platform_with_its_child_processes(tmp_path):
+    folder = engines.small_model(tmp_path / "model", "windows")
+    assert engines.error_of(folder, answers_on_the_cpu(folder, "LATENS")) < 1e-4
+
+
+@pytest.mark.parametrize("parallel", ["tensor", "pipeline"])
+def test_two_cpu_ranks_fit_their_caches_together(tmp_path, parallel):
+    folder, file = engines.hard_model(tmp_path / "model", "biased"), tmp_path / "statistics"
+    flags = f"--{parallel}-parallel-size", 2, "--kv-cache-dtype", "fp8"
+    answers = answers_on_the_cpu(folder, "LATENS", *flags, LATENS_STATISTICS=str(file))
+    means = [x for name, x in safetensors.torch.load_file(file).items() if name.endswith("key_mean")]
+    assert [(x.shape, x[:, 31].min() > 90) for x in means] == [((2, 64), True)] * 2
+    assert engines.errors_of(folder, answers).mean() < BOUNDS["fp8"]
+
+
+@pytest.mark.parametrize(("kind", "interleave"), [("one_kv_head", 1), ("mla", 4)])
+def test_two_cpu_ranks_hold_a_shard_of_each_context(tmp_path, kind, interleave):
+    """The long prompt has cached pages and comes in chunks, so MLA's prefill gathers both ranks' keys."""
+    folder, backend = (
+        engines.small_model(tmp_path / "model", kind),
+        "LATENS_MLA" if kind == "mla" else "LATENS",
+    )
+    flags = ["--tensor-parallel-size", 2, "--decode-context-parallel-size", 2]
+    flags += ["--cp-kv-cache-interleave-size", interleave, "--max-num-batched-tokens", 70]
+    assert engines.error_of(folder, answers_on_the_cpu(folder, backend, *flags, rest=130)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", BACKENDS)

@@ -70,6 +70,8 @@ def small_model(folder, kind, vocab_size=512):
         yarn |= {"mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
         sizes |= {"num_key_value_heads": 4, "q_lora_rank": 64, "rope_parameters": yarn}
         config = transformers.DeepseekV3Config(**sizes, **dense)
+    elif kind == "one_kv_head":
+        config = transformers.LlamaConfig(**sizes, num_key_value_heads=1)
     elif kind == "biased":
         config = transformers.Qwen2Config(**sizes | {"hidden_size": 256}, num_key_value_heads=2)
     else:

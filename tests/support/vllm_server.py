@@ -20,11 +20,11 @@ _open = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
 
 class Server:
-    def __init__(self, model, flags, log, environment=None):
+    def __init__(self, model, flags, log, environment=None, main="vllm.entrypoints.cli.main"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self._log = f"http://127.0.0.1:{port}", log
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *map(str, flags)]
+        command = [sys.executable, "-m", main, "serve", str(model), *map(str, flags)]
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],

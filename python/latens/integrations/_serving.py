@@ -100,16 +100,17 @@ class Step:
         q: Tensor | tuple[Tensor, Tensor],
         cache: latens.MLACache | latens.KVCache,
         window: int | None = None,
+        shard: tuple[int, int, int] | None = None,
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
         first = q[0] if isinstance(q, tuple) else q
         heads = getattr(cache, "kv_heads", None)
         layout = cache.format, cache.page_size, cache.v_dim, heads, cache.transform is None
-        kind = window, first.shape[1:], first.dtype, layout
+        kind = window, shard, first.shape[1:], first.dtype, layout
         planner, kept, holder = self._passes.get(kind, (layer, None, None))
         # A layer that comes round again has begun another pass: a capture after its warm-up, or a draft.
         if kept is None or planner is layer or kept.holder is not holder:
-            kept = self._plan(kind, q, first, cache, window)
+            kept = self._plan(kind, q, first, cache, window=window, shard=shard)
             self._passes[kind] = layer, kept, kept.holder
         return kept.plan(q, cache, **options)
 
@@ -119,7 +120,7 @@ class Step:
         q: Tensor | tuple[Tensor, Tensor],
         first: Tensor,
         cache: latens.MLACache | latens.KVCache,
-        window: int | None,
+        **mask: Any,
     ) -> _Kept:
         shape = len(first), self.batch[0].shape, self.batch[2] is None, self._max_query_len
         # A graph's plan lies in the engine's pool for graphs, which all of them share. So it is not kept.
@@ -132,9 +133,9 @@ class Step:
                 q,
                 cache,
                 *self.batch,
-                window=window,
                 max_query_len=self._max_query_len,
                 share_prefixes=self._plans.share_prefixes,
+                **mask,
             )
             kept = kept_plans[kind] = _Kept(plan, shape, object())
         return kept

@@ -104,6 +104,7 @@ struct Normalize {
   int tokens;
   int dim;
   float epsilon;
+  bool gain_is_constant = false;  // then it comes from DRAM before the prior kernel ends
 
   [[nodiscard]] int jobs() const { return tokens; }
   [[nodiscard]] int width() const { return ceil_div(dim, kRun); }
@@ -115,7 +116,8 @@ struct Normalize {
     const auto load = [&](const Rows& rows, int row, int first) {
       return first < dim ? load_run(rows.at(row, 0), rows.dtype, first, dim) : Run{};
     };
-    Run gains = load(gain, 0, mine);  // from DRAM, before the prior kernel ends
+    if (!gain_is_constant) threads.await();
+    Run gains = load(gain, 0, mine);
     threads.await();
     Run squares{};
     for (int first = mine; first < dim; first += step) {

@@ -77,7 +77,7 @@ def _unsupported(given: Any, args: Any) -> Iterator[str]:
     )
     findings = {
         "NVFP4 for a draft model on another backend": nvfp4 and draft != NAME and draft_type == "nvfp4",
-        "NVFP4 with a cache on the host": nvfp4 and (args.enable_hierarchical_cache or args.enable_lmcache),
+        "NVFP4 with a cache on the host": nvfp4 and offloads(args),
         "NVFP4 with disaggregation": nvfp4 and args.disaggregation_mode != "null",
         "NVFP4 with --quantization-param-path": nvfp4 and args.quantization_param_path,
         "speculation with another backend for prefill or decode": algorithm and prefill != decode,
@@ -85,6 +85,12 @@ def _unsupported(given: Any, args: Any) -> Iterator[str]:
         and args.speculative_num_draft_tokens > _LARGEST_TREE,
     }
     yield from (what for what, found in findings.items() if found)
+
+
+def offloads(args: Any) -> bool:
+    """Whether pages are copied out of the pool, where another engine may find them."""
+    stores = args.enable_lmcache, args.enable_flexkv, args.enable_unified_cache_external_linker
+    return args.enable_hierarchical_cache or any(stores) or args.radix_cache_backend == "flexkv"
 
 
 def refuse(faults: Iterator[str]) -> None:

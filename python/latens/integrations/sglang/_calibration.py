@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from sglang.srt import runtime_context as settings
+from sglang.srt.environ import envs
 from sglang.srt.hf_transformers import get_tokenizer
+from sglang.srt.layers.logits_processor import autotune_dummy_run_mode
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -16,6 +19,7 @@ import latens
 from latens._statistics.layer import can_transform
 from latens._statistics.model import NONE
 from latens.integrations import _fitting
+from latens.integrations.sglang._arguments import offloads
 from latens.integrations.sglang._layers import Layers, options_of
 
 
@@ -24,9 +28,8 @@ def fit(runner: Any, eager_runner: Any) -> None:
     backend, pool = runner.attn_backend, runner.token_to_kv_pool
     if runner.is_draft_worker or not isinstance(backend, Layers) or not can_transform(pool.format):
         return
-    memory, loading = settings.get_memory(), settings.get_model()
-    exchanges = memory.enable_hierarchical_cache or memory.enable_lmcache
-    exchanges = exchanges or settings.get_disagg().disaggregation_mode != "null"
+    loading = settings.get_model()
+    exchanges = offloads(settings.get_memory()) or settings.get_disagg().disaggregation_mode != "null"
     if (setting := _fitting.setting_for(pool.format, exchanges)) == NONE:
         return
     if loading.is_startup_weight_load_overlap:
@@ -79,7 +82,7 @@ def _observe(runner: Any, eager_runner: Any, observer: _fitting.Observer) -> Non
 
     with contextlib.ExitStack() as undo:
         for owner, name, stand_in in [
-            (runner.attn_backend, "forward_extend", functools.partial(_attend, observer, pool, latents)),
+            (runner.attn_backend, "forward_extend", functools.partial(_attend, observer, pool, latents, {})),
             (pool, "_append", keep),
             (runner.model, "forward", _through_pipeline(runner.model.forward)),
         ]:
@@ -87,12 +90,15 @@ def _observe(runner: Any, eager_runner: Any, observer: _fitting.Observer) -> Non
             undo.callback(*((delattr, owner, name) if had is None else (setattr, owner, name, had)))
             setattr(owner, name, stand_in)
         undo.enter_context(eager_runner.model_context())
-        multiple = settings.get_parallel().attn_tp_size
+        undo.enter_context(autotune_dummy_run_mode(run_lm_head=False))
+        multiple, most = (
+            settings.get_parallel().attn_tp_size,
+            settings.max_prefill_buffer_tokens() or sample.left,
+        )
+        if not get_moe_a2a_backend().is_none():  # a dummy run reaches the experts as a decode does
+            most = min(most, envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK.get())
         while sample.left:
-            count = (
-                -(-min(sample.left, settings.max_prefill_buffer_tokens() or sample.left) // multiple)
-                * multiple
-            )
+            count = -(-min(sample.left, most) // multiple) * multiple
             buffers = eager_runner._alloc_dummy_decode_buffers(
                 1, num_tokens_per_req=count, allocate_logits_buffer=False
             )
@@ -123,9 +129,10 @@ def _attend(
     observer: _fitting.Observer,
     pool: Any,
     latents: dict[str, Tensor],
+    shared: dict[str, tuple[Tensor, Tensor]],
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     layer: Any,
     *_: object,
     sinks: Tensor | None = None,
@@ -135,7 +142,9 @@ def _attend(
     q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
     if not isinstance(cache, latens.MLACache) or layer.v_head_dim == cache.latent_dim:
         window, options = options_of(layer, sinks)
-        return observer.per_head(name, q, k, v, window=window, **options).flatten(1)
+        if k is not None and v is not None:  # or else the layer reads an earlier one's
+            shared[name] = k, v
+        return observer.per_head(name, q, *shared[name], window=window, **options).flatten(1)
 
     def project(latent: Tensor) -> Any:
         both = layer.kv_b_proj(latent)[0].view(len(latent), layer.tp_q_head_num, -1)

@@ -59,6 +59,9 @@ BACKEND = {
 }
 
 CALIBRATION = {
+    "sglang.srt.environ": ["envs.SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK"],
+    "sglang.srt.layers.logits_processor": ["autotune_dummy_run_mode"],
+    "sglang.srt.layers.moe.utils": ["get_moe_a2a_backend"],
     "sglang.srt.model_executor.forward_batch_info": ["PPProxyTensors"],
     "sglang.srt.model_executor.model_runner_components.cuda_graph_setup": ["capture_prefill_graph"],
     "sglang.srt.model_executor.runner.base_runner": [

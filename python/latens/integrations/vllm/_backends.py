@@ -7,12 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.distributed import get_dcp_group
 from vllm.model_executor.layers.attention import mla_attention as mla
 from vllm.v1.attention import backend as base
 
 from latens import _core
-from latens.integrations._serving import Plans, Step, takes_dim
-from latens.integrations.vllm import _layers
+from latens.integrations._serving import Plans, Step, require_interface, takes_dim
+from latens.integrations.vllm import _interface, _layers
+from latens.integrations.vllm._shards import Shards
 
 _PLAIN = ["auto", "float16", "bfloat16"]
 
@@ -50,6 +52,21 @@ class _Drafts:
         """Each draft's forward pass plans from the engine's own buffers, so nothing here can be stale."""
 
 
+class _ContextParallel:
+    supports_dcp = can_return_lse_for_decode = supports_mtp_with_cp_non_trivial_interleave_size = True
+    dcp_world_size: int
+
+    def _shards(self) -> Shards | None:
+        if self.dcp_world_size == 1:
+            return None
+        require_interface("vllm", _interface.TO_SHARD)
+        from vllm.v1.attention.ops import dcp
+
+        config = get_current_vllm_config().parallel_config
+        combine = dcp.dcp_a2a_lse_reduce if config.dcp_comm_backend == "a2a" else dcp.cp_lse_ag_out_rs
+        return Shards(get_dcp_group(), config.cp_kv_cache_interleave_size, combine)
+
+
 class _Builder(_Drafts, base.AttentionMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.ALWAYS
 
@@ -68,7 +85,7 @@ class _Builder(_Drafts, base.AttentionMetadataBuilder):
         return _layers.Metadata(batch.num_actual_tokens, batch.slot_mapping, step)
 
 
-class _Impl(_layers.PerHead, base.AttentionImpl):
+class _Impl(_ContextParallel, _layers.PerHead, base.AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -91,6 +108,7 @@ class _Impl(_layers.PerHead, base.AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self.window, self.softcap = sliding_window, logits_soft_cap or None
+        self.shards = self._shards()
 
 
 class LatensBackend(_Support, base.AttentionBackend):
@@ -134,7 +152,7 @@ class _MLABuilder(_Drafts, mla.MLACommonMetadataBuilder):
     reorder_batch_threshold = 64
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs, supports_dcp_with_varlen=True)
         # MLA's heads already fill much of a tile, so sharing would seldom repay its cost in every layer.
         self._plans = Plans(share_prefixes=False)
 
@@ -144,19 +162,22 @@ class _MLABuilder(_Drafts, mla.MLACommonMetadataBuilder):
         seq_lens_device: Tensor,
         query_start_loc_device: Tensor,
         query_start_loc_cpu: Tensor,
+        dcp_tot_seq_lens_device: Tensor | None,
         **others: object,
     ) -> _Decode:
         longest = int(query_start_loc_cpu.diff().max())
-        step = Step(block_table_tensor, seq_lens_device, query_start_loc_device, longest, self._plans)
-        return _Decode(block_table_tensor, seq_lens_device, None, step)
+        # A shard is found from the whole lengths.
+        lens = seq_lens_device if dcp_tot_seq_lens_device is None else dcp_tot_seq_lens_device
+        step = Step(block_table_tensor, lens, query_start_loc_device, longest, self._plans)
+        return _Decode(block_table_tensor, lens, dcp_tot_seq_lens_device, step)
 
 
-class _MLAImpl(_layers.Latent, mla.MLACommonImpl):
+class _MLAImpl(_ContextParallel, _layers.Latent, mla.MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.supports_quant_query_input = False
+        self.supports_quant_query_input, self.shards = False, self._shards()
         for name in "qk_head_dim", "v_head_dim", "kv_lora_rank":
             if not takes_dim(options[name]):
                 raise ValueError(f"LATENS_MLA: {name} must be a multiple of 16, got {options[name]}")

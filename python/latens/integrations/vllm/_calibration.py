@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.sequence import IntermediateTensors
@@ -19,7 +20,7 @@ from latens.integrations.vllm import _interface, _layers
 
 
 def fit(worker: Any) -> float:
-    """Returns the share of the cache's memory that is left for pages. A draft model's layers stay plain."""
+    """Returns the share of the cache's memory that is left for pages. A draft's own cache stays plain."""
     config, runner = worker.vllm_config, worker.model_runner
     modules = runner.get_model().modules()
     layers = [each for each in modules if isinstance(getattr(each, "impl", None), _layers.Fitted)]
@@ -47,7 +48,7 @@ def fit(worker: Any) -> float:
     # vLLM would move a page without its residuals: to another engine, or in a hybrid's prefix cache.
     has_residuals = format == "nvfp4" and not exchanges and not config.model_config.is_hybrid
     residuals = _layers.Residuals() if has_residuals else None
-    for layer in layers:
+    for layer in (each for each in layers if _owner(each) == each.layer_name):
         impl = layer.impl
         has_scales = any(bool((scale != 1).any()) for scale in (layer._k_scale, layer._v_scale))
         if not can_transform(impl.format) or (impl.format == "fp8" and has_scales):
@@ -57,8 +58,9 @@ def fit(worker: Any) -> float:
             impl.options = _fitting.neutral(impl.num_kv_heads, impl.head_size, runner.device)
         else:
             softcap = bool(getattr(impl, "softcap", None))
-            impl.options = statistics[_owner(layer)].cache_options(latent_dim, softcap, runner.device)
+            impl.options = statistics[layer.layer_name].cache_options(latent_dim, softcap, runner.device)
         impl.residuals = residuals
+    _follow_owners(config.compilation_config.static_forward_context)
     page_size: int = config.cache_config.block_size
     return page_size / (page_size + has_residuals)
 
@@ -66,6 +68,14 @@ def fit(worker: Any) -> float:
 def _owner(layer: Any) -> str:
     """The name of the layer whose keys it reads."""
     return str(getattr(layer, "kv_sharing_target_layer_name", None) or layer.layer_name)
+
+
+def _follow_owners(layers: dict[str, Any]) -> None:
+    """A layer that reads another's pages, as a draft of Gemma 4 does, needs that layer's transform."""
+    for layer in layers.values():
+        if isinstance(impl := getattr(layer, "impl", None), _layers.Fitted):
+            owner = layers[_owner(layer)].impl
+            impl.options, impl.residuals = owner.options, owner.residuals
 
 
 def _add_to_handshake(digest: str) -> None:
@@ -83,7 +93,7 @@ def _observe(runner: Any, config: Any, layers: list[Any], observer: _fitting.Obs
     model = config.model_config
     sample = _fitting.Sample(model.max_model_len, model.get_vocab_size(), cached_tokenizer_from_config(model))
     shared: dict[str, tuple[Tensor, Tensor]] = {}
-    with contextlib.ExitStack() as undo:
+    with contextlib.ExitStack() as undo, set_current_vllm_config(config):
         for layer in layers:
             attend = _attend_latents if isinstance(layer.impl, _layers.Latent) else _attend_heads
             layer.forward = functools.partial(attend, observer, shared, layer)

@@ -35,6 +35,14 @@ _TO_SERVE = {
         "QueryLenSupport.VARLEN",
     ],
 }
+TO_SHARD = {
+    "vllm.v1.attention.ops.dcp": ["cp_lse_ag_out_rs", "dcp_a2a_lse_reduce"],
+    "vllm.model_executor.layers.attention.mla_attention": [
+        "MLACommonPrefillMetadata.ContextChunk.num_local_context_tokens",
+        "MLACommonPrefillMetadata.ContextChunk.padded_local_cu_seq_lens",
+        "MLACommonPrefillMetadata.ContextChunk.token_to_seq",
+    ],
+}
 TO_EXCHANGE = {
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker": ["compute_nixl_compatibility_hash"]
 }

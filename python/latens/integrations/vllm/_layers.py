@@ -11,8 +11,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 import latens
 from latens._formats import FORMAT_OF
-from latens._mla_prefill import Chunk, prefill
+from latens._mla_prefill import Chunk, gather, prefill
 from latens.integrations._serving import Step
+from latens.integrations.vllm._shards import ShardedChunk, Shards
 
 # By `kv_cache_dtype`. Any other name leaves the format to the buffer's own type.
 KV_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "nvfp4": "nvfp4"}
@@ -72,6 +73,7 @@ class PerHead(Fitted):
     window: int | None
     softcap: float | None
     sinks: Tensor | None
+    shards: Shards | None = None
 
     def __init__(self) -> None:
         # Wrapping takes the host longer than attending. vLLM frees the buffers with which it measures memory.
@@ -129,15 +131,15 @@ class PerHead(Fitted):
             raise ValueError(f"LATENS: {layer.layer_name} writes the cache itself, which is not supported")
         if attn_metadata is None:
             return output.zero_()
-        tokens = attn_metadata.num_actual_tokens
-        attn_metadata.step.attend(
-            self,
-            query[:tokens],
-            self._cache(layer, kv_cache),
-            self.window,
-            out=output[:tokens],
-            **self.scoring(),
-        )
+        tokens, step = attn_metadata.num_actual_tokens, attn_metadata.step
+        q, cache, options = query[:tokens], self._cache(layer, kv_cache), self.scoring()
+        if (shards := self.shards) is None:
+            step.attend(self, q, cache, self.window, out=output[:tokens], **options)
+            return output
+        if options["sinks"] is not None:
+            options["sinks"] = shards.all_heads(options["sinks"], 0)
+        partial = step.attend(self, shards.all_heads(q, 1), cache, self.window, shards.shard, **options)
+        output[:tokens] = shards.combine(*partial, shards.group)
         return output
 
 
@@ -151,6 +153,7 @@ class Latent(Fitted):
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     kv_b_proj: Any
+    shards: Shards | None = None
 
     @property
     def format(self) -> str | None:
@@ -185,9 +188,13 @@ class Latent(Fitted):
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor]:
-        """Decode, in the absorbed form."""
+        """Decode, in the absorbed form. vLLM itself gathers the ranks' heads, and merges their results."""
         step: Step = attn_metadata.decode.step
-        return step.attend(self, q, self._cache(kv_c_and_k_pe_cache, layer._k_scale), scale=self.scale)
+        cache, shard = (
+            self._cache(kv_c_and_k_pe_cache, layer._k_scale),
+            self.shards.shard if self.shards else None,
+        )
+        return step.attend(self, q, cache, shard=shard, scale=self.scale)
 
     def forward_mha(
         self,
@@ -211,7 +218,8 @@ class Latent(Fitted):
             batch.query_start_loc,
             batch.query_start_loc,
             cache=self._cache(kv_c_and_k_pe_cache, k_scale),
-            chunks=[_chunk(chunk, batch.block_table) for chunk in context],
+            chunks=[_chunk(chunk, batch.block_table, self.shards is not None) for chunk in context],
+            fetch=self.shards.gather if self.shards else gather,
             project=self._project,
             out=output.view(len(q), self.num_heads, -1),
             scale=self.scale,
@@ -223,12 +231,20 @@ class Latent(Fitted):
         return k_nope, v
 
 
-def _chunk(chunk: Any, page_table: Tensor) -> Chunk:
-    return Chunk(
+def _chunk(chunk: Any, page_table: Tensor, is_sharded: bool) -> Chunk:
+    whole = Chunk(
         rows=chunk.token_slice,
         query_starts=chunk.query_start_loc,
         page_table=page_table[chunk.request_slice],
         first_positions=chunk.starts,
         kv_starts=chunk.cu_seq_lens,
         keys=chunk.num_context_tokens,
+    )
+    if not is_sharded:
+        return whole
+    return ShardedChunk(
+        **vars(whole),
+        requests=chunk.token_to_seq,
+        local_starts=chunk.padded_local_cu_seq_lens,
+        local_keys=chunk.num_local_context_tokens,
     )

@@ -1,0 +1,23 @@
+"""vLLM's command line, on a CPU platform that treats MLA as a GPU's does."""
+
+
+def allow_mla_chunks():
+    """The CPU platform turns chunks and prefix caching off for MLA, as its own kernels lack them."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    adjust = CpuPlatform.check_and_update_config
+
+    def as_on_a_gpu(config):
+        budget = config.scheduler_config.max_num_batched_tokens
+        adjust(config)
+        config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
+        config.scheduler_config.max_num_batched_tokens = budget
+
+    CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
+
+
+if __name__ == "__main__":
+    from vllm.entrypoints.cli.main import main
+
+    allow_mla_chunks()
+    main()
