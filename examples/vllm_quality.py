@@ -1,7 +1,7 @@
 """A model's KL and perplexity in vLLM, on one attention backend and cache type.
 
-Prompts go through in short chunks, so that most keys are read from the cache, as they are in decoding. KL is
-from the same model in transformers, in float32.
+KL is from the same model in transformers, in float32. Latens's per-head prefill reads every key from the
+cache, as decoding does. For MLA or another backend, a small --max-num-batched-tokens makes most keys do so.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import torch
 import transformers
 import vllm
 
-WINDOW, CHUNK = 2048, 128
+WINDOW = 2048
 
 
 @torch.no_grad()
@@ -24,11 +24,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--attention-backend")
     parser.add_argument("--kv-cache-dtype", default="auto")
+    parser.add_argument("--max-num-batched-tokens", type=int, default=WINDOW)
     options = vars(parser.parse_args())
     text, count = options.pop("text").read_text(encoding="utf-8-sig"), options.pop("windows")
     # vLLM's API gives a whole distribution only as Python objects, so its hidden states are read instead.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    sizes = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 1, "enable_prefix_caching": False}
+    sizes = {"max_num_seqs": 1, "enable_prefix_caching": False}
     memory = {"kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.05}
     llm = vllm.LLM(**options, **sizes, **memory, enforce_eager=True)
     (model,), hidden = llm.apply_model(lambda model: model), []

@@ -61,7 +61,7 @@ CHEAP = [
     ("k of tokens", 2**18, lambda n: attend(tokens=selection(1, n))),
     ("k of blocks", 2**18 // 256, lambda n: attend(blocks=selection(1, 1, n), block_size=256)),
     ("block_size", 2**18, lambda n: attend(blocks=selection(1, 1, 1), block_size=n)),
-    ("k", 2048, lambda n: latens.topk(torch.zeros(1, 1), n)),
+    ("k", 8192, lambda n: latens.topk(torch.zeros(1, 1), n)),
     ("H of index_q", 1024, lambda n: scores(heads=n)),
     ("dimensions", 4096, lambda n: scores(dim=n)),
     ("block_size", DIM, lambda n: scores(block_size=n)),

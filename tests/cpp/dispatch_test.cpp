@@ -182,8 +182,8 @@ TEST(Geometry, SaysWhichChannelsAreValues) {
   problem.cache.values = ValueChannels::kWholeKey;
   EXPECT_EQ(problem.cache.geometry(), (Geometry{ValueChannels::kWholeKey, 576, 64, 576}));
   // Its planes are those of MLA, for which no tuned kernel may take it.
-  for (const Backend backend : {Backend::kSm90, Backend::kSm100})
-    EXPECT_EQ(kernel_for(backend, problem, 16), "none");
+  for (const auto& [backend, is_built] : {std::pair{Backend::kSm90, kHasSm90}, {Backend::kSm100, kHasSm100}})
+    EXPECT_TRUE(!is_built || kernel_for(backend, problem, 16) == "none");
 }
 
 TEST_F(PortableDispatch, TakesEveryRecordOfEntries) {

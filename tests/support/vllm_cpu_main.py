@@ -16,8 +16,9 @@ def allow_mla_chunks():
     CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the engine's own process checks the configuration again
+    allow_mla_chunks()
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
-    allow_mla_chunks()
     main()
