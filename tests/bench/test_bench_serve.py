@@ -223,7 +223,7 @@ def test_a_real_engine_serves_a_users_model(command, small_engine, device):
     status, table = command("bench", *names, *arguments, "--no-peers", "--device", device)
     served = json.loads(Path("a.json").read_text())["engines"][names[0]]["LATENS:nvfp4"]
     assert isinstance(served, dict), served
-    token_bytes = 2 * 2 * 2 * (64 + 8)  # layers, K and V, heads, codes and scales
+    token_bytes = 2 * 2 * 2 * (64 + 8) * 17 / 16  # layers, K and V, heads, codes and scales, residuals
     assert 0.95 < served["cache_tokens"] * token_bytes / 5e5 <= 1
     assert served["batch"] == 3
     assert min(served["step_us"], served["prefill_tokens_per_s"]) > 0
