@@ -66,7 +66,8 @@ class Schedule {
   // Binds `workspace` first, where one is given.
   void plan(const Checks& checks, const Target& target, const Batch& batch, const Workspace* workspace,
             portable::Reuse reuse = portable::Reuse::kNever);
-  void require_same_kind(const Checks& checks, const Problem& problem, const TransformedCache& cache) const;
+  void require_same_kind(const Checks& checks, const Problem& problem,
+                         const TransformedCache& transformed) const;
   // Adds what belongs to the plan, and runs the kernels.
   void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
               TransformedCache cache, PageTable pages, const Dialect& dialect) const;
