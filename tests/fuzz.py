@@ -38,8 +38,8 @@ def map_tensors(change, value):
         return holder
     if isinstance(value, dict):
         return {name: map_tensors(change, item) for name, item in value.items()}
-    if isinstance(value, latens.Extra):
-        return latens.Extra(*map_tensors(change, tuple(value)))
+    if isinstance(value, (latens.Extra, latens.KeyTransform)):
+        return type(value)(*map_tensors(change, tuple(value)))
     if isinstance(value, (list, tuple)):
         return type(value)(map_tensors(change, item) for item in value)
     return change(value) if torch.is_tensor(value) else value

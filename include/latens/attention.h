@@ -37,7 +37,7 @@ struct Operands {
   std::optional<float> softcap{};  // maps a scaled score s to softcap * tanh(s / softcap)
   Tensor sinks{};                  // float32 [H]: one more logit for each head, whose value is zero
   Tensor tree_mask{};              // bool [T, n]: which of its request's new tokens a token sees
-  std::optional<Scale> q_scale{};  // of an E4M3 q, which an FP8 cache takes
+  std::optional<Scale> q_scale{};  // of an E4M3 q, which an FP8 or NVFP4 cache takes
   // A selection is one of these two. Entries count within the request, are distinct, and -1 is skipped.
   Tensor blocks{};  // int32 [T, kv_heads, k]
   int block_size = 128;
@@ -60,6 +60,7 @@ struct PlanOptions {
   std::optional<int> window{};  // how many keys a query sees, up to its own; needs `causal`
   Shard shard{};
   bool share_prefixes = true;  // looking for them costs every call a few microseconds
+  bool fp8_products = false;   // lets a kernel round to E4M3, as an E4M3 q does; for FP8 and NVFP4 caches
 };
 
 // Memory on the cache's device, aligned to 16 bytes. It may hold anything at first.

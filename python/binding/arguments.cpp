@@ -227,6 +227,7 @@ PlanOptions Arguments::options(int64_t requests, const nb::dict& plan) const {
     options.window = integer("window", window);
   options.shard = shard(option(plan, "shard"));
   options.invariant = get(&Arguments::flag, plan, "invariant");
+  options.fp8_products = get(&Arguments::flag, plan, "fp8_products");
   options.backend = get(&Arguments::choice<Backend>, plan, "backend");
   const nb::handle splits = option(plan, "splits");
   if (splits.is_none()) return options;

@@ -93,6 +93,7 @@ def attention(
     extra: Sequence[Extra] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
+    fp8_products: bool = False,
     backend: str = "auto",
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
@@ -106,7 +107,13 @@ def attention(
     """
     out, lse = _results("attention", q, _v_dim("attention", cache), out, None, out_dtype)
     options = plan_options(
-        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
+        causal=causal,
+        window=window,
+        shard=shard,
+        splits=splits,
+        invariant=invariant,
+        fp8_products=fp8_products,
+        backend=backend,
     )
     call = call_options(
         scale=scale,
@@ -273,6 +280,7 @@ def plan(
     extra: Sequence[Extra] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
+    fp8_products: bool = False,
     backend: str = "auto",
 ) -> Plan:
     """Chooses kernels, allocates their scratch and plans the first step. These shapes become capacities.
@@ -281,7 +289,13 @@ def plan(
     full speed needs.
     """
     options = plan_options(
-        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
+        causal=causal,
+        window=window,
+        shard=shard,
+        splits=splits,
+        invariant=invariant,
+        fp8_products=fp8_products,
+        backend=backend,
     )
     batch, selection = (page_table, kv_lens, query_starts), (blocks, block_size, tokens)
     core = _core.plan(q, cache, *batch, *selection, max_query_len, share_prefixes, options)

@@ -118,23 +118,26 @@ def _queries(arguments: _Arguments) -> Any:
 
 
 _BATCH = "Tensor page_table, Tensor kv_lens, Tensor? query_starts"
-_PLAN = (
-    "bool causal, SymInt? window, int[]? shard, bool invariant, str backend, "
-    "SymInt[]? request_splits, SymInt? splits"
-)
+_PLAIN_PLAN = {
+    "causal": "bool",
+    "window": "SymInt?",
+    "shard": "int[]?",
+    "invariant": "bool",
+    "fp8_products": "bool",
+    "backend": "str",
+}
+_PLAN = ", ".join(f"{kind} {name}" for name, kind in _PLAIN_PLAN.items())
+_PLAN += ", SymInt[]? request_splits, SymInt? splits"
 
 
 def _flat_plan(plan: Options) -> tuple[Any, ...]:
     splits = (None, plan["splits"]) if isinstance(plan["splits"], int) else (plan["splits"], None)
-    return plan["causal"], plan["window"], plan["shard"], plan["invariant"], plan["backend"], *splits
+    return *[plan[name] for name in _PLAIN_PLAN], *splits
 
 
 def _plan(arguments: _Arguments) -> Options:
-    causal, window, shard, invariant, backend = _take(arguments, 5)
-    splits = _either(arguments)
-    return plan_options(
-        causal=causal, window=window, shard=shard, splits=splits, invariant=invariant, backend=backend
-    )
+    plain = {name: next(arguments) for name in _PLAIN_PLAN}
+    return plan_options(**plain, splits=_either(arguments))
 
 
 _DIALECT = "float? empty_lse, bool skips_unheld, bool checks_only"

@@ -18,6 +18,7 @@ def plan_options(
     shard: tuple[int, int, int] | None = None,
     splits: int | Sequence[int] | None = None,
     invariant: bool = False,
+    fp8_products: bool = False,
     backend: str = "auto",
 ) -> Options:
     """What a plan fixes for all of its calls."""
@@ -27,6 +28,7 @@ def plan_options(
         "shard": shard,
         "splits": splits,
         "invariant": invariant,
+        "fp8_products": fp8_products,
         "backend": backend,
     }
 

@@ -55,6 +55,11 @@ struct Rows {
   [[nodiscard]] LATENS_HD std::byte* at(int64_t token, int head) const {
     return data + token * token_stride + head * head_stride;
   }
+
+  // Every bit that the address of some row may have.
+  [[nodiscard]] LATENS_HD uintptr_t address_bits() const {
+    return reinterpret_cast<uintptr_t>(data) | token_stride | head_stride;
+  }
 };
 
 }  // namespace latens

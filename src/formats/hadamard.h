@@ -2,8 +2,6 @@
 // butterflies in the same order, so they give the same bits.
 #pragma once
 
-#include <cmath>
-
 #include "formats/run.h"
 
 namespace latens::hadamard {
@@ -12,6 +10,11 @@ inline constexpr int kMostRuns = 8;
 
 // How many runs a block has, in a row of whole runs: the largest power of two that divides their number.
 LATENS_HD constexpr int block_runs(int dim) { return smaller(dim / kRun & -(dim / kRun), kMostRuns); }
+
+// One over the root of a block's size.
+LATENS_HD constexpr float normalizer(int runs) {
+  return (runs == 1 || runs == 4 ? 1 : 0.70710678F) * (runs < 4 ? 0.25F : 0.125F);
+}
 
 // The butterflies that lie within a run, and the normalization for a block of `runs`.
 LATENS_HD Run within_run(Run values, int runs) {
@@ -26,7 +29,7 @@ LATENS_HD Run within_run(Run values, int runs) {
       values.at[i + distance] = low - high;
     }
   }
-  const float factor = 1.0F / sqrtf(static_cast<float>(runs * kRun));
+  const float factor = normalizer(runs);
   for (float& value : values.at) value = rounded_product(value, factor);
   return values;
 }

@@ -42,6 +42,11 @@ LATENS_HD std::byte* mxfp8_scale_at(const Plane& plane, Place place, int first) 
   return plane.scales.at(place.page, place.offset, place.head) + first / plane.block;
 }
 
+LATENS_HD Run decode_nvfp4_run(const Plane& plane, Place place, int first) {
+  return nvfp4::decode(nvfp4::Codes::load(codes_at(plane, place) + first / 2),
+                       static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
+}
+
 // code * block scale for the run that starts at `first`. The global scale is left to the caller.
 LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
   const std::byte* row = codes_at(plane, place);
@@ -58,8 +63,7 @@ LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
     case Format::kFP8Block:
       return load_run<E4M3>(row, first, count) * fp8_scale(plane, place, first / plane.block);
     case Format::kNVFP4:
-      return nvfp4::decode(nvfp4::Codes::load(row + first / 2),
-                           static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
+      return decode_nvfp4_run(plane, place, first);
     case Format::kMXFP8:
       return load_run<E4M3>(row, first, count) *
              mxfp8::decode_scale(static_cast<uint8_t>(*mxfp8_scale_at(plane, place, first)));

@@ -122,9 +122,11 @@ LATENS_HD Run add_scaled(Run sums, const Run& values, float factor) {
 }
 
 // NaN stays.
-LATENS_HD Run clamped(Run values, float bound) {
+template <int kCount>
+LATENS_HD Pack<float, kCount> clamped(Pack<float, kCount> values, float bound) {
   LATENS_LANES
-  for (float& value : values.at) value = is_nan(value) ? value : at_most(at_least(value, -bound), bound);
+  for (float& value : values.at)
+    value = magnitude_of(value) > bound ? float_of(bits_of(bound) | (bits_of(value) & 0x80000000U)) : value;
   return values;
 }
 

@@ -9,27 +9,41 @@ namespace latens {
 
 // These are the steps on the near side of the rotation. `channel` counts through a whole key.
 struct Transform {
-  const float* scales = nullptr;  // [kv_heads, key_dim]; null where there is no transform
-  const float* mean = nullptr;    // the same; null for zeros
+  const float* scales =
+      nullptr;                  // [kv_heads, key_dim], aligned to 16 bytes; null where there is no transform
+  const float* mean = nullptr;  // the same; null for zeros
   int key_dim = 0;
 
   LATENS_HD explicit operator bool() const { return scales != nullptr; }
 
-  [[nodiscard]] LATENS_HD Run mean_at(int head, int channel) const {
-    return mean != nullptr ? run_of(mean, head, channel) : Run{};
+  // For channels that count from this one.
+  [[nodiscard]] Transform from(int channel) const {
+    const auto moved = [&](const float* array) { return array != nullptr ? array + channel : nullptr; };
+    return {moved(scales), moved(mean), key_dim};
   }
 
-  // The bound is far past what any format holds. It keeps an infinity from making NaN in the rotation.
-  [[nodiscard]] LATENS_HD Run standardized(Run key, int head, int channel) const {
-    const Run means = mean_at(head, channel);
-    const Run divisors = run_of(scales, head, channel);
+  [[nodiscard]] LATENS_HD Run scales_at(int head, int channel) const { return read(scales, head, channel); }
+  [[nodiscard]] LATENS_HD Run mean_at(int head, int channel) const {
+    return mean != nullptr ? read(mean, head, channel) : Run{};
+  }
+
+  // Of every kStep-th channel. The bound is far past what any format holds. It keeps an infinity from making
+  // NaN in the rotation.
+  template <int kStep = 1, int kCount>
+  [[nodiscard]] LATENS_HD Pack<float, kCount> standardized(Pack<float, kCount> key, int head,
+                                                           int channel) const {
+    const auto means = mean != nullptr ? read<kCount, kStep>(mean, head, channel) : Pack<float, kCount>{};
+    const auto divisors = read<kCount, kStep>(scales, head, channel);
     LATENS_LANES
-    for (int i = 0; i < kRun; ++i) key.at[i] = (key.at[i] - means.at[i]) / divisors.at[i];
+    for (int i = 0; i < kCount; ++i) key.at[i] = (key.at[i] - means.at[i]) / divisors.at[i];
     return clamped(key, 0x1p100F);
   }
 
-  [[nodiscard]] LATENS_HD Run scaled(Run values, int head, int channel) const {
-    const Run factors = run_of(scales, head, channel);
+  [[nodiscard]] LATENS_HD Run scaled(const Run& values, int head, int channel) const {
+    return scaled(values, scales_at(head, channel));
+  }
+
+  LATENS_HD static Run scaled(Run values, const Run& factors) {
     LATENS_LANES
     for (int i = 0; i < kRun; ++i) values.at[i] *= factors.at[i];
     return clamped(values, 0x1p120F);
@@ -41,8 +55,16 @@ struct Transform {
   }
 
  private:
-  [[nodiscard]] LATENS_HD Run run_of(const float* array, int head, int channel) const {
-    return Run::load(reinterpret_cast<const std::byte*>(array + int64_t{head} * key_dim + channel));
+  template <int kCount = kRun, int kStep = 1>
+  [[nodiscard]] LATENS_HD Pack<float, kCount> read(const float* array, int head, int channel) const {
+    const float* first = array + int64_t{head} * key_dim + channel;
+    Pack<float, kCount> values;
+    if constexpr (kStep == 1) {
+      values = *reinterpret_cast<const Pack<float, kCount>*>(first);
+    } else {
+      for (int i = 0; i < kCount; ++i) values.at[i] = first[i * kStep];
+    }
+    return values;
   }
 };
 
@@ -61,6 +83,20 @@ struct Residuals {
   LATENS_HD explicit operator bool() const { return a.codes.data != nullptr; }
 };
 
+// Rounding to NVFP4 shrinks Gaussian values by 0.7%, which costs a model more than as much noise would. So a
+// transformed cache's are first enlarged by this share.
+inline constexpr float kNvfp4Excess = 0x1p-7F;
+
+// `residual` may have no memory.
+LATENS_HD void encode_refined(const Plane& plane, const Plane& residual, Place place, int first,
+                              const Run& values, Method method) {
+  encode_run(plane, place, first,
+             plane.format == Format::kNVFP4 ? add_scaled(values, values, kNvfp4Excess) : values, method);
+  if (residual.codes.data == nullptr || place.offset != 0) return;
+  const Run error = add_scaled(values, decode_run(plane, place, first), -plane.global.of(place.head));
+  encode_run(residual, place, first, error, method);
+}
+
 // A cache with a transform, and perhaps with residuals. Its planes hold whole runs.
 struct TransformedCache {
   CacheView view;
@@ -75,18 +111,21 @@ struct TransformedCache {
   // In the transformed basis, with the global scale. `refines` adds the residual of a page's first token.
   [[nodiscard]] LATENS_HD Run decode(bool second, Place place, int first, bool refines) const {
     const Plane& plane = second ? view.b : view.a;
-    Run values = decode_run(plane, place, first);
-    if (refines && residuals && place.offset == 0)
-      values = add_scaled(values, decode_run(second ? residuals.b : residuals.a, place, first), 1);
+    const Plane& residual = second ? residuals.b : residuals.a;
+    const auto refined = [&](auto decode_one) {
+      const bool has_residual = refines && residuals && place.offset == 0;
+      return has_residual ? add_scaled(decode_one(plane), decode_one(residual), 1) : decode_one(plane);
+    };
+    const Run values =
+        plane.format == Format::kNVFP4
+            ? refined([&](const Plane& own) { return decode_nvfp4_run(own, place, first); })
+            : refined([&](const Plane& own) { return load_run<E4M3>(codes_at(own, place), first, kRun); });
     return values * plane.global.of(place.head);
   }
 
   LATENS_HD void encode(bool second, Place place, int first, const Run& values, Method method) const {
-    const Plane& plane = second ? view.b : view.a;
-    encode_run(plane, place, first, values, method);
-    if (!residuals || place.offset != 0) return;
-    const Run error = add_scaled(values, decode_run(plane, place, first), -plane.global.of(place.head));
-    encode_run(second ? residuals.b : residuals.a, place, first, error, method);
+    encode_refined(second ? view.b : view.a, second ? residuals.b : residuals.a, place, first, values,
+                   method);
   }
 };
 

@@ -1,4 +1,4 @@
-"""E4M3 queries on an FP8 cache. Only Hopper's prefill kernel rounds more for them."""
+"""E4M3 queries on an FP8 or NVFP4 cache. Only Hopper's kernels round more for them."""
 
 import math
 
@@ -17,7 +17,7 @@ def check(case, q_scale=0.25, splits=(None,), **options):
     group = case.shape.heads // case.shape.kv_heads
     factor = q_scale.repeat_interleave(group)[:, None] if torch.is_tensor(q_scale) else q_scale
     case.q = (case.q.float() / factor).to(E4M3)
-    eight_bits = any("q8" in name for name in case.plan().kernels)
+    eight_bits = ("p" if case.shape.format == "fp8" else "kvp") * case.rounds_to_fp8()
     lens = case.kv_lens, case.query_lens
     expected = Expected(
         case.q.float() * factor,
@@ -43,7 +43,9 @@ def test_prefill(backend, dim, page):
     assert any("q8" in name for name in case.plan().kernels) == (backend.name == "sm90")
 
 
-@pytest.mark.parametrize("shape", [gqa("fp8"), mla("fp8"), mla("fp8", 128)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [gqa("fp8"), mla("fp8"), mla("fp8", 128), gqa("nvfp4"), mla("nvfp4", 64)], ids=str
+)
 def test_decode(backend, shape):
     case = Case(backend, shape, [300, 0, 65], scales=(0.5, 1.0 if shape.mla else 2.0))
     case.q *= 3
@@ -67,8 +69,9 @@ def test_queries_at_an_odd_address_and_a_plan(backend):
 
 
 @pytest.mark.parametrize("slope", [0.05, -0.05, -1.0])
-def test_scores_that_keep_rising_or_falling(backend, slope):
-    case = Case(backend, gqa("fp8"), [600], 100)
+@pytest.mark.parametrize("queries", [1, 100])
+def test_scores_that_keep_rising_or_falling(backend, slope, queries):
+    case = Case(backend, gqa("fp8"), [600], queries)
     case.ramp(slope)
     check(case, q_scale=0.25 if abs(slope) < 1 else 0.5, splits=(1,))
 
@@ -105,6 +108,6 @@ def test_refusals(backend):
         case.run(q_scale=0.0)
     with pytest.raises(TypeError, match="out_dtype must be"):
         case.run(out_dtype=torch.float16)
-    case.cache = gqa("nvfp4").cache(4, case.device)
+    case.cache = gqa("bf16").cache(4, case.device)
     with pytest.raises(TypeError, match="q must be"):
         case.run()

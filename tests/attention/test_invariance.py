@@ -42,6 +42,15 @@ def test_a_decode_beside_a_prefill(backend, shape, queries):
 
 
 @pytest.mark.parametrize("shape", TYPICAL, ids=str)
+def test_a_window_that_begins_at_a_tiles_last_key(backend, shape):
+    """The spare rows of a tile of queries would see none of it, if they counted as later tokens."""
+    case = Case(backend, shape, [1063, 40, 9])
+    together = case.run(invariant=True, window=1000)
+    case.q, case.table, case.lens = case.q[:1], case.table[:1], case.lens[:1]
+    assert_same_bits(case.run(invariant=True, window=1000), [result[:1] for result in together])
+
+
+@pytest.mark.parametrize("shape", TYPICAL, ids=str)
 def test_capacities_change_no_bit(backend, shape):
     case = Case(backend, shape, [2500, 70])
     tight = case.check(invariant=True)

@@ -61,7 +61,7 @@ def test_huge_scores_of_eight_bit_queries(gpu_backend):
     case.write()
     case.q = case.q.to(torch.float8_e4m3fn).to(BF16)
     case.scale *= 2.0**34
-    expected = case.expected(eight_bits=True)
+    expected = case.expected(eight_bits="p")
     case.q = case.q.to(torch.float8_e4m3fn)
     case.check(splits=[1], expected=expected)
 

@@ -118,7 +118,7 @@ def test_eight_bit_queries(backend):
     case = Case(backend, gqa("fp8"), *MIXED)
     selection, codes = draw(case, 4, 64), case.q.to(torch.float8_e4m3fn)
     case.q = codes.bfloat16() / 2
-    expected, case.q = case.expected(**selection), codes
+    expected, case.q = case.expected(**selection, eight_bits="p" * (backend.name == "sm90")), codes
     case.check(expected=expected, q_scale=0.5, **selection)
 
 

@@ -25,6 +25,11 @@ def test_a_mixed_batch(backend, shape, residuals):
     TransformedCase(backend, shape, KV_LENS, QUERY_LENS, residuals=residuals).check(splits=(None, 3))
 
 
+@two_shapes
+def test_a_prompt_long_enough_for_threads_to_take_several_heads(gpu_backend, shape):
+    TransformedCase(gpu_backend, shape, [700] * 4, 700).check()
+
+
 @every_shape
 def test_decode(backend, shape):
     scales = 0.3, 1.0 if shape.mla else 2.0

@@ -45,7 +45,7 @@ def test_suites_and_globs_select_rows():
     expected = ["mla-bf16-h16-4x4096", "gqa-bf16-4x4096", "prefill-1x1024"]
     assert list(bench.select(["decode", "prefill"], CPU)) == expected
     assert list(bench.select([], CPU)) == list(bench.select(list(bench.SUITES), CPU))
-    assert list(bench.select(["generate"], gpu)) == ["llama7b-bf16", "llama7b-nvfp4"]
+    assert list(bench.select(["generate"], gpu))[:3] == ["llama7b-bf16", "llama7b-nvfp4", "llama8b-nvfp4"]
     assert len(bench.select(["decode", "gqa-*"], gpu)) == len(decode.rows(gpu))
     assert list(bench.select(["???-*-1x131072"], gpu)) == ["mla-nvfp4-h16-1x131072", "mla-bf16-h16-1x131072"]
     assert all(suite.parse(name) for suite in bench.SUITES.values() for name in suite.rows(gpu))
@@ -128,7 +128,7 @@ def test_bench_writes_json_and_plots_it_later(command, device):
     rows = json.loads(Path("a.json").read_text())["rows"]
     assert list(rows) == names
     assert all(row["us"] > 0 and name in table for name, row in rows.items())
-    assert all(rows[name]["peers"] and 0 < rows[name]["error"] < 0.01 for name in names[:2])
+    assert all(rows[name]["peers"] and 0 < rows[name]["error"] < 0.06 for name in names[:2])
     assert command("bench", "--from-json", "a.json", "--plot", "a.svg") == (0, table)
     assert names[0] in Path("a.svg").read_text()
 

@@ -30,7 +30,7 @@ def _children_see_the_tests(monkeypatch):
 @pytest.fixture
 def events(monkeypatch, tmp_path):
     """Scripted engines run, and this gives what they did."""
-    monkeypatch.setattr(serve, "_ENGINE", "support.scripted_engine")
+    monkeypatch.setattr(serve, "ENGINE", "support.scripted_engine")
     monkeypatch.setattr(serve, "_has_vllm", lambda: True)
     monkeypatch.setattr(serve, "_free_bytes", lambda _: 1e12)
     (tmp_path / "events").touch()
@@ -151,7 +151,7 @@ def test_an_interrupted_run_leaves_nothing(events, tmp_path, number):
     code = (
         "import signal; from latens import cli; from latens.bench import serve;"
         "signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "serve._ENGINE, serve._has_vllm = 'support.scripted_engine', lambda: True; cli.main()"
+        "serve.ENGINE, serve._has_vllm = 'support.scripted_engine', lambda: True; cli.main()"
     )
     arguments = "bench", "serve-mla-1x9", "--contender", "hangs", "--device", "cpu"
     with subprocess.Popen([sys.executable, "-c", code, *arguments]) as parent:
@@ -256,7 +256,7 @@ def test_a_copied_request_answers_as_a_prefilled_one_from_pages_of_its_own(small
     folder, options = small_engine
     options |= {"model": str(folder), "attention_backend": "LATENS", "skip_tokenizer_init": True}
     options |= {"kv_cache_memory_bytes": 2**24, "gpu_memory_utilization": 0.01}
-    child = Child(Path(__file__).stem, serve._environment(torch.device(device), tmp_path), tmp_path / "log")
+    child = Child(Path(__file__).stem, serve.environment(torch.device(device), tmp_path), tmp_path / "log")
     try:
         child.receive()
         child.call("start", options)

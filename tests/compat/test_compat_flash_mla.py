@@ -80,7 +80,7 @@ def test_dense_fp8_decode(device):
     operands = by_request(case, q), case.cache.data[:, :, None], case.table, case.lens, 512
     out, lse = flash_mla.flash_mla_with_kvcache_fp8(*operands, *metadata, None, True, *scales)
     assert out.dtype == torch.bfloat16
-    check(case.expected(), out, lse.transpose(1, 2), math.inf)
+    check(case.expected(eight_bits="p" * (device == "cuda")), out, lse.transpose(1, 2), math.inf)
 
 
 def selection(case, k):

@@ -1,5 +1,7 @@
 """A drop-in reads its page table and lengths on every call, however they were written."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -28,6 +30,7 @@ def fp8_mla(device):
     case = case_on(device, mla("fp8"), KV_LENS)
     q, metadata = case.q.to(torch.float8_e4m3fn), flash_mla.get_mla_metadata_dense_fp8(case.lens, 16, 1)
     case.q, operands = q.bfloat16(), (by_request(case, q), case.cache.data[:, :, None], case.table, case.lens)
+    case.expected = partial(case.expected, eight_bits="p" * (device == "cuda"))
     return case, lambda: flash_mla.flash_mla_with_kvcache_fp8(*operands, 512, *metadata)[0]
 
 

@@ -28,6 +28,7 @@ Problem with_queries(const CacheView& cache, DType dtype) {
   Problem problem;
   problem.cache = cache;
   problem.q.dtype = dtype;
+  problem.fp8_products = dtype == DType::kE4M3;
   return problem;
 }
 
@@ -83,7 +84,7 @@ std::vector<Problem> every_kind_of_problem() {
     for (const Problem& problem : kinds) {
       if (format == kFP8Block && !problem.cache.is_latent()) continue;  // it holds no values
       problems.push_back(problem);
-      if (format == kFP8) problems.push_back(with_queries(problem.cache, DType::kE4M3));
+      if (traits_of(format).has_global_scale) problems.push_back(with_queries(problem.cache, DType::kE4M3));
     }
   }
   return problems;
@@ -226,6 +227,16 @@ TEST_F(Sm90Dispatch, Mla) {
          "sm90_decode_mla_nvfp4_rows8, 9: sm90_decode_mla_nvfp4_rows16, 17: sm90_decode_mla_nvfp4_rows32");
 }
 
+TEST_F(Sm90Dispatch, MlaWithFp8Products) {
+  for (const Format format : {kFP8, kNVFP4}) {
+    const auto name = [&](int rows) {
+      return "sm90_decode_q8_mla_" + std::string(traits_of(format).name) + "_rows" + std::to_string(rows);
+    };
+    EXPECT_EQ(ladder(kBackend, with_queries(mla(format).cache, DType::kE4M3)),
+              name(16) + ", 17: " + name(32) + ", 33: " + name(64));
+  }
+}
+
 TEST_F(Sm90Dispatch, PerHead) {
   for (const Format format : {kBF16, kFP16, kFP8, kNVFP4}) {
     const auto name = [&](const std::string& family, int dim, int rows) {
@@ -241,9 +252,11 @@ TEST_F(Sm90Dispatch, PerHead) {
           name("decode", dim, few) + from(few + 1) + name("decode", dim, more) + from(more + 1);
       const Problem problem = per_head(format, dim);
       EXPECT_EQ(ladder(kBackend, problem), decode + name("prefill", dim, 128));
-      if (format != kFP8) continue;
+      if (is_16_bit) continue;
+      std::string in_fp8 = name("decode_q8", dim, 8) + from(9) + name("decode_q8", dim, 32) + from(33);
+      if (dim < 256) in_fp8 += name("decode_q8", dim, 64) + from(65);
       EXPECT_EQ(ladder(kBackend, with_queries(problem.cache, DType::kE4M3)),
-                decode + name("prefill_q8", dim, 128));
+                in_fp8 + name(format == kFP8 ? "prefill_q8" : "prefill", dim, 128));
     }
     EXPECT_EQ(ladder(kBackend, per_head(format, 192, 128)), name("prefill", 192, 128));
   }

@@ -101,6 +101,7 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
         ("llama3", "fp16", "fp16", {"head_dim": 256}),
         ("qwen2", "mxfp4", "fp8", {"hidden_size": 512, "intermediate_size": 1536}),
         ("qwen3", "nvfp4", "nvfp4", {}),
+        ("llama3", "nvfp4", "bf16", {"hidden_size": 576, "intermediate_size": 2368, "head_dim": 64}),
         ("biases", "fp8", "fp8", {"num_attention_heads": 8}),
         ("mistral", "bf16", "fp8", {}),
     ],

@@ -46,7 +46,7 @@ def test_bias_and_activations(backend, activation, dtype):
 @pairs
 @pytest.mark.parametrize("margins", [(16, 32), (1, 2)], ids=["aligned", "unaligned"])
 def test_strided_operands_among_nan(backend, pair, margins):
-    for tokens, columns in (1, 256), (1, 80), (20, 320), (140, 320), (140, 768):
+    for tokens, columns in (1, 256), (1, 80), (1, 2368), (20, 320), (140, 320), (140, 768):
         x, w = operands(pair, tokens, 40, columns, backend.device)
         check(backend, among_nan(x, *margins), among_nan(w, *margins))
 

@@ -222,6 +222,9 @@ class Case:
         with poisoned_allocations():
             return latens.plan(self.q, self.cache, *self.batch, **options)
 
+    def rounds_to_fp8(self, **options):
+        return any("q8" in name for name in self.plan(**options).kernels)
+
     def outputs(self):
         """`out` and `lse` for a plan's call, full of NaN."""
         out = self.q.new_full((*self.q.shape[:2], self.shape.value_dim), math.nan)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,7 @@ from support.matrices import BLOCKS, QUANTIZED, expected_product, uneven, values
 from support.merge_cases import assert_merged, partials
 from support.mla_cases import Model
 from support.reference import Expected
+from support.transforms import TransformedCase
 from support.varlen_cases import Packed
 
 CPU = Backend("cpu", "cpu")
@@ -103,9 +105,14 @@ def _interleave_v_scales(cache):
 def attention(draw, sparse=False):
     shape = draw.mla_shape() if draw.chance(0.4) else draw.gqa_shape()
     lengths = draw.lengths(shape)
-    case = Case(CPU, shape, *lengths, scales=draw.scales(shape), seed=draw.number, shard=_shard(draw))
-    case.q *= draw.one(1, 1, 3)
-    case.scale *= draw.one(1, 1, 1, -1, 0.1)
+    kind, is_scaled = Case, shape.format in SCALED
+    if is_scaled and shape.key_dim % 16 == shape.value_dim % 16 == 0 and draw.chance(0.3):
+        residuals = draw.chance(0.6) and not sparse
+        kind = partial(TransformedCase, mean=draw.chance(0.8), residuals=residuals, bias=0.5)
+    case = kind(CPU, shape, *lengths, scales=draw.scales(shape), seed=draw.number, shard=_shard(draw))
+    loudness, gain = draw.one(1, 1, 3), draw.one(1, 1, 1, -1, 0.1)
+    case.q *= loudness
+    case.scale *= gain
     options = _masks(draw, case)
     if sparse and len(case.q) and not {"window", "tree_mask"} <= set(options):
         block_size = draw.one(None, None, 16, 32, 64, 128, draw.size(200))
@@ -117,19 +124,25 @@ def attention(draw, sparse=False):
     if case.starts is not None and not {"tree_mask", "blocks", "tokens", "sinks"} & set(options):
         case.q = torch.cat([case.q, case.q.new_full((draw.one(0, 0, 1, 70), *case.q.shape[1:]), math.nan)])
 
-    q, dtype, rounding = case.q, shape.dtype, {}
+    q, dtype, eight_bits = case.q, shape.dtype, ""
     extras = {"scale": case.scale, "shard": case.shard}
-    if shape.format == "fp8" and draw.chance(0.35):
+    if is_scaled and draw.chance(0.4):
+        extras["fp8_products"], eight_bits = True, "qkvp"
+    if is_scaled and draw.chance(0.3):
         extras["q_scale"] = draw.scale(shape.kv_heads)
         factors = torch.as_tensor(extras["q_scale"]).expand(shape.kv_heads)
         factors = factors.repeat_interleave(shape.heads // shape.kv_heads)[:, None]
         case.q = (q.float() / factors).to(torch.float8_e4m3fn)
         q, dtype = case.q.float() * factors, BF16
-        may_round = draw.backend.device == "cuda" and draw.backend.name != "portable" and not shape.mla
-        rounding = {"rounding": BF16, "eight_bits": may_round}
-    lens = case.kv_lens, case.query_lens
+        eight_bits = "p" if shape.format == "fp8" and kind is Case else "qkvp"
+    eight_bits *= draw.backend.device == "cuda" and draw.backend.name != "portable"
+    lens, rounding = (case.kv_lens, case.query_lens), {"rounding": dtype, "eight_bits": eight_bits}
     expected = Expected(q, *case.held(), *lens, case.scale, shard=case.shard, **options, **rounding)
-    check = _judge(expected, 2**-4 if rounding.get("eight_bits") else torch.finfo(dtype).eps / 2)
+    if "k" in eight_bits:  # over a few rows, the yardstick's is a matter of luck
+        expected.lse_slack = max(expected.lse_slack, 0.15 * loudness * abs(gain))
+    elif kind is not Case:  # transformed queries are rounded to FP16
+        expected.lse_slack = 1e-3 * loudness * abs(gain)
+    check = _judge(expected, 2**-4 if eight_bits else torch.finfo(dtype).eps / 2)
 
     if "window" in options and not shares:
         case.evict(options["window"])
@@ -177,7 +190,7 @@ def plan(draw):
     """It is made for an idle step of the same or larger shapes."""
     call = attention(draw, sparse=draw.chance(0.25))
     given = call.arguments
-    names = ["causal", "window", "shard", "splits", "invariant", "backend"]
+    names = ["causal", "window", "shard", "splits", "invariant", "fp8_products", "backend"]
     first = {name: given.pop(name) for name in names if name in given}
     (requests, columns), tokens, starts = given["page_table"].shape, len(given["q"]), given["query_starts"]
     each = tokens // max(requests, 1) if starts is None else max(starts.diff().tolist(), default=0)

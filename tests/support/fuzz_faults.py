@@ -23,7 +23,7 @@ OUT_OF_RANGE = {
     **dict.fromkeys(["window", "max_query_len", "block_size", "groups"], BELOW_ONE),
     **dict.fromkeys(["softcap", "q_scale", "k_scale", "v_scale", "global_scale"], (*NOT_FINITE, 0.0, -1.0)),
     **dict.fromkeys(["keep_first", "keep_last"], (-1, 8193, 2**31, 0.5)),
-    **dict.fromkeys(["causal", "invariant", "interleaved_v_scales"], (0, 1, None)),
+    **dict.fromkeys(["causal", "invariant", "fp8_products", "interleaved_v_scales"], (0, 1, None)),
     "scale": NOT_FINITE,
     "k": [*BELOW_ONE, 8193],
     "splits": [*BELOW_ONE, 1025, [1] * 200, [[1]]],

@@ -40,21 +40,20 @@ def selected(entries, block_size, kv_len):
     return chosen[..., torch.arange(kv_len, device=entries.device) // block_size + 1]
 
 
-def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_bits=False):
+def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_bits=""):
     """q is [B, n, H, D], k and v are [B, keys, kv_heads, dim], and `seen` is [B, n, kv_heads or 1, keys].
     With `rounding`, this is the yardstick: float32, with keys, values, probabilities and output rounded to
-    that dtype. `eight_bits` leaves probabilities four significant bits."""
+    that dtype. `eight_bits` leaves four significant bits to those of q, k, v and p that it names."""
 
-    def narrow(x):
+    def narrow(x, name="out"):
+        if name in eight_bits:
+            mantissa, exponent = x.frexp()
+            x = torch.ldexp((mantissa * 16).round() / 16, exponent)
         return x.double() if rounding is None else x.to(rounding).float()
 
-    def to_e4m3(x):
-        mantissa, exponent = x.frexp()
-        return torch.ldexp((mantissa * 16).round() / 16, exponent)
-
     keys, kv_heads = k.shape[1], k.shape[2]
-    q = narrow(q).unflatten(2, (kv_heads, -1))
-    scores = torch.einsum("bihgd,bjhd->bihgj", q, narrow(k)) * scale
+    q = narrow(q, "q").unflatten(2, (kv_heads, -1))
+    scores = torch.einsum("bihgd,bjhd->bihgj", q, narrow(k, "k")) * scale
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
     scores = scores.masked_fill(~seen[:, :, :, None], -math.inf)
@@ -62,9 +61,7 @@ def attend(q, k, v, seen, scale, softcap=None, sinks=None, rounding=None, eight_
         scores = torch.cat([scores, sinks.reshape(kv_heads, -1, 1).expand(*scores.shape[:-1], 1)], -1)
     lse = scores.logsumexp(-1)
     probabilities = scores.softmax(-1).masked_fill(lse[..., None] == -math.inf, 0)[..., :keys]
-    if eight_bits:
-        probabilities = to_e4m3(probabilities)
-    out = torch.einsum("bihgj,bjhd->bihgd", narrow(probabilities), narrow(v))
+    out = torch.einsum("bihgj,bjhd->bihgd", narrow(probabilities, "p"), narrow(v, "v"))
     return narrow(out).flatten(2, 3).double(), lse.flatten(2, 3).double()
 
 
@@ -86,8 +83,9 @@ class Expected:
             options.pop(name, None) for name in self.OPTIONS[1:]
         )
         entries, block_size = (blocks, block_size or 128) if tokens is None else (tokens[:, None], 1)
-        eight_bits, rounding = options.pop("eight_bits", False), options.pop("rounding", q.dtype)
+        eight_bits, rounding = options.pop("eight_bits", ""), options.pop("rounding", q.dtype)
         self.lse_bound = 5e-3 if eight_bits else 1e-3
+        self.lse_slack = 0
         assert not options
         if shard is not None and shard[0] != 0:
             sinks = None
@@ -114,7 +112,11 @@ class Expected:
             seen = seen[..., positions[kv_len]]
             operands = q[rows], k[columns], v[columns], seen, scale, softcap, sinks
             self.out[rows], self.lse[rows] = attend(*operands)
-            self.yardstick[rows] = attend(*operands, rounding=rounding, eight_bits=eight_bits)[0]
+            self.yardstick[rows], rough_lse = attend(*operands, rounding=rounding, eight_bits=eight_bits)
+            if set(eight_bits) - {"p"} and rough_lse.numel():
+                self.lse_slack = max(
+                    self.lse_slack, 3 * (rough_lse - self.lse[rows]).nan_to_num().abs().max()
+                )
 
     def check(self, out, lse):
         assert out.shape == self.out.shape
@@ -123,7 +125,7 @@ class Expected:
         self._nowhere(~out.isfinite().all(-1), "out is not finite")
         self._nowhere(empty & (out != 0).any(-1), "an empty row's out is not 0")
         self._nowhere(empty & (lse != -math.inf), "an empty row's lse is not -inf")
-        close = (lse - self.lse).abs() <= self.lse_bound * self.lse.abs().clamp(min=1)
+        close = (lse - self.lse).abs() <= self.lse_bound * self.lse.abs().clamp(min=1) + self.lse_slack
         self._nowhere(~empty & ~close, "lse is off", lse)
 
         terms = self.out, out - self.out, self.yardstick - self.out

@@ -137,6 +137,15 @@ def _require_kernel(config: Config, formats: Formats, device: torch.device) -> N
         raise ValueError(f"a model of head_dim {config.head_dim} cannot run on {device}: {error}") from None
 
 
+def _with_aligned_scales(matrix: Matrix) -> Matrix:
+    """TMA, and so the megakernel, needs rows that begin at multiples of 16 bytes."""
+    if isinstance(matrix, QuantizedTensor) and matrix.format != "fp8" and matrix.scales.is_cuda:
+        scales, count = matrix.scales, matrix.scales.shape[1]
+        if count % 16:
+            matrix.scales = scales.new_empty(len(scales), count + -count % 16)[:, :count].copy_(scales)
+    return matrix
+
+
 def _tensors_of(matrix: Matrix | None) -> list[Tensor]:
     parts = (
         [matrix.codes, matrix.scales, matrix.global_scale]
@@ -212,7 +221,7 @@ class Network:
             bias = None
             if role in self.config.biased:
                 bias = torch.cat([self._vector(source, f"{name}.bias", n) for name, n in group.rows.items()])
-            parts[role] = _Projection(self._fuse(source, group), bias)
+            parts[role] = _Projection(_with_aligned_scales(self._fuse(source, group)), bias)
         return _Layer(**parts, window=self.config.windows[index])  # type: ignore[arg-type]
 
     def _scales_of(self, source: Source, layer: int) -> dict[str, Any]:

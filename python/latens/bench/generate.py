@@ -14,6 +14,7 @@ from torch.nn import functional
 from latens._decoder.config import parse_config
 from latens._decoder.defaults import TEMPERATURE
 from latens._decoder.network import Matrix, Network, choose_formats
+from latens.bench.peers import generate as vllm_peer
 from latens.bench.suite import Row, WrongResultError
 
 _KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
@@ -38,9 +39,8 @@ class Workload(NamedTuple):
 
 
 def rows(device: torch.device) -> list[str]:
-    return [
-        f"{'llama7b' if device.type == 'cuda' else 'smollm135m'}-{format}" for format in ("bf16", "nvfp4")
-    ]
+    small = ["smollm135m-bf16", "smollm135m-nvfp4"]
+    return ["llama7b-bf16", "llama7b-nvfp4", "llama8b-nvfp4", *small] if device.type == "cuda" else small
 
 
 def parse(name: str) -> Workload | None:
@@ -172,4 +172,6 @@ def measure(name: str, device: torch.device, *, peers: bool) -> Row:
         # Where a CPU has no BF16 instructions, float32 can be the faster.
         for peer, dtype in (("transformers", torch.bfloat16), ("transformers fp32", torch.float32)):
             row.peers[peer] = _transformers_us(workload, prompt, dtype)
+    elif peers and workload.format == "nvfp4":
+        row.peers, row.refusals = vllm_peer.measure(workload.config, workload.prompt, device)
     return row

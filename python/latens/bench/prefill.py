@@ -6,10 +6,10 @@ import torch
 
 from latens.bench.prepared import Prepared
 from latens.bench.suite import Row
-from latens.bench.workload import BATCH, FORMAT, SIZES, Workload
+from latens.bench.workload import BATCH, CACHE, FORMAT, SIZES, Workload
 
 _NAME = re.compile(
-    f"(?P<kind>prefill|chunk|mixed|shared-prefix)(?P<full>-full)?(-{FORMAT})?{SIZES}(-{BATCH})?"
+    f"(?P<kind>prefill|chunk|mixed|shared-prefix)(?P<full>-full)?(-{FORMAT})?{CACHE}{SIZES}(-{BATCH})?"
 )
 # What BATCHxLENGTH is when a name leaves it out: the chunks, a mixed batch's decodes, or the prefix.
 _BATCHES = {"chunk": (1, 8192), "mixed": (63, 4096), "shared-prefix": (64, 32768)}
@@ -39,7 +39,7 @@ def rows(device: torch.device) -> list[str]:
 
 
 def parse(name: str) -> Workload | None:
-    """Reads `KIND[-full][-FORMAT][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE][-BATCHxLENGTH]`.
+    """Reads `KIND[-full][-FORMAT][-fitted][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE][-BATCHxLENGTH]`.
 
     A `prefill` row has pages only if it says `-p` or is quantized, and in `fp8` its queries have 8 bits too.
     `-d192` is expanded MLA: every head has its own keys, and values of 128.
@@ -72,6 +72,7 @@ def parse(name: str) -> Workload | None:
         paged=paged,
         shared_pages=length // page_size if kind == "shared-prefix" else 0,
         fp8_queries=(kind, format) == ("prefill", "fp8"),
+        fitted=match["cache"] == "fitted",
     )
 
 

@@ -12,7 +12,7 @@ from latens.bench.suite import Row
 from latens.bench.workload import Inputs, Workload
 
 TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
-_FP8_TOLERANCE = 4e-2  # and that of 8-bit weights 2.6e-2
+_FP8_TOLERANCE = 1e-1  # the peers' too. Each operand in E4M3 adds about 2.6e-2
 
 
 class Prepared:
@@ -35,7 +35,13 @@ class Prepared:
         empty = x.page_table, torch.zeros_like(x.kv_lens), starts
         before = torch.cuda.memory_allocated(x.device) if x.q.is_cuda else 0
         self.plan = latens.plan(
-            x.q, x.caches[0], *empty, causal=w.causal, max_query_len=w.queries, backend=backend
+            x.q,
+            x.caches[0],
+            *empty,
+            causal=w.causal,
+            max_query_len=w.queries,
+            fp8_products=w.fitted,
+            backend=backend,
         )
         if x.q.is_cuda:
             self.scratch_bytes = torch.cuda.memory_allocated(x.device) - before
@@ -50,11 +56,15 @@ class Prepared:
         starts = x.query_starts, x.kv_starts
         return [partial(call, x.q, x.k.clone(), x.v.clone(), *starts) for _ in range(x.copies)]
 
+    @property
+    def fp8_products(self) -> bool:
+        return any("q8" in name for name in self.kernels)
+
     def check(self) -> float:
         """Runs one call, and gives its relative error or raises WrongResultError."""
         self.out.fill_(torch.nan)
         self.calls[-1]()
-        return self.inputs.check(self.out, _FP8_TOLERANCE if self.inputs.workload.fp8_queries else TOLERANCE)
+        return self.inputs.check(self.out, _FP8_TOLERANCE if self.fp8_products else TOLERANCE)
 
     def measure(self, *, peers: bool) -> Row:
         x, w = self.inputs, self.inputs.workload
@@ -62,7 +72,7 @@ class Prepared:
         us = timing.microseconds(self.calls, x.device)
         moved = x.cache_bytes + x.q.nbytes + self.out.nbytes
         row = Row(us, moved / us / 1e3, w.flops / us / 1e6, error, self.kernels)
-        row.scratch_bytes, row.fp8_products = self.scratch_bytes, w.fp8_queries
+        row.scratch_bytes, row.fp8_products = self.scratch_bytes, self.fp8_products
         if peers:
             row.peers, row.refusals = attention.measure(w, x.device)
         return row

@@ -1,9 +1,11 @@
 """An attention workload: its name, its data, and the check of a result."""
 
+import copy
 import itertools
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +24,10 @@ _MOST_SCORES = 2**28  # that the check holds at once
 # Parts of a row's name, for every suite.
 NUMBER = r"[1-9]\d{0,6}"
 FORMAT = f"(?P<format>{'|'.join(FORMATS)})"
+CACHE = "(-(?P<cache>plain|fitted))?"
 SIZES = "".join(f"(-{size}(?P<{size}>{NUMBER}))?" for size in ("h", "kv", "d", "q", "p"))
 BATCH = f"(?P<batch>{NUMBER})x(?P<length>{NUMBER})"
-_NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{SIZES}-({BATCH}|ragged)")
+_NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{CACHE}{SIZES}-({BATCH}|ragged)")
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,11 @@ class Workload:
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
     fp8_queries: bool = False
+    fitted: bool = False  # as in the engines: a key transform, NVFP4's residuals, and FP8 products
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
-        """Reads `KIND-FORMAT[-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE]-BATCHxLENGTH|ragged`."""
+        """`KIND-FORMAT[-plain|-fitted][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE]-BATCHxLENGTH|ragged`."""
         match = _NAME.fullmatch(name)
         if match is None:
             return None
@@ -70,6 +74,7 @@ class Workload:
             page_size=int(match["p"] or (64 if mla else 16)),
             query_lens=(queries,) * len(lengths),
             lengths=tuple(lengths),
+            fitted=match["cache"] == "fitted" if match["cache"] else match["format"] in {"fp8", "nvfp4"},
         )
 
     @property
@@ -137,13 +142,16 @@ class Inputs:
 
     def _filled_cache(self) -> latens.MLACache | latens.KVCache:
         w, pages = self.workload, len(self.pages)
+        options: dict[str, Any] = {"format": w.format, "device": self.device}
+        if w.fitted:
+            scales = torch.full((w.kv_heads, w.key_dim), 0.25, device=self.device)
+            options["transform"] = latens.KeyTransform(scales, scales / 16)
+            options["residuals"] = w.format == "nvfp4"
         if w.mla:
-            latents = latens.MLACache(pages, w.page_size, format=w.format, device=self.device)
+            latents = latens.MLACache(pages, w.page_size, **options)
             latents.append(self.v[:, 0], self.k[:, 0, w.value_dim :], self.slots)
             return latents
-        cache = latens.KVCache(
-            pages, w.page_size, w.kv_heads, w.key_dim, v_dim=w.value_dim, format=w.format, device=self.device
-        )
+        cache = latens.KVCache(pages, w.page_size, w.kv_heads, w.key_dim, v_dim=w.value_dim, **options)
         cache.append(self.k, self.v if w.value_dim else None, self.slots)
         return cache
 
@@ -166,7 +174,11 @@ class Inputs:
 
     def held(self, request: int, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys and values as the cache holds them, each [positions, kv_heads, dim]."""
-        a, b = self.caches[0].read(self.slot_table[request, positions])
+        cache, slots = self.caches[0], self.slot_table[request, positions]
+        coarse = copy.copy(cache)
+        coarse.residuals = None
+        (a, b), first = coarse.read(slots), positions == 0  # attention uses no other token's residual
+        a[first], b[first] = cache.read(slots[first])
         return (torch.cat([a, b], 1)[:, None], a[:, None]) if self.workload.mla else (a, b)
 
     def _reference(self, request: int, q: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -45,7 +45,7 @@ def neutral(kv_heads: int, key_dim: int, device: torch.device) -> dict[str, Any]
 
 
 class Sample:
-    """The built-in text, in as many forward passes as an engine needs. Each is a sequence of its own."""
+    """The sample, in as many forward passes as an engine needs. Each is a sequence of its own."""
 
     def __init__(self, context: int, vocabulary: int, tokenizer: Any) -> None:
         self.left = count = min(_TOKENS, context)
@@ -54,7 +54,9 @@ class Sample:
             if tokenizer is None
             else tokenizer.encode(sample.prose()[: 8 * count], add_special_tokens=False)
         )
-        ids = sample.token_ids(count, vocabulary, [token for token in text if token < vocabulary])
+        # Drawn tokens stand for all that one text lacks.
+        ids = sample.token_ids(count // 2, vocabulary, [token for token in text if token < vocabulary])
+        ids += sample.token_ids(count, vocabulary)[len(ids) :]
         self._columns = torch.tensor([ids, sample.positions(count, context)], device="cpu")
 
     def take(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -135,6 +135,7 @@ class Step:
                 *self.batch,
                 max_query_len=self._max_query_len,
                 share_prefixes=self._plans.share_prefixes,
+                fp8_products=cache.transform is not None,
                 **mask,
             )
             kept = kept_plans[kind] = _Kept(plan, shape, object())

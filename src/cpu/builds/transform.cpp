@@ -5,9 +5,17 @@ namespace {
 
 template <class Kernel>
 void run_row(const Kernel& kernel, const transform::Grid& grid, int64_t token, int head) {
+  decltype(kernel.column(
+      {})) columns[hadamard::kMostRuns];  // of a block's runs, from their loads to their stores
   for (const bool second : {false, true}) {
-    const auto load = [&](int first) { return kernel.load({token, head, second, first}); };
-    const auto store = [&](int first, const Run& run) { kernel.store({token, head, second, first}, run); };
+    const auto column = [&](int first) -> auto& { return columns[first / kRun % hadamard::kMostRuns]; };
+    const auto load = [&](int first) {
+      column(first) = kernel.column({token, head, second, first});
+      return kernel.load({token, head, second, first}, column(first));
+    };
+    const auto store = [&](int first, const Run& run) {
+      kernel.store({token, head, second, first}, column(first), run);
+    };
     const int dim = grid.dims[second];
     if (grid.rotates[second]) {
       hadamard::rotate(dim, load, store);

@@ -37,6 +37,12 @@ __device__ __forceinline__ uint32_t times(uint32_t pair, const __half2& factor) 
   return reinterpret_cast<const uint32_t&>(product);
 }
 
+__device__ __forceinline__ uint32_t plus(uint32_t pair, uint32_t other) {
+  const __half2 sum =
+      __hadd2(reinterpret_cast<const __half2&>(pair), reinterpret_cast<const __half2&>(other));
+  return reinterpret_cast<const uint32_t&>(sum);
+}
+
 __device__ __forceinline__ __half2 e4m3_pair(uint32_t word, int half) {
   const uint32_t pair = ptx::e4m3_to_fp16(word, half);
   return reinterpret_cast<const __half2&>(pair);

@@ -25,6 +25,13 @@ __device__ __forceinline__ uint32_t multiply_add(uint32_t a, uint32_t b, uint32_
   return result;
 }
 
+// __byte_perm, without the mask that it puts on a selector that is no constant.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
 // The low or high two bytes of a word, each extended to 16 bits by its sign.
 __device__ __forceinline__ uint32_t extend_bytes(uint32_t word, int half) {
   uint32_t result;

@@ -51,10 +51,21 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t 
                : "memory");
 }
 
-__device__ __forceinline__ void store_matrices_transposed(uint32_t address, uint32_t first, uint32_t second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first),
-               "r"(second)
-               : "memory");
+template <int kCount>
+__device__ __forceinline__ void store_matrices_transposed(uint32_t address, const uint32_t (&from)[kCount]) {
+  if constexpr (kCount == 1) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address), "r"(from[0])
+                 : "memory");
+  } else if constexpr (kCount == 2) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(from[0]), "r"(from[1])
+                 : "memory");
+  } else {
+    static_assert(kCount == 4);
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+  }
 }
 
 // The low or high two E4M3 bytes of a word, as FP16.
@@ -92,6 +103,13 @@ struct Matrix {
   __device__ Matrix operator+(int bytes) const {
     Matrix moved = *this;
     moved.offset += bytes / 16;
+    return moved;
+  }
+
+  // Where it is not swizzled. `row` is a multiple of 8, and need not be a constant.
+  [[nodiscard]] __device__ Matrix from_row(int row) const {
+    Matrix moved = *this;
+    moved.low += row;
     return moved;
   }
 
@@ -186,7 +204,14 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4]
 // The same with `a` in shared memory.
 template <DType kType, bool kUntransposed = false, bool kFresh = false, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], Matrix a, Matrix b) {
-  if constexpr (kCount == 32) {
+  if constexpr (kCount == 4) {
+    LATENS_WGMMA(8, 4, "{%0, %1, %2, %3}, %4, %5", ", 0, %6;", "l"(a.bits()), LATENS_B)
+  } else if constexpr (kCount == 8) {
+    LATENS_WGMMA(16, 8, "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9", ", 0, %10;", "l"(a.bits()), LATENS_B)
+  } else if constexpr (kCount == 16) {
+    LATENS_WGMMA(32, 16, "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17",
+                 ", 0, %18;", "l"(a.bits()), LATENS_B)
+  } else if constexpr (kCount == 32) {
     LATENS_WGMMA(64, 32, "{" LATENS_LIST32 "}, %32, %33", ", 0, %34;", "l"(a.bits()), LATENS_B)
   } else if constexpr (kCount == 64) {
     LATENS_WGMMA(128, 64, "{" LATENS_LIST64 "}, %64, %65", ", 0, %66;", "l"(a.bits()), LATENS_B)

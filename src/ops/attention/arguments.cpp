@@ -13,7 +13,7 @@ namespace {
 void check_queries(const Checks& checks, const Operands& operands, const CacheView& cache) {
   DTypes dtypes = query_types(checks, cache.format());
   constexpr std::array kOnFp8{DType::kE4M3, DType::kBFloat16, DType::kFloat16, DType::kFloat32};
-  if (cache.format() == Format::kFP8) dtypes = DTypes(kOnFp8).first(dtypes.size() + 1);
+  if (traits_of(cache.format()).has_global_scale) dtypes = DTypes(kOnFp8).first(dtypes.size() + 1);
   const Tensor& q = operands.q;
   checks.require(cache.values == ValueChannels::kLatent || !operands.q_rope, "q_rope needs an MLACache, got ",
                  cache.is_latent() ? "an EntryCache" : "a KVCache");
@@ -119,6 +119,7 @@ Problem problem_of(const Checks& checks, const Operands& operands, bool unpaged)
   problem.group = static_cast<int>(q.shape[1]) / cache.heads;
   problem.by_group = Divisor(problem.group);
   problem.q = rows_of(q);
+  problem.fp8_products = q.dtype == DType::kE4M3;
   problem.q_rope = rows_of(operands.q_rope);
   if (cache.is_latent() && !operands.q_rope) {
     problem.q_rope = problem.q;

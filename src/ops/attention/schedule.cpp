@@ -66,6 +66,9 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   planned_cache_ = transformed_view_of(checks, operands.cache, planned_.cache);
   const int requests = check_shapes(checks, batch);
   check_options(checks, options, requests);
+  checks.require(!options.fp8_products || traits_of(planned_.cache.format()).has_global_scale,
+                 "fp8_products needs a cache of format fp8 or nvfp4, got ", planned_.cache.format());
+  planned_.fp8_products |= options.fp8_products;
   checks.require(!batch.kv_starts || options.shard.world == 1,
                  "shard needs kv_lens, which count the other ranks' keys too, got kv_starts");
 
@@ -88,14 +91,16 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   std::optional<Selection> selection = selection_of(checks, operands, planned_, largest_.mask);
 
   const Target target(checks, stream);
-  const Problem inner = inner_problem(planned_, planned_cache_, {});
+  Problem inner = inner_problem(planned_, planned_cache_, {});
   backend_ = target.resolve(options.backend, inner);
-  if (use == Use::kPlan || !selection) {
-    // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
-    const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
-    prepare_dense(checks, target, inner, options.invariant ? 1 : std::max(expected_tokens, 1),
-                  options.share_prefixes);
+  // In invariant mode neither the batch nor a capacity may sway the choice of kernel.
+  const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
+  const int rows = planned_.group * (options.invariant ? 1 : std::max(expected_tokens, 1));
+  if (planned_cache_.transform) {
+    wraps_ = !target.choose(backend_, inner, rows).transforms;
+    inner = posed(planned_, planned_cache_);
   }
+  if (use == Use::kPlan || !selection) prepare_dense(checks, target, inner, rows, options.share_prefixes);
   if (use == Use::kPlan || selection) {
     const Sparse& sparse = sparse_.emplace(target, backend_, inner, largest_);
     std::size_t& bytes = call_scratch_.bytes;
@@ -112,9 +117,8 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   workspace_size_ = lay_out(nullptr);
 }
 
-void Schedule::prepare_dense(const Checks& checks, const Target& target, const Problem& problem,
-                             int expected_tokens, bool share_prefixes) {
-  const int rows = planned_.group * expected_tokens;
+void Schedule::prepare_dense(const Checks& checks, const Target& target, const Problem& problem, int rows,
+                             bool share_prefixes) {
   kernel_ = &target.choose(backend_, problem, rows);
   const Configuration configuration = kernel_->configure(problem, rows);
   occupancy_ = configuration.occupancy;
@@ -154,7 +158,7 @@ void Schedule::prepare_sharing(const Target& target, const Problem& problem) {
     if (int64_t{largest_.requests} * largest_.max_keys < kLeastStepBytes / key_bytes) return;
     sharing_.least_saving = kLeastSavedBytes / key_bytes;
   }
-  const AttentionKernel& tallest = target.choose(backend_, problem, std::numeric_limits<int>::max());
+  const AttentionKernel& tallest = target.choose(backend_, problem, kAnyRows);
   const int most_rows = static_cast<int>(std::min<int64_t>(
       {tallest.tile_rows / 2, work_.tiling.unit_rows(), int64_t{kMostTokens} * planned_.group}));
   if (most_rows < planned_.group) return;
@@ -168,7 +172,7 @@ void Schedule::prepare_sharing(const Target& target, const Problem& problem) {
 bool Schedule::widens() const {
   const bool taken =
       kernel_->takes_fp8_queries && (group_kernel_ == nullptr || group_kernel_->takes_fp8_queries);
-  return planned_.q.dtype == DType::kE4M3 && !taken && !planned_cache_.transform;
+  return planned_.q.dtype == DType::kE4M3 && !taken && !wraps_;
 }
 
 std::vector<std::string> Schedule::kernels() const {
@@ -179,7 +183,7 @@ std::vector<std::string> Schedule::kernels() const {
     if (group_kernel_ != nullptr) names.push_back(std::string(group_kernel_->name) + "_on_shared_prefixes");
     if (backend_ != Backend::kCpu && work_.max_slices > 0) names.emplace_back("merge_splits");
   }
-  if (planned_cache_.transform) {
+  if (wraps_) {
     names.insert(names.begin(), "prepare_queries");
     names.emplace_back("finish_rows");
   }
@@ -223,7 +227,7 @@ std::size_t Schedule::lay_out(void* base) {
   Arena arena(base);
   call_scratch_.data = arena.take<std::byte>(static_cast<int64_t>(call_scratch_.bytes));
   if (!request_splits_.empty()) splits_ = arena.take<int>(std::ssize(request_splits_));
-  if (planned_cache_.transform) transformed_ = lay_out_transformed(arena, planned_);
+  if (wraps_) transformed_ = lay_out_transformed(arena, planned_);
   if (kernel_ == nullptr) return arena.used();
   lay_out_dense_call(call_scratch_.data);
   lay_out_list(arena, capacity_, work_);
@@ -368,15 +372,20 @@ void Schedule::attend(const Checks& checks, const Target& target, const Operands
   } else if (problem.has_tree() && problem.mask.has_window()) {
     target.measure_depths(problem, work_, scratch_.requests);
   }
-  const auto run_kernels = [&](const Problem& posed) {
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
-    selection ? sparse_->run(target, posed, *selection, call_scratch_) : attend_densely(target, posed);
-  };
-  if (!cache.transform) return run_kernels(problem);
   const transform::Attending attending{problem, cache, transformed_};
-  target.run(transform::PrepareQueries{attending, step_});
-  run_kernels(inner_problem(problem, cache, transformed_));
-  target.run(transform::Finish{attending});
+  if (wraps_) target.run(transform::PrepareQueries{attending, step_});
+  const Problem inner = posed(problem, cache);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan has it, and so has a call that selects.
+  selection ? sparse_->run(target, inner, *selection, call_scratch_) : attend_densely(target, inner);
+  if (wraps_) target.run(transform::Finish{attending});
+}
+
+Problem Schedule::posed(Problem problem, const TransformedCache& cache) const {
+  problem.fp8_products = planned_.fp8_products;
+  if (wraps_) return inner_problem(problem, cache, transformed_);
+  problem.transform = cache.transform;
+  problem.residuals = cache.residuals;
+  return problem;
 }
 
 void Schedule::attend_densely(const Target& target, const Problem& problem) const {
@@ -404,7 +413,7 @@ void Schedule::run(const Operands& operands, Stream stream) const {
                  " pages that page_table reaches, got ", problem.cache.num_pages);
   const Target target(checks, stream);
   if (problem.tokens == 0) return;
-  target.require_support(backend_, kernel_, inner_problem(problem, cache, transformed_));
+  target.require_support(backend_, kernel_, posed(problem, cache));
   attend(checks, target, operands, problem, cache, {table_, max_pages_}, {});
 }
 

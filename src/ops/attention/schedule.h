@@ -56,7 +56,7 @@ class Schedule {
   [[nodiscard]] Checks checks_of(const char* operation) const {
     return Checks(operation, "the cache", device_);
   }
-  void prepare_dense(const Checks& checks, const Target& target, const Problem& problem, int expected_tokens,
+  void prepare_dense(const Checks& checks, const Target& target, const Problem& problem, int rows,
                      bool share_prefixes);
   void prepare_sharing(const Target& target, const Problem& problem);
   [[nodiscard]] bool widens() const;
@@ -71,12 +71,15 @@ class Schedule {
   // Adds what belongs to the plan, and runs the kernels.
   void attend(const Checks& checks, const Target& target, const Operands& operands, Problem problem,
               TransformedCache cache, PageTable pages, const Dialect& dialect) const;
+  // As the attention kernels get it.
+  [[nodiscard]] Problem posed(Problem problem, const TransformedCache& cache) const;
   void attend_densely(const Target& target, const Problem& problem) const;
 
   Use use_;
   Device device_;
   Problem planned_;
   TransformedCache planned_cache_;
+  bool wraps_ = false;  // whether kernels before and after attention apply the transform
   Backend backend_ = Backend::kAuto;
   const AttentionKernel* kernel_ = nullptr;        // null for a single call with a selection
   const AttentionKernel* group_kernel_ = nullptr;  // null where no prefix is looked for

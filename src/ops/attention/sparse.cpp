@@ -19,7 +19,7 @@ constexpr int kMaxKvMajorK = 2048;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
 
-// As the kernels get it.
+// So that no kernel is chosen for long prompts of E4M3 queries.
 Problem with_wide_queries(Problem problem) {
   if (problem.q.dtype == DType::kE4M3) problem.q = {.dtype = DType::kFloat16};
   return problem;
@@ -45,6 +45,10 @@ Sparse::Sparse(const Target& target, Backend backend, const Problem& problem, co
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) kv_major_kernel_ = &sm90::sparse_prefill_kernel();
   }
+}
+
+bool Sparse::widens(const Problem& problem, bool is_kv_major) const {
+  return problem.q.dtype == DType::kE4M3 && (is_kv_major || !kernel_->takes_fp8_queries);
 }
 
 void Sparse::lay_out_batch(Arena& arena, const Problem& problem, const Selection& selection,
@@ -107,7 +111,7 @@ Sparse::Layout Sparse::fit(const Problem& problem, const Selection& selection, b
   for (int tokens = std::clamp(problem.tokens, 1, kMaxSliceTokens);; tokens = ceil_div(tokens, 2)) {
     Layout layout{is_kv_major, tokens};
     Arena arena(scratch.data);
-    if (problem.q.dtype == DType::kE4M3) layout.widened = lay_out_widened(arena, problem, tokens);
+    if (widens(problem, is_kv_major)) layout.widened = lay_out_widened(arena, problem, tokens);
     is_kv_major ? lay_out_kv_major(arena, problem, selection, layout)
                 : lay_out_batch(arena, problem, selection, layout);
     layout.bytes = arena.used();
@@ -136,7 +140,7 @@ Sparse::Layout Sparse::choose(const Problem& problem, const Selection& selection
   const bool allows_kv_major = kv_major_kernel_ != nullptr && largest_.mode == SplitMode::kBalanced &&
                                is_plain(problem, largest_.mask) && selection.block <= kMaxKvMajorBlock &&
                                selection.k <= kMaxKvMajorK && selection.lists == problem.cache.heads &&
-                               kv_major_kernel_->supports(with_wide_queries(problem));
+                               !problem.transform && kv_major_kernel_->supports(with_wide_queries(problem));
   if (allows_kv_major) {
     const Layout layout = fit(problem, selection, true, scratch);
     if (layout.bytes <= scratch.bytes && gains_by_kv_major(layout, selection)) return layout;
@@ -156,7 +160,7 @@ std::size_t Sparse::bytes_for_any(const Problem& problem, std::size_t budget) co
 std::vector<std::string> Sparse::kernels(const Problem& problem, const Selection& selection) const {
   const Layout layout = choose(problem, selection, {nullptr, kKvMajorBytes});
   std::vector<std::string> names;
-  if (problem.q.dtype == DType::kE4M3) names.emplace_back("widen_queries");
+  if (widens(problem, layout.is_kv_major)) names.emplace_back("widen_queries");
   if (layout.is_kv_major) {
     names.insert(names.end(), {"list_kv_major", kv_major_kernel_->name, "merge_blocks"});
     return names;
@@ -192,7 +196,7 @@ void Sparse::run(const Target& target, const Problem& problem, const Selection& 
   for (; part.first_token < problem.tokens; part.first_token += layout.tokens) {
     part.tokens = std::min(layout.tokens, problem.tokens - part.first_token);
     Problem slice = slice_of(problem, part);
-    if (slice.q.dtype == DType::kE4M3) slice = widen(target, slice, layout.widened);
+    if (widens(slice, layout.is_kv_major)) slice = widen(target, slice, layout.widened);
     if (!layout.is_kv_major) {
       run_by_token(target, problem, slice, part, layout);
     } else if constexpr (kHasCuda) {

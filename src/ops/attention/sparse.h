@@ -47,6 +47,7 @@ class Sparse {
   [[nodiscard]] bool gains_by_kv_major(const Layout& layout, const Selection& selection) const;
   void lay_out_kv_major(Arena& arena, const Problem& problem, const Selection& selection,
                         Layout& layout) const;
+  [[nodiscard]] bool widens(const Problem& problem, bool is_kv_major) const;
   void lay_out_batch(Arena& arena, const Problem& problem, const Selection& selection, Layout& layout) const;
   void run_by_token(const Target& target, const Problem& whole, Problem slice, const Selection& selection,
                     const Layout& layout) const;

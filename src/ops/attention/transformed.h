@@ -22,7 +22,7 @@ inline transform::Scratch lay_out_transformed(Arena& arena, const Problem& probl
           rows(cache.key_dim() / kRun),
           rows(cache.key_dim() / kRun),
           arena.take<int>(problem.tokens),
-          rows(cache.value_dim()),
+          rows(cache.is_latent() ? cache.value_dim() : 0),
           rows(1)};
 }
 
@@ -36,7 +36,7 @@ inline Problem inner_problem(Problem problem, const TransformedCache& cache,
   problem.q_rope = problem.q;
   if (problem.q.data != nullptr) problem.q_rope.data += int64_t{size_of(dtype)} * cache.view.a.dim;
   problem.q_scale = {};
-  problem.out = scratch.out;
+  if (cache.view.is_latent()) problem.out = scratch.out;
   problem.lse = scratch.lse;
   problem.empty_lse = -kInfinity;
   problem.sinks = nullptr;

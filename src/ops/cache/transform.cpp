@@ -9,6 +9,8 @@ const float* array_of(const Checks& checks, const char* name, const Tensor& tens
   checks.input(name, tensor, kFloat32Only, {view.heads, view.key_dim()});
   checks.require(byte_stride(tensor, 0) == view.key_dim() * int64_t{sizeof(float)}, name,
                  " must be contiguous, got a stride of ", tensor.strides[0]);
+  checks.require(reinterpret_cast<uintptr_t>(tensor.data) % alignof(Run) == 0, name, " must be aligned to ",
+                 alignof(Run), " bytes, got address ", tensor.data);
   return static_cast<const float*>(tensor.data);
 }
 

@@ -18,13 +18,18 @@ struct AttentionKernel {
   const char* name;
   int tile_rows;
   // Whether this is the instantiation for the problem's format and dimensions.
-  bool (*supports)(const Problem&);
+  bool (*suits)(const Problem&);
   // `rows` is how many a request is expected to have for each KV head. Any other count must still work.
   Configuration (*configure)(const Problem&, int rows);
   // Runs every item. Splits are left as partial results.
   void (*run)(const Problem&, const WorkList&, Stream);
   bool takes_fp8_queries = false;  // for any other kernel they are first widened to FP16
   bool finds_max_logits = false;
+  bool transforms = false;  // whether it heeds Problem::transform and Problem::residuals
+
+  [[nodiscard]] bool supports(const Problem& problem) const {
+    return (transforms || !problem.transform) && suits(problem);
+  }
 };
 
 // Teams of one member for each KV head and row tile, as many as `workers` can run at once.

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 
 #include "core/divisor.h"
-#include "formats/cache_view.h"
+#include "formats/transform.h"
 #include "problems/attention/mask.h"
 #include "problems/attention/work_list.h"
 
@@ -53,7 +54,12 @@ struct Destination {
 
 LATENS_HD float sum_of(const std::byte* floats, int count) {
   float sum = 0;
-  for (int i = 0; i < count; ++i) sum += reinterpret_cast<const float*>(floats)[i];
+  constexpr int kAtOnce = 12;  // loads that a GPU has under way
+  for (int first = 0; first < count; first += kAtOnce) {
+    LATENS_UNROLLED
+    for (int i = first; i < first + kAtOnce; ++i)
+      sum += i < count ? reinterpret_cast<const float*>(floats)[i] : 0;
+  }
   return sum;
 }
 
@@ -81,7 +87,11 @@ struct Problem {
   Mask mask;
   Tree tree;
   const Gathered* gathered = nullptr;  // set for the list of groups, whose tokens are counted along it
-  // These are for a cache with a transform. See problems/transform/attention.h.
+  bool fp8_products = false;           // whether a kernel may round its operands to E4M3
+  // A cache's, for a kernel that `transforms`.
+  Transform transform;
+  Residuals residuals;
+  // For any other, problems/transform/attention.h applies those, and sets these.
   int first_key = 0;     // no row sees an earlier one
   int offset_terms = 0;  // where the softcap needs `offsets`
   Rows offsets;
@@ -158,12 +168,14 @@ struct Problem {
                   mask.keys_before(item.first_position));
   }
 
-  // `visible` from a key's side, where there is no tree mask: the rows that see it.
+  // `visible` from a key's side, where there is no tree mask: the rows that see it. Those past the item's see
+  // what its last does, so that they never sway a decision that a tile's rows share.
   [[nodiscard]] LATENS_HD KeyRange rows_seeing(const Item& item, int key) const {
-    if (key < first_key || key >= item.key_end) return {0, 0};
     const int token = mask.position_of(key) - item.first_position;
-    const int end = smaller(larger(token, -mask.window), tokens - mask.window) + mask.window;
-    return {mask.causal ? larger(token, 0) * group : 0, end * group};
+    const int begin = mask.causal ? larger(token, 0) * group : 0;
+    if (key < first_key || key >= item.key_end || begin >= row_end(item)) return {0, 0};
+    const int end = (smaller(larger(token, -mask.window), tokens - mask.window) + mask.window) * group;
+    return {begin, end < row_end(item) ? end : std::numeric_limits<int>::max()};
   }
 
   // The whole rule. It may be asked of rows and keys past the item's.

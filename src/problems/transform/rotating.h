@@ -1,8 +1,9 @@
 // The kernels around a key transform are written once, for host and device, as what happens to a run of 16
 // values before and after the Hadamard rotation. A backend supplies only the rotation. Each kernel has:
-//   grid()           the runs that it visits
-//   load(at)         gives a run
-//   store(at, run)   takes it back, rotated if the grid says so
+//   grid()                   the runs that it visits
+//   column(at)               what that run has in common with those of a group's other heads
+//   load(at, column)         gives a run
+//   store(at, column, run)   takes it back, rotated if the grid says so
 #pragma once
 
 #include "formats/transform.h"
@@ -22,6 +23,7 @@ struct Grid {
   int heads;
   int dims[2];
   bool rotates[2];
+  int group = 1;
 };
 
 }  // namespace latens::transform

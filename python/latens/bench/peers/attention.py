@@ -27,7 +27,9 @@ def measure(w: Workload, device: torch.device) -> Results:
     times: dict[str, float] = {}
     refusals: dict[str, str] = {}
     for format in ("bf16", "fp8", "nvfp4") if w.quantized else ("bf16",):
-        results = _measure_format(replace(w, format=format, fp8_queries=format == "fp8"), device)
+        results = _measure_format(
+            replace(w, format=format, fp8_queries=format == "fp8", fitted=False), device
+        )
         times |= results[0]
         refusals |= results[1]
     return times, refusals

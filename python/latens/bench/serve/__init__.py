@@ -24,7 +24,7 @@ __all__ = ["CACHE_GB", "EngineError", "Settings", "measure", "row_of", "select"]
 
 CACHE_GB = 20.0
 
-_ENGINE = "latens.bench.serve.engine"
+ENGINE = "latens.bench.serve.engine"
 _DECODE_TURNS = 8
 _PREFILL_TURNS = 2
 _SPARE_BYTES = 3.5e9  # for an engine's activations, graphs and context
@@ -157,7 +157,7 @@ def measure(
             stem = next(iter(workloads.values())).model
             for contender in contenders_for(model, settings.contenders)[: None if peers else 1]:
                 file = (settings.logs or scratch) / f"{stem}-{str(contender).replace(':', '-')}.log"
-                child = Child(_ENGINE, _environment(device, scratch), file)
+                child = Child(ENGINE, environment(device, scratch), file)
                 stack.callback(child.close)
                 engines.append(_Engine(child, contender, model, workloads))
         for engine in engines:
@@ -209,14 +209,14 @@ def _models(
             yield settings.model, workloads
 
 
-def _environment(device: torch.device, scratch: Path) -> dict[str, str]:
+def environment(device: torch.device, scratch: Path) -> dict[str, str]:
     local = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     # The engine's core must be in the process that steps it.
-    environment = local | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMPDIR": str(scratch)}
+    variables = local | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "TMPDIR": str(scratch)}
     if device.type != "cuda":
-        return environment | {"CUDA_VISIBLE_DEVICES": ""}
+        return variables | {"CUDA_VISIBLE_DEVICES": ""}
     index, visible = torch.cuda.current_device(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return environment | {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
+    return variables | {"CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)}
 
 
 def _free_bytes(device: torch.device) -> float:
@@ -247,18 +247,24 @@ def _waves(engines: list[_Engine], free_bytes: float, cache_bytes: float) -> lis
     return waves
 
 
+def engine_options(folder: Path, random: bool) -> dict[str, Any]:
+    """Of `vllm.LLM`. The caller adds the cache's size."""
+    return {
+        "model": str(folder),
+        "gpu_memory_utilization": 0.01,  # with the size given, vLLM only checks that this much is free
+        "max_model_len": -1,  # the model's own, or what the cache holds
+        "max_num_batched_tokens": 8192,  # as in `vllm serve`
+        "load_format": "gaussian" if random else "auto",
+        "skip_tokenizer_init": True,
+    }
+
+
 def _start(wave: list[_Engine], settings: Settings, log: Callable[[str], object]) -> None:
     for engine in wave:
-        options = {
-            "model": str(engine.model.folder),
+        options = engine_options(engine.model.folder, engine.model.random) | {
             "attention_backend": engine.contender.backend,
             "kv_cache_dtype": engine.contender.cache,
             "kv_cache_memory_bytes": round(settings.cache_gb * 1e9),
-            "gpu_memory_utilization": 0.01,  # with the size given, vLLM only checks that this much is free
-            "max_model_len": -1,  # the model's own, or what the cache holds
-            "max_num_batched_tokens": 8192,  # as in `vllm serve`
-            "load_format": "gaussian" if engine.model.random else "auto",
-            "skip_tokenizer_init": True,
         }
         batches = [workload.batch for workload in engine.workloads.values()]
         if all(batches):  # larger batches' graphs would only lengthen the start

@@ -28,13 +28,19 @@ _TURN_S = 0.2
 class _GaussianLoader(DummyModelLoader):  # type: ignore[misc]
     """vLLM's own random weights are so small that a quantized cache would hold only zeros."""
 
-    def load_weights(self, model: torch.nn.Module, model_config: object) -> None:
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         torch.manual_seed(0)
         for name, weight in model.named_parameters():
             if name.endswith(".weight") and weight.ndim == 1:
                 weight.data.fill_(1)
             elif name.endswith(".weight"):
                 weight.data.normal_(std=weight.shape[1] ** -0.5)
+            elif name.endswith(".weight_packed"):  # NVFP4's codes, whose root mean square is 3
+                weight.data.random_()
+            elif name.endswith(".weight_scale"):
+                weight.data.fill_(1)
+            elif name.endswith(".weight_global_scale"):  # a divisor
+                weight.data.fill_(3 * model_config.get_hidden_size() ** 0.5)
 
 
 class Engine:

@@ -26,7 +26,8 @@ template <Format kFormat, bool kMla>
 __device__ __forceinline__ Factors factors_for(const Problem& problem, int kv_head) {
   const float key = problem.cache.a.global.of(kv_head) * dequantize_factor(kFormat);
   const float value = kMla ? key : problem.cache.b.global.of(kv_head) * dequantize_factor(kFormat);
-  const float score = (kFormat == Format::kFP8 ? problem.score_scale(kv_head) : problem.scale) * kLog2E;
+  const float score =
+      (traits_of(kFormat).has_global_scale ? problem.score_scale(kv_head) : problem.scale) * kLog2E;
   return kScalesLatent<kFormat, kMla> ? Factors{key, score, value} : Factors{1, score * key, value};
 }
 

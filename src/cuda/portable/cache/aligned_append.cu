@@ -11,7 +11,7 @@
 #include <limits>
 
 #include "core/divisor.h"
-#include "cuda/common/pairs.cuh"
+#include "cuda/common/hadamard.cuh"
 #include "cuda/ptx/division.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
@@ -27,6 +27,8 @@ struct Job {
     Plane plane;
     Rows rows;
     int row_bits;  // a row has 2^row_bits threads, of which the last may be idle
+    Plane residual;
+    Transform transform;  // of keys, from this plane's first channel on
   };
 
   Side sides[2];
@@ -56,12 +58,13 @@ class Worker {
   }
 
   [[nodiscard]] __device__ unsigned rank() const { return rank_; }  // among the row's threads
-  [[nodiscard]] __device__ const Plane& plane() const { return side_.plane; }
+  [[nodiscard]] __device__ const Plane& plane() const { return refines_ ? side_.residual : side_.plane; }
+  [[nodiscard]] __device__ const Job::Side& side() const { return side_; }
   [[nodiscard]] __device__ const std::byte* row() const { return side_.rows.at(token_, head_); }
 
   // Values `first`, `first + kStep` and so on, or past the row's end its first ones. The members below need
   // this.
-  template <class Number, int kCount, int kStep = 1>
+  template <class Number, int kCount, int kStep = 1, bool kTransforms = false>
   __device__ Pack<float, kCount> load(int first) {
     using Bits = typename Number::Bits;
     inside_ = has_row_ && first < plane().dim;
@@ -83,7 +86,18 @@ class Worker {
     Pack<float, kCount> values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values.at[i] = Number::decode(bits.at[i]);
-    return values;
+    if (!kTransforms || !side_.transform) return values;
+    return common::rotate_across_lanes<kStep>(
+        side_.transform.standardized<kStep>(values, head_, inside_ ? first : 0),
+        hadamard::block_runs(plane().dim));
+  }
+
+  // After the cache's own plane: whether the warp has residuals to write, which `plane` then is.
+  __device__ bool turn_to_residuals() {
+    if (refines_ || side_.residual.codes.data == nullptr) return false;
+    inside_ = writes() && place().offset == 0;
+    refines_ = true;
+    return __any_sync(~0U, inside_);
   }
 
   [[nodiscard]] __device__ float global() const { return global_; }
@@ -110,6 +124,7 @@ class Worker {
   int head_;
   bool has_row_;
   bool inside_ = false;
+  bool refines_ = false;
   uint32_t slot_ = 0;
   uint32_t slot_high_ = 0;
   float global_ = 1;
@@ -149,9 +164,9 @@ __device__ __forceinline__ void append_16_bit(Worker& worker) {
   if (worker.writes()) worker.store(worker.rank(), pairs);
 }
 
-template <class Number, bool kBlockScales>
+template <class Number, bool kBlockScales, bool kTransforms = false>
 __device__ __forceinline__ void append_8_bit(const Job& job, Worker& worker) {
-  const auto values = worker.load<Number, kVector>(static_cast<int>(worker.rank() * kVector));
+  auto values = worker.load<Number, kVector, 1, kTransforms>(static_cast<int>(worker.rank() * kVector));
   float scale = worker.global();
   if constexpr (kBlockScales) {
     constexpr int kMlaLanes = fp8_block::kMlaBlock / kVector;
@@ -162,21 +177,34 @@ __device__ __forceinline__ void append_8_bit(const Job& job, Worker& worker) {
       *reinterpret_cast<float*>(fp8_scale_at(worker.plane(), worker.place(), block)) = scale;
     }
   }
-  const auto store = [&](auto divide) {
+  const auto encode = [&](auto divide) {
     Pack<uint16_t, kVector / 2> pairs;
 #pragma unroll
     for (int i = 0; i < kVector / 2; ++i)
       pairs.at[i] = e4m3_pair(divide(values.at[2 * i]), divide(values.at[2 * i + 1]));
-    if (worker.writes()) worker.store(worker.rank(), pairs);
+    return pairs;
   };
-  if (!is_ordinary(largest_bits(values), scale)) return store([&](float value) { return value / scale; });
-  const ptx::FloatDivisor divisor(scale);
-  store([&](float value) { return divisor.divide(value); });
+  while (true) {
+    const auto pairs = is_ordinary(largest_bits(values), scale)
+                           ? encode([by = ptx::FloatDivisor(scale)](float value) { return by.divide(value); })
+                           : encode([&](float value) { return value / scale; });
+    if (worker.writes()) worker.store(worker.rank(), pairs);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      values.at[i] -=
+          rounded_product(E4M3::decode(static_cast<uint8_t>(pairs.at[i / 2] >> i % 2 * 8)), scale);
+    if (!kTransforms || !worker.turn_to_residuals()) return;
+  }
 }
 
-// Out of line, so that the usual path's instructions lie together.
+// These are out of line, so that the usual path's instructions lie together.
 __device__ __noinline__ void append_rare_block(const Plane& plane, Place place, int first, Source source) {
   encode_run(plane, place, first, source);
+}
+
+__device__ __noinline__ void append_rare_block(const Job::Side& side, Place place, int first, Run values,
+                                               Method method) {
+  encode_refined(side.plane, side.residual, place, first, values, method);
 }
 
 // Adds the second half to the first, until one value is left.
@@ -211,6 +239,9 @@ struct Nvfp4Searcher {
 
   // Moved to the low end of float32's exponent, a small float's bits are its value times a power of two.
   __device__ static float decode_scale(int scale) { return float_of(scale << 20) * 0x1p120F; }
+  __device__ static float decode_value(uint32_t code) {
+    return float_of((code & 7) << 22 | code >> 3 << 31) * 0x1p126F;
+  }
   __device__ static uint32_t encode_value(float x) {
     return bits_of(E2M1::round(fminf(fabsf(x), E2M1::kMax)) * 0x1p-126F) >> 22 | bits_of(x) >> 31 << 3;
   }
@@ -248,47 +279,92 @@ struct Nvfp4Searcher {
     return static_cast<int>(least) == 0 ? nearest : static_cast<int>(least);
   }
 
+  // Where searchers share a block, a warp has too few to rotate. So each searcher loads another, and then
+  // takes its own from its neighbour.
   template <class Number>
+  __device__ static Values load_transformed(Worker& worker, int block) {
+    const int others = hadamard::block_runs(worker.plane().dim) - 1;
+    const auto lane = static_cast<int>(threadIdx.x % 32);
+    const int moved = (block ^ lane / kLanes) & others;
+    Values values =
+        worker.load<Number, kValues, kLanes, true>((block ^ moved) * nvfp4::kBlock + lane % kLanes);
+    if constexpr (kLanes > 1) {
+#pragma unroll
+      for (float& value : values.at) value = __shfl_xor_sync(~0U, value, moved * kLanes);
+    }
+    return values;
+  }
+
+  __device__ static Run whole_block(const Values& values) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) run.at[i] = __shfl_sync(~0U, values.at[i / kLanes], i % kLanes, kLanes);
+    return run;
+  }
+
+  template <class Number, bool kTransforms>
   __device__ static void append(const Job& job, Worker& worker) {
     const int searcher_bits = kLanes == 1 ? 0 : job.searcher_bits;
     const auto lane = static_cast<int>(worker.rank() % kLanes);
     const auto searcher = static_cast<int>(worker.rank() / kLanes & ((1U << searcher_bits) - 1));
     const auto block = static_cast<int>(worker.rank() / kLanes >> searcher_bits);
-    const Values values = worker.load<Number, kValues, kLanes>(block * nvfp4::kBlock + lane);
+    const int first = block * nvfp4::kBlock;
+    Values values = kTransforms ? load_transformed<Number>(worker, block)
+                                : worker.load<Number, kValues, kLanes>(first + lane);
     const float global = worker.global();
-    const int largest = reduce(largest_bits(values), [](int a, int b) { return max(a, b); });
-    int scale = max(1, +e4m3_pair(ptx::FloatDivisor(E2M1::kMax * global).divide(float_of(largest)), 0));
-    if (job.method == Method::kSearch) scale = search(values, global, scale, searcher, 1 << searcher_bits);
-
-    const ptx::FloatDivisor divisor(decode_scale(scale) * global);
-    Pack<uint32_t, 2> codes{};
-#pragma unroll
-    for (int i = 0; i < kValues; ++i)
-      codes.at[i * kLanes / 8] |= encode_value(divisor.divide(values.at[i])) << 4 * (i * kLanes % 8);
-    for (uint32_t& word : codes.at) word = reduce(largest == 0 ? 0 : word << 4 * lane, std::bit_or{});
-    if (lane != 0 || searcher != 0 || !worker.writes()) return;
-    if (!is_ordinary(largest, global)) {
-      return append_rare_block(worker.plane(), worker.place(), block * nvfp4::kBlock,
-                               {worker.row(), job.sides[0].rows.dtype, job.method, job.mla});
+    const auto writes = [&] { return lane == 0 && searcher == 0 && worker.writes(); };
+    if (kTransforms && __any_sync(~0U, !is_ordinary(largest_bits(values), global))) [[unlikely]] {
+      const Run run = whole_block(values);
+      if (writes()) append_rare_block(worker.side(), worker.place(), first, run, job.method);
+      return;
     }
-    worker.store(block, codes);
-    *nvfp4_scale_at(worker.plane(), worker.place(), block) = static_cast<std::byte>(largest == 0 ? 0 : scale);
+    const Values exact = values;
+    if constexpr (kTransforms) {
+#pragma unroll
+      for (float& value : values.at) value += rounded_product(value, kNvfp4Excess);
+    }
+#pragma unroll 1
+    while (true) {
+      const int largest = reduce(largest_bits(values), [](int a, int b) { return max(a, b); });
+      int scale = max(1, +e4m3_pair(ptx::FloatDivisor(E2M1::kMax * global).divide(float_of(largest)), 0));
+      if (job.method == Method::kSearch) scale = search(values, global, scale, searcher, 1 << searcher_bits);
+
+      const ptx::FloatDivisor divisor(decode_scale(scale) * global);
+      Pack<uint32_t, 2> codes{};
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        const uint32_t code = encode_value(divisor.divide(values.at[i]));
+        codes.at[i * kLanes / 8] |= code << 4 * (i * kLanes % 8);
+        values.at[i] = exact.at[i] - rounded_product(decode_value(code) * decode_scale(scale), global);
+      }
+      for (uint32_t& word : codes.at) word = reduce(largest == 0 ? 0 : word << 4 * lane, std::bit_or{});
+      if (writes()) {
+        if (!kTransforms && !is_ordinary(largest, global)) {
+          return append_rare_block(worker.plane(), worker.place(), first,
+                                   {worker.row(), job.sides[0].rows.dtype, job.method, job.mla});
+        }
+        worker.store(block, codes);
+        *nvfp4_scale_at(worker.plane(), worker.place(), block) =
+            static_cast<std::byte>(largest == 0 ? 0 : scale);
+      }
+      if (!kTransforms || !worker.turn_to_residuals()) return;
+    }
   }
 };
 
 // `kFormat` is the cache's, and `kLanes` is that of NVFP4's searchers.
-template <class Number, Format kFormat, int kLanes>
+template <class Number, Format kFormat, int kLanes, bool kTransforms>
 __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Job job) {
   const bool second = blockIdx.x >= job.first_blocks;
   Worker worker(job, job.sides[second], blockIdx.x - (second ? job.first_blocks : 0));
   if constexpr (kFormat == Format::kNVFP4) {
-    if (second && job.mla) return append_8_bit<Number, false>(job, worker);
-    Nvfp4Searcher<kLanes>::template append<Number>(job, worker);
+    if (second && job.mla) return append_8_bit<Number, false, kTransforms>(job, worker);
+    Nvfp4Searcher<kLanes>::template append<Number, kTransforms>(job, worker);
   } else if constexpr (kFormat == Format::kFP8Block) {
     if (second) return append_16_bit<Number, Format::kBF16>(worker);
     append_8_bit<Number, true>(job, worker);
   } else if constexpr (kFormat == Format::kFP8) {
-    append_8_bit<Number, false>(job, worker);
+    append_8_bit<Number, false, kTransforms>(job, worker);
   } else {
     static_assert(is_16_bit(kFormat));
     append_16_bit<Number, kFormat>(worker);
@@ -296,10 +372,15 @@ __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant_
 }
 
 template <class Number>
-auto kernel_for(Format format, bool shares_blocks) {
+auto kernel_for(Format format, bool shares_blocks, bool transforms) -> void (*)(Job) {
   return common::PairFormats::dispatch(format, [&]<Format kFormat>() {
     constexpr int kSharers = kFormat == Format::kNVFP4 ? 4 : 1;
-    return shares_blocks ? append_kernel<Number, kFormat, kSharers> : append_kernel<Number, kFormat, 1>;
+    const auto pick = [&]<bool kTransforms>() {
+      return shares_blocks ? append_kernel<Number, kFormat, kSharers, kTransforms>
+                           : append_kernel<Number, kFormat, 1, kTransforms>;
+    };
+    return transforms ? pick.template operator()<traits_of(kFormat).has_global_scale>()
+                      : pick.template operator()<false>();
   });
 }
 
@@ -310,7 +391,7 @@ bool is_aligned(const void* address, int64_t strides, int bytes) {
 bool suits(const Plane& plane, const Rows& rows, DType dtype) {
   const Paged& codes = plane.codes;
   return plane.dim == 0 || (rows.dtype == dtype && plane.dim % kVector == 0 && plane.block <= 32 * kVector &&
-                            is_aligned(rows.data, rows.token_stride | rows.head_stride, 16) &&
+                            rows.address_bits() % 16 == 0 &&
                             is_aligned(codes.data, codes.page_stride | codes.token_stride | codes.head_stride,
                                        is_16_bit(plane.format) ? 16 : 8));
 }
@@ -329,21 +410,26 @@ int lanes_per_block(const Transfer& transfer, Method method) {
 
 }  // namespace
 
-bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
+bool aligned_append(const Transfer& transfer, const Transform& transform, const Residuals& residuals,
+                    Method method, Stream stream) {
   constexpr int64_t kMost = std::numeric_limits<int>::max();
   const CacheView& cache = transfer.cache;
   const DType dtype = transfer.a.dtype;
   const int64_t slots = int64_t{cache.num_pages} * cache.page_size;
   if (!common::PairFormats::has(cache.format())) return false;
   if (slots > kMost || !suits(cache.a, transfer.a, dtype) || !suits(cache.b, transfer.b, dtype)) return false;
+  if (!suits(residuals.a, transfer.a, dtype) || !suits(residuals.b, transfer.b, dtype)) return false;
 
   const int lanes = lanes_per_block(transfer, method);
-  const auto side = [&](const Plane& plane, const Rows& rows) {
+  const auto side = [&](const Plane& plane, const Rows& rows, const Plane& residual, const Transform& own) {
     const int threads =
         plane.format == Format::kNVFP4 ? plane.dim / nvfp4::kBlock * lanes : plane.dim / kVector;
-    return Job::Side{plane, rows, std::countr_zero(std::bit_ceil(static_cast<unsigned>(threads)))};
+    return Job::Side{plane, rows, std::countr_zero(std::bit_ceil(static_cast<unsigned>(threads))), residual,
+                     own};
   };
-  Job job{.sides = {side(cache.a, transfer.a), side(cache.b, transfer.b)},
+  Job job{.sides = {side(cache.a, transfer.a, residuals.a, transform),
+                    side(cache.b, transfer.b, residuals.b,
+                         cache.is_latent() ? transform.from(cache.a.dim) : Transform{})},
           .first_blocks = 0,
           .slots = transfer.slots,
           .rows = static_cast<int>(transfer.tokens * cache.heads),
@@ -360,9 +446,10 @@ bool aligned_append(const Transfer& transfer, Method method, Stream stream) {
   if (blocks > kMost) return false;
   job.first_blocks = static_cast<unsigned>(blocks_of(job.sides[0]));
 
-  const auto kernel = dtype == DType::kBFloat16  ? kernel_for<BF16>(cache.format(), lanes > 1)
-                      : dtype == DType::kFloat16 ? kernel_for<FP16>(cache.format(), lanes > 1)
-                                                 : kernel_for<FP32>(cache.format(), lanes > 1);
+  const auto kernel = (dtype == DType::kBFloat16 ? kernel_for<BF16>
+                       : dtype == DType::kFloat16
+                           ? kernel_for<FP16>
+                           : kernel_for<FP32>)(cache.format(), lanes > 1, static_cast<bool>(transform));
   cuda::launch(kernel, {dim3(static_cast<unsigned>(blocks)), kThreads, 0, stream, /*pdl=*/true}, job);
   return true;
 }

@@ -65,7 +65,7 @@ struct Read {
 }  // namespace
 
 void append(const Transfer& transfer, Method method, Stream stream) {
-  if (aligned_append(transfer, method, stream)) return;
+  if (aligned_append(transfer, {}, {}, method, stream)) return;
   sweep(transfer.tokens * runs_per_token(transfer.cache), Append{transfer, method}, stream);
 }
 

@@ -9,6 +9,8 @@
 namespace latens::sm90 {
 
 std::vector<AttentionKernel> decode_mla_kernels();
+std::vector<AttentionKernel> fp8_decode_mla_kernels();
+std::vector<AttentionKernel> fp8_decode_per_head_kernels();
 std::vector<AttentionKernel> mla_kernels();
 std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();

@@ -214,7 +214,7 @@ void prepare(MegakernelJob& job, std::span<const Layer> layers, Stream stream) {
   for (const Layer& layer : layers) {
     if (!suits(layer, job.encoding)) return;
     for (const Gemm& gemm : layer.gemms) {
-      job.scratch_bytes = std::max(job.scratch_bytes, 2 * gemm.x.columns);
+      job.scratch_bytes = std::max(job.scratch_bytes, gemv::x_room(gemm));
       partials = std::max(partials, gemv::partial_bytes(gemm, cuda::sm_count()));
       maps.emplace_back(gemm.w);
     }

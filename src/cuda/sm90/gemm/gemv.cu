@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(gemv::kBlockThreads, 1)
                 int stages) {
   const int warp = ptx::warp_index();
   const int x_bytes = 2 * gemm.x.columns;
-  const gemv::Ring ring{&common::shared_memory<gemv::Control>(), stages, x_bytes};
+  const gemv::Ring ring{&common::shared_memory<gemv::Control>(), stages, gemv::x_room(gemm)};
   ring.initialize();
   if (warp >= gemv::kWarps) {
     if (!ptx::elect_one()) return;
@@ -47,7 +47,7 @@ int blocks_for(const Gemm& gemm, int sms) { return std::min(gemm.tiles(gemv::kFe
 
 // All but the stages.
 int64_t fixed_bytes(const Gemm& gemm, int sms) {
-  return int64_t{sizeof(gemv::Control)} + 2 * gemm.x.columns +
+  return int64_t{sizeof(gemv::Control)} + gemv::x_room(gemm) +
          gemv::partial_bytes(gemm, blocks_for(gemm, sms));
 }
 

@@ -43,10 +43,17 @@ struct alignas(1024) Control {
   float factors[kMaxColumns / kRunValues];
 };
 
+// A row of 4-bit codes may end within a piece. TMA fills that with zeros, but needs a box for each piece.
+LATENS_HD bool is_ragged(const MatrixView& w) { return w.row_bytes() % kPieceBytes != 0; }
+
+// In bytes. `Consumer::take` fills it with zeros up to the end of a run.
+LATENS_HD int x_room(const Gemm& gemm) { return 2 * round_up(gemm.x.columns, kRunValues); }
+
 inline bool suits(const Gemm& gemm) {
   const MatrixView& x = gemm.x;
   return x.rows == 1 && !is_quantized(x.encoding) && codes_of(x).is_aligned(kChunkBytes) &&
-         x.columns <= kMaxColumns && gemm.w.row_bytes() % kPieceBytes == 0 && common::suits_tma(gemm.w);
+         x.columns <= kMaxColumns && (is_4_bit(gemm.w.encoding) || !is_ragged(gemm.w)) &&
+         common::suits_tma(gemm.w);
 }
 
 struct TensorMaps {
@@ -54,10 +61,11 @@ struct TensorMaps {
   CUtensorMap scales{};
 
   explicit TensorMaps(const MatrixView& w)
-      : codes(common::make_tensor_map(
-            w.codes, {kPieceBytes, kPieceBytes},
-            {{w.rows, w.stride, kFeatures / 2},
-             {static_cast<int>(w.row_bytes() / kPieceBytes), kPieceBytes, kPartitionWarps}})) {
+      : codes(is_ragged(w) ? common::make_matrix_tensor_map(w, {{w.rows, 1, kFeatures / 2}, {}, {}})
+                           : common::make_tensor_map(w.codes, {kPieceBytes, kPieceBytes},
+                                                     {{w.rows, w.stride, kFeatures / 2},
+                                                      {static_cast<int>(w.row_bytes() / kPieceBytes),
+                                                       kPieceBytes, kPartitionWarps}})) {
     if (is_4_bit(w.encoding))
       scales = common::make_tensor_map(w.block_scales, {scales_of(w).bytes, scale_span(w.encoding)},
                                        {{w.rows, w.scale_stride, kFeatures / 2}});
@@ -105,6 +113,7 @@ struct Ring {
 template <Encoding kEncoding>
 class Producer {
   static constexpr int kScaleSpan = scale_span(kEncoding);
+  static constexpr int kPieceValues = 2 * step_values(kEncoding);
   static constexpr int kWindow = is_4_bit(kEncoding) ? 2 : 3;
 
  public:
@@ -127,7 +136,8 @@ class Producer {
       window_.admit(ring_.control->full, ring_.size);
       ring_.control->empty[next_.stage].wait(next_.phase ^ 1);
       ptx::Barrier& full = ring_.control->full[next_.stage];
-      full.arrive_expecting(sizeof(Stage::codes) + kFeatures * kScaleSpan);
+      full.arrive_expecting(
+          kFeatures * ((ragged(gemm) ? pieces_in(gemm, stage) : kPartitionWarps) * kPieceBytes + kScaleSpan));
       for_each_box(gemm, maps, tile, stage, [&](const CUtensorMap& map, ptx::Box box, int offset) {
         ptx::tma_load(ptx::shared_address(&ring_[next_.stage]) + offset, &map, box, full,
                       ptx::Eviction::kFirst);
@@ -138,10 +148,17 @@ class Producer {
   }
 
  private:
+  __device__ static bool ragged(const Gemm& gemm) {
+    return is_4_bit(kEncoding) && gemm.w.columns % kPieceValues != 0;
+  }
+  __device__ static int pieces_in(const Gemm& gemm, int stage) {
+    return smaller(ceil_div(gemm.w.columns, kPieceValues) - stage * kPartitionWarps, kPartitionWarps);
+  }
+
   // Until `visit` returns false.
   template <class Visit>
   __device__ static void for_each_stage(const Gemm& gemm, Visit visit) {
-    const int stages = ceil_div(gemm.w.columns, kPartitionWarps * 2 * step_values(kEncoding));
+    const int stages = ceil_div(gemm.w.columns, kPartitionWarps * kPieceValues);
     const int tiles = gemm.tiles(kFeatures / 2);
 #pragma unroll 1
     for (auto tile = static_cast<int>(blockIdx.x); tile < tiles; tile += static_cast<int>(gridDim.x)) {
@@ -158,7 +175,13 @@ class Producer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = gemm.first_feature(tile, kFeatures / 2, half);
-      visit(maps.codes, {0, row, stage * kPartitionWarps, 0}, half * sizeof(Stage::codes[0]));
+      if (!ragged(gemm))
+        visit(maps.codes, {0, row, stage * kPartitionWarps, 0}, half * sizeof(Stage::codes[0]));
+#pragma unroll 1
+      for (int piece = 0; ragged(gemm) && piece < pieces_in(gemm, stage); ++piece) {
+        visit(maps.codes, {(stage * kPartitionWarps + piece) * kPieceBytes, row, 0, 0},
+              half * sizeof(Stage::codes[0]) + piece * sizeof(Stage::codes[0][0]));
+      }
       if (kScaleSpan > 0)
         visit(maps.scales, {stage * kScaleSpan, row, 0, 0},
               sizeof(Stage::codes) + half * (kFeatures / 2) * kScaleSpan);
@@ -249,7 +272,7 @@ class Consumer {
         return is_4_bit(kEncoding) ? common::pack<kType>(values[i], values[i + 4])
                                    : common::pack<kType>(values[2 * i], values[2 * i + 1]);
       };
-      if (octet < columns / 8) octets()[octet] = {pair(0), pair(1), pair(2), pair(3)};
+      octets()[octet] = {pair(0), pair(1), pair(2), pair(3)};
     }
   }
 
@@ -268,7 +291,7 @@ class Consumer {
     const int index = static_cast<int>(threadIdx.x);
     const int turns =
         ceil_div(gemm.tiles(kFeatures / 2) - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-    const int pieces = gemm.w.columns / kPieceValues;
+    const int pieces = ceil_div(gemm.w.columns, kPieceValues);
     const int stages = ceil_div(pieces, kPartitionWarps);
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
     Result result;

@@ -105,10 +105,7 @@ AttentionKernel decode_kernel(int most_rows = Config::kRows) {
         tiling, {blocks, cuda::prepare(decode_attention<Config>, kThreads, kBytes), kThreads, kBytes}};
   };
   const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
-    common::TensorMaps tma = common::make_tensor_maps<typename Stage::Layout>(problem, common::kTileKeys,
-                                                                              work.tiling.row_tiles == 1);
-    // One warp issues all of a tile's copies, and for short rows TMA copies take it longer.
-    if (tma.box_tokens == 1 && Stage::Layout::kRowBytes < 512) tma.box_tokens = 0;
+    const common::TensorMaps tma = Stage::tensor_maps(problem, work.tiling.row_tiles == 1);
     const dim3 blocks(decode_blocks<Config>(problem, work.tiling));
     cuda::launch(decode_attention<Config>, {blocks, kThreads, kBytes, stream, true}, problem, work, tma);
   };

@@ -293,8 +293,8 @@ class DecodeConsumer {
       auto& octet = scratch_.probs[probs_].pairs[2 * thread_.warp + thread_.lane / 8 % 2];
 #pragma unroll
       for (int i = 0; i < kRows / 8; ++i) {
-        ptx::store_matrices_transposed(ptx::shared_address(octet[8 * i + thread_.lane % 8]), pairs[2 * i],
-                                       pairs[2 * i + 1]);
+        ptx::store_matrices_transposed(ptx::shared_address(octet[8 * i + thread_.lane % 8]),
+                                       {pairs[2 * i], pairs[2 * i + 1]});
       }
       ptx::fence_proxy_async();
     };
@@ -464,9 +464,7 @@ class DecodeConsumer {
       });
     }
     const Rows& whole = problem_.out;
-    const uintptr_t offsets =
-        reinterpret_cast<uintptr_t>(whole.data) | whole.token_stride | whole.head_stride;
-    common::with_output<Values::kRun>(whole.dtype, offsets, [&]<DType kOut, bool kAligned>() {
+    common::with_output<Values::kRun>(whole.dtype, whole.address_bits(), [&]<DType kOut, bool kAligned>() {
       store.template operator()<kOut, kAligned>(
           [&](int index) { return problem_.result(problem_.query_row(task.item, task.kv_head, index)); });
     });

@@ -47,6 +47,13 @@ struct Stage {
     return *reinterpret_cast<T*>(bytes + start + key * kScaleStride + byte);
   }
 
+  static common::TensorMaps tensor_maps(const Problem& problem, bool read_once) {
+    common::TensorMaps tma = common::make_tensor_maps<Layout>(problem, common::kTileKeys, read_once);
+    // One warp issues all of a tile's copies, and for short rows TMA copies take it longer.
+    if (tma.box_tokens == 1 && Layout::kRowBytes < 512) tma.box_tokens = 0;
+    return tma;
+  }
+
   __device__ void fill(const common::Fetch<common::kTileKeys>& fetch, const CacheView& cache, int head,
                        ptx::Barrier& full) {
     if constexpr (kScaleBytes > 0) {
