@@ -29,7 +29,7 @@ include_directories(include src)
 # A switch must have every enumerator, so that the compiler lists what a new format lacks.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror=switch>")
 if(LATENS_SANITIZE)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1;-O1>")
   add_link_options(-fsanitize=address,undefined)
 endif()
 

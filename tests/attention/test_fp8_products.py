@@ -63,6 +63,16 @@ def test_a_softcap_and_a_negative_scale(backend, shape):
 
 
 @two_shapes
+def test_a_tuned_plan_refuses_a_softcap_on_centred_keys(gpu_backend, shape):
+    case = TransformedCase(gpu_backend, shape, [1, 200])
+    call = partial(case.plan(fp8_products=True), case.q, case.cache, scale=case.scale, softcap=2.5)
+    if not gpu_backend.tuned:
+        return case.expected(softcap=2.5).check(*call())
+    with refused("softcap", "portable"):
+        call()
+
+
+@two_shapes
 def test_keys_that_left_the_window_may_hold_anything(gpu_backend, shape):
     case = TransformedCase(gpu_backend, shape, [90, 400, 20], 2)
     expected = case.expected(window=37, eight_bits="qkvp")

@@ -40,7 +40,9 @@ std::span<const AttentionKernel> attention_kernels_of([[maybe_unused]] Backend b
 }
 
 const char* refusal_of(Backend backend, const Problem& problem) {
-  if ((backend == Backend::kSm90 || backend == Backend::kSm100) && problem.offset_terms > 0)
+  const bool caps_centred =
+      problem.offset_terms > 0 || (problem.softcap > 0 && problem.transform.mean != nullptr);
+  if ((backend == Backend::kSm90 || backend == Backend::kSm100) && caps_centred)
     return "a softcap needs backend portable, or a transform without a mean";
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) return sm90::why_not(problem);

@@ -14,7 +14,6 @@ from latens.bench import serve
 from latens.bench.peers import Results, usable
 from latens.bench.serve.process import Child, EngineError
 
-_BACKENDS = {"vLLM NVFP4": "auto", "vLLM NVFP4, Humming": "humming"}
 _TURNS = 8
 _WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 _QUANTIZATION = {
@@ -38,7 +37,8 @@ def measure(config: dict[str, Any], prompt: int, device: torch.device) -> Result
         options = serve.engine_options(folder, random=True) | {"max_num_seqs": 1}
         options["kv_cache_memory_bytes"] = config["max_position_embeddings"] << 20
         children = {}
-        for name, backend in _BACKENDS.items():
+        for backend in ["marlin", "humming"] if usable("humming", device) else ["marlin"]:
+            name = f"vLLM NVFP4, {backend.title()}"
             children[name] = child = Child(serve.ENGINE, serve.environment(device, folder), folder / backend)
             stack.callback(child.close)
             child.send("start", options | {"linear_backend": backend})

@@ -57,7 +57,7 @@ class RunReader {
     for (int i = 0; i < 2; ++i) {
       if (step < kScaledSteps) {
         const auto codes = read<uint2>(i, 32 * step);
-        coded.codes[i] = {codes.x, codes.y};
+        coded.codes[i] = {codes.x, codes.y, 0, 0};
         // A dot product picks the byte, on a pipe that the lookups leave idle.
         const uint32_t offset = __dp4a(scales_[i].at[Config::kMla ? step / 4 : step],
                                        uint32_t{sizeof(uint2)} << 8 * (Config::kMla ? step % 4 : quad_), 0U);
