@@ -77,6 +77,7 @@ struct Source {
   DType dtype;
   Method method;
   bool mla;
+  float excess = 0;  // the share by which its values are first enlarged
 };
 
 // Every run of a block finds the block's scale for itself, so that runs need nothing of each other.
@@ -124,7 +125,9 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run&
 
 LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Source& source) {
   const bool has_block_scale = plane.format == Format::kFP8Block || plane.format == Format::kMXFP8;
-  encode_run(plane, place, first, load_run(source.row, source.dtype, first, plane.dim), source.method,
+  Run values = load_run(source.row, source.dtype, first, plane.dim);
+  if (source.excess != 0) values = add_scaled(values, values, source.excess);
+  encode_run(plane, place, first, values, source.method,
              has_block_scale ? choose_fp8_scale(plane, source, first / plane.block) : 1);
 }
 

@@ -219,8 +219,9 @@ struct Rotate {
     const int slot = transform ? position - 1 : position;
     if (slot < 0) return;
     const Place place{slot / cache.page_size, slot % cache.page_size, head % cache.heads};
+    const float excess = transform && cache.format() == Format::kNVFP4 ? kNvfp4Excess : 0;
     for (int first = threads.rank() * kRun; first < cache.a.dim; first += threads.size() * kRun) {
-      encode_run(is_value ? cache.b : cache.a, place, first, {row, heads.dtype, method, false});
+      encode_run(is_value ? cache.b : cache.a, place, first, {row, heads.dtype, method, false, excess});
     }
   }
 
