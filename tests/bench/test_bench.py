@@ -122,13 +122,14 @@ def test_a_wrong_decoder_gets_no_time(command, monkeypatch):
 
 
 def test_bench_writes_json_and_plots_it_later(command, device):
-    names = ["mla-nvfp4-h5-q2-3x100", "gqa-fp8-h4-kv2-d64-q3-p8-2x70", "plan-3x100"]
+    names = ["mla-nvfp4-plain-h5-q2-3x100", "gqa-fp8-plain-h4-kv2-d64-q3-p8-2x70", "plan-3x100"]
+    names += ["mla-nvfp4-h5-q2-3x100"]  # fitted, as a row is by default
     status, table = command("bench", *names, "--device", device, "--json", "a.json")
     assert status == 0
     rows = json.loads(Path("a.json").read_text())["rows"]
     assert list(rows) == names
     assert all(row["us"] > 0 and name in table for name, row in rows.items())
-    assert all(rows[name]["peers"] and 0 < rows[name]["error"] < 0.06 for name in names[:2])
+    assert all(rows[name]["peers"] and 0 < rows[name]["error"] < 0.01 for name in names[:2])
     assert command("bench", "--from-json", "a.json", "--plot", "a.svg") == (0, table)
     assert names[0] in Path("a.svg").read_text()
 

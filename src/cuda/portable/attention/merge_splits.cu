@@ -18,6 +18,7 @@ constexpr int kInFlight = 12;  // loads of a cell, four channels, that a thread 
 struct Shape {
   Divisor row_cells;
   Divisor heads;
+  int few_items;  // up to which attention leaves half the SMs free
 };
 
 // Some cells of one row's sum of parts, each multiplied by e^(its lse - running max).
@@ -150,14 +151,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   auto slice = static_cast<int>(blockIdx.x);
   Part part = work.parts[slice];
   const bool used = slice < *work.num_slices;
+  uint32_t warms_up = work.shares[work.tiling.teams] <= shape.few_items ? 1 : 0;
   if (!used) {
     if (slice == 0) ptx::wait_for_prior_kernel();  // or later kernels could overtake the attention
     return;
   }
   // Fetching this code takes longer than running it. So while attention still runs, it goes round once
-  // without reading or writing results.
+  // without reading or writing results. A block that had to wait for attention's SM has no time for that.
+  if (warms_up == 0) ptx::wait_for_prior_kernel();
 #pragma unroll 1
-  for (uint32_t warms_up = 1;; warms_up = 0) {
+  for (;; warms_up = 0) {
     ptx::pin(warms_up);  // or the compiler would give that round a copy of the code
     merge_any_slice(problem, work, shape, part, slice, warms_up != 0);
     if (warms_up != 0) {
@@ -175,7 +178,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 void merge_splits(const Problem& problem, const WorkList& work, Stream stream) {
   constexpr int kMaxBlocksPerSlice = 64;
   constexpr int kBlockCells = 8 * kThreads;  // loads are on average two thirds used
-  const Shape shape{Divisor(problem.cache.value_dim() / 4), Divisor(problem.cache.heads)};
+  const Shape shape{Divisor(problem.cache.value_dim() / 4), Divisor(problem.cache.heads),
+                    cuda::sm_count() / 2 / (problem.cache.heads * work.tiling.row_tiles)};
   const int cells = work.tiling.unit_rows() * problem.cache.heads * shape.row_cells.value;
   const int per_slice = std::min(kMaxBlocksPerSlice, ceil_div(cells, kBlockCells));
   // Most steps have far fewer slices than there is room for, and a second wave of idle blocks takes time.
