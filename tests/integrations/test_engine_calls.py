@@ -13,10 +13,11 @@ from latens.integrations import _serving
 from latens.integrations._serving import Plans, Step
 from latens.integrations.vllm import _layers
 from support import engines
-from support.cases import gqa, mla
+from support.cases import Backend, Case, gqa, mla
 from support.drop_ins import case_on, check
 from support.reference import Expected
 from support.runtime import captured
+from support.transforms import TransformedCase
 
 KV_LENS, QUERY_LENS = [700, 40, 150], [1, 3, 70]
 BYTES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -201,3 +202,18 @@ import latens.distributed, latens.integrations.sglang, latens.integrations.vllm
 from latens.compat import flash_attn, flash_mla, msa, vllm
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(("setting", "wanted"), [("", False), ("0", False), ("1", True)])
+def test_fp8_products_are_asked_for_by_a_setting(device, monkeypatch, setting, wanted):
+    monkeypatch.setenv("LATENS_FP8_PRODUCTS", setting)
+    asked, plan = [], latens.plan
+    monkeypatch.setattr(latens, "plan", lambda *a, **k: asked.append(k["fp8_products"]) or plan(*a, **k))
+    for kind in Case, TransformedCase:
+        case = kind(Backend("auto", device), gqa("nvfp4"), [100, 7])
+        result = Step(*case.batch, 1).attend(None, case.q, case.cache, scale=case.scale)
+        case.expected(eight_bits="qkvp" * asked[-1]).check(*result)
+    assert asked == [False, wanted]
+    monkeypatch.setenv("LATENS_FP8_PRODUCTS", "yes")
+    with pytest.raises(ValueError, match="LATENS_FP8_PRODUCTS must be 0 or 1"):
+        Plans()

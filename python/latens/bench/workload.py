@@ -45,7 +45,7 @@ class Workload:
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
     fp8_queries: bool = False
-    fitted: bool = False  # as in the engines: a key transform, NVFP4's residuals, and FP8 products
+    fitted: bool = False  # as in the engines: with a key transform, and NVFP4's residuals
 
     @staticmethod
     def parse(name: str) -> "Workload | None":

@@ -4,6 +4,7 @@ import functools
 import importlib
 import logging
 import operator
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -56,6 +57,14 @@ def require_interface(engine: str, interface: Mapping[str, Sequence[str]]) -> No
         raise ImportError(f"{engine} {version(engine)} lacks {', '.join(missing)}. {_releases(engine)}")
 
 
+def wants_fp8_products() -> bool:
+    """On a fitted cache. They are not the default, as they take SmolLM2's KL past 0.015."""
+    setting = os.environ.get("LATENS_FP8_PRODUCTS") or "0"
+    if setting not in {"0", "1"}:
+        raise ValueError(f"LATENS_FP8_PRODUCTS must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
 def takes_dim(dim: int) -> bool:
     return dim <= _LARGEST_DIM and dim % _DIM_MULTIPLE == 0
 
@@ -71,7 +80,7 @@ class Plans:
     """The latest plan for each kind of layer. A step of the same shape updates it, and allocates nothing."""
 
     def __init__(self, share_prefixes: bool = True) -> None:
-        self.share_prefixes = share_prefixes
+        self.share_prefixes, self.fp8_products = share_prefixes, wants_fp8_products()
         self.kept: dict[object, _Kept] = {}
 
 
@@ -135,7 +144,7 @@ class Step:
                 *self.batch,
                 max_query_len=self._max_query_len,
                 share_prefixes=self._plans.share_prefixes,
-                fp8_products=cache.transform is not None,
+                fp8_products=self._plans.fp8_products and cache.transform is not None,
                 **mask,
             )
             kept = kept_plans[kind] = _Kept(plan, shape, object())
