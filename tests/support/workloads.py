@@ -7,11 +7,11 @@ from support.gemm_cases import operands
 from support.indexers import IndexCase, index
 
 
-def attending(shape, kv_lens, query_lens=1, sparse=False):
+def attending(shape, kv_lens, query_lens=1, sparse=False, fp8_products=False):
     def prepare(backend):
         case = Case(backend, shape, kv_lens, query_lens)
         case.share(1, 0, 32)
-        options = {"scale": case.scale, "backend": backend.name}
+        options = {"scale": case.scale, "backend": backend.name, "fp8_products": fp8_products}
         options |= sparse_cases.draw(case, 4, 64) if sparse else {}
         return lambda: latens.attention(case.q, case.cache, *case.batch, **options)
 
@@ -35,6 +35,9 @@ WORK = {
     "mla": attending(mla("nvfp4"), [3000, 700, 1]),
     "wide_mla": attending(mla("bf16", 128), [900, 130]),
     "gqa": attending(gqa("fp8"), [3000, 700, 1]),
+    "mla_in_fp8": attending(mla("nvfp4"), [3000, 700, 1], fp8_products=True),
+    "wide_mla_in_fp8": attending(mla("fp8", 128), [900, 130], fp8_products=True),
+    "gqa_in_fp8": attending(gqa("nvfp4"), [3000, 700, 1], fp8_products=True),
     "mixed": attending(gqa("nvfp4"), [700, 900], [300, 1]),
     "sparse": attending(gqa(), [700, 600], [500, 1], sparse=True),
     "selection": selecting,
