@@ -29,7 +29,7 @@ class Indexing:
     select: Callable[[Step, latens.KVCache], dict[str, Any]]  # gives the selection, as keyword arguments
 
 
-def _refuse_the_unsupported(
+def refuse_the_unsupported(
     module: torch.nn.Module, query: Tensor, mask: object, options: dict[str, Any]
 ) -> None:
     for name, meaning in _UNSUPPORTED.items():
@@ -48,7 +48,7 @@ def _refuse_the_unsupported(
         raise ValueError("latens: gradients are not supported; run the model under torch.no_grad()")
 
 
-def _autocast(states: Tensor) -> Tensor:
+def autocast(states: Tensor) -> Tensor:
     """As autocast treats the operands of torch's own attention. RoPE and norms leave some in float32."""
     device = states.device.type
     return states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
@@ -100,11 +100,13 @@ def attention(
     indexing: Indexing | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    _refuse_the_unsupported(module, query, attention_mask, options)
+    refuse_the_unsupported(module, query, attention_mask, options)
+    if getattr(module, "compressor", None) is not None:  # its entries would pass for recent tokens
+        raise ValueError("latens: without convert(model), attention to compressed entries is not supported")
     # With another cache, or none, all the keys come each time and are paged for this call alone.
     pending = key if isinstance(key, Pending) else Pending(Layer(None), key, value)
     layer, keys, values = pending.parts
-    query = _autocast(query)
+    query = autocast(query)
     batch, _, queries, dim = query.shape
     step = attention_mask
     if not isinstance(step, Step):
@@ -119,8 +121,8 @@ def attention(
             latent_dim = keys.shape[3] if is_latent else 0
             return pending.cache._options_for(module, pending.name, latent_dim, bool(softcap), keys.device)
 
-        index_keys = _autocast(indexing.keys) if indexing else None
-        pending.written = layer.append(step, _autocast(keys), _autocast(values), is_latent, index_keys, fit)
+        index_keys = autocast(indexing.keys) if indexing else None
+        pending.written = layer.append(step, autocast(keys), autocast(values), is_latent, index_keys, fit)
     pages, parts = pending.written[0], step.parts(*pending.written)
     q = step.pack(token_major(query)).to(pages.device, DTYPES.get(parts[-1].cache.format, query.dtype))
     selection = indexing.select(step, layer.index) if indexing and layer.index else {}

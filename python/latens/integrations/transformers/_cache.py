@@ -1,5 +1,6 @@
 """A transformers cache whose layers are Latens caches."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,8 +30,8 @@ _Fit = Callable[[], dict[str, Any]]  # gives a layer's transform and scales
 class LatensCache(Cache):
     """A model's keys and values in paged Latens caches, which grow as needed.
 
-    `format` is "bf16", "fp16", "fp8", "nvfp4", "fp8_block" for MLA, or "fp32" on the CPU. By default it is
-    the model's dtype, or autocast's. A hybrid model's recurrent layers keep transformers' own state.
+    `format` is "bf16", "fp16", "fp8", "nvfp4", "fp8_block" for MLA and DeepSeek-V4, or "fp32" on the CPU.
+    By default it is the model's dtype, or autocast's. Recurrent layers keep transformers' own state.
     "fp8" and "nvfp4" are fitted to the model. `statistics` is a file in which to keep that, or "none".
     """
 
@@ -70,15 +71,15 @@ class LatensCache(Cache):
     @property
     def bytes_per_token(self) -> int:
         """What one token takes over all layers, with its block scales. 0 until the model has run."""
-        return sum(cache.bytes_per_token for layer in self._layers() for cache in layer.caches())
+        return math.ceil(sum(layer.bytes_per_token for layer in self._layers()))
 
     @property
     def kernels(self) -> list[str]:
         """`plan.kernels` of the latest forward pass. MLA layers have no plan, and add none."""
         return list(dict.fromkeys(name for layer in self._layers() for name in layer.kernels))
 
-    # Only an indexer that has not been converted calls these.
-    update_indexer = update_compressed_states = Opaque.__torch_function__
+    # Only an indexer or a compressor that has not been converted calls these.
+    update_indexer = update_compressed_states = get_compression_tail = Opaque.__torch_function__
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         """A layer without keys answers as the first that has them."""
@@ -134,8 +135,9 @@ class LatensCache(Cache):
         layer: Any
         for layer in empty.layers:
             if isinstance(layer, CacheLayerMixin):
-                is_recurrent = isinstance(layer, LinearAttentionLayer)
+                is_recurrent, theirs = isinstance(layer, LinearAttentionLayer), layer
                 layer = ParallelLayer(self._format, layer) if is_recurrent else Layer(self._format)
+                layer.record_past = getattr(theirs, "record_past", False)  # as a draft model's cache does
             self.layers.append(layer)
         if self._recording is not None:
             self.activate_past_recording(**self._recording)
@@ -208,12 +210,27 @@ class Layer(CacheLayerMixin):
     def caches(self) -> list[Pages]:
         return [cache for cache in (self.pages, self.index) if cache is not None]
 
+    @property
+    def bytes_per_token(self) -> float:
+        return sum(cache.bytes_per_token for cache in self.caches())
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Leaves the writing to the attention function, because only that is told the padding."""
         pending, self.is_pending = Pending(self, key_states, value_states), True
         return pending, pending
 
-    update_index = Opaque.__torch_function__  # only an indexer that has not been converted calls it
+    # Only an indexer or a compressor that has not been converted calls these.
+    update_index = store_compression_weights = Opaque.__torch_function__
+
+    def is_first(self, step: Step, count: int) -> bool:
+        """Whether nothing precedes the step's last `count` positions. What does must be what is held."""
+        past = step.mask[:, :-count]
+        if (past.numel() or self.mask.numel()) and not torch.equal(past, self.mask):
+            raise ValueError(
+                "latens: attention_mask must begin with the mask of the tokens that the cache holds, "
+                f"of shape {list(self.mask.shape)}; got a different one, of shape {list(past.shape)}"
+            )
+        return not past.numel()
 
     def append(
         self,
@@ -228,13 +245,7 @@ class Layer(CacheLayerMixin):
 
         Returns the pages, and the rings of recent tokens if the layer keeps any.
         """
-        past = step.mask[:, : -keys.shape[2]]
-        if (past.numel() or self.mask.numel()) and not torch.equal(past, self.mask):
-            raise ValueError(
-                "latens: attention_mask must begin with the mask of the tokens that the cache holds, "
-                f"of shape {list(self.mask.shape)}; got a different one, of shape {list(past.shape)}"
-            )
-        if not past.numel():
+        if self.is_first(step, keys.shape[2]):
             self._allocate(keys, values, is_latent, index_keys, fit)
         assert self.pages is not None
         if (held := self.pages.num_pages) < step.num_pages:

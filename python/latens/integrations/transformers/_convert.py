@@ -8,7 +8,9 @@ import torch
 
 from latens._statistics.model import Setting
 from latens.integrations.transformers._calibration import forget
+from latens.integrations.transformers._deepseek_v4 import deepseek_v4
 from latens.integrations.transformers._default_cache import check_format, set_format
+from latens.integrations.transformers._entry_layer import check_options
 from latens.integrations.transformers._sparse import deepseek_v32, minimax_m3
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -43,10 +45,15 @@ def convert(model: _Model, *, cache_format: str | None = None, statistics: Setti
         raise TypeError(f"convert: model must be a transformers model, got {type(model).__name__}")
     check_format(cache_format, statistics)
     changes: list[tuple[Any, str, Callable[..., Any]]] = []
+    compressors: set[object] = set()  # whose indexers their attention modules run
     for module in model.modules():
         if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
             changes.append((module, "expand_kv", _keep_latents))
-        if (indexer := getattr(module, "indexer", None)) is None:
+        if type(module).__name__ == "DeepseekV4Attention":
+            check_options("convert", module, cache_format, statistics)
+            changes.append((module, "forward", deepseek_v4))
+            compressors.add(module.compressor)
+        if (indexer := getattr(module, "indexer", None)) is None or module in compressors:
             continue
         if (forward := _FORWARDS.get(kind := type(indexer).__name__)) is None:
             raise ValueError(f"convert: the indexer must be a {' or a '.join(_FORWARDS)}, got a {kind}")

@@ -22,14 +22,14 @@ def _by_head(x: Tensor, dim: int) -> Tensor:
     return torch.unflatten(x, 2, (-1, dim)).transpose(1, 2)
 
 
-def _model_file(module: object) -> Any:
+def model_file(module: object) -> Any:
     return inspect.getmodule(type(module))
 
 
 def _rotate(module: object, q: Tensor, k: Tensor, angles: _Angles) -> tuple[Tensor, Tensor]:
     """The model's own RoPE, on as many of the first columns as it has angles for."""
     width = min(angles[0].shape[-1], q.shape[3])
-    turned = _model_file(module).apply_rotary_pos_emb(
+    turned = model_file(module).apply_rotary_pos_emb(
         q[..., :width], k[..., :width], *(x[..., :width] for x in angles)
     )
     return torch.cat([turned[0], q[..., width:]], 3), torch.cat([turned[1], k[..., width:]], 3)
@@ -68,7 +68,7 @@ def deepseek_v32(
     q = _by_head(module.q_b_proj(q_latent), module.qk_head_dim)
     q_nope, q_rope = q.tensor_split((module.qk_nope_head_dim,), 3)
     latent, rope = module.kv_a_proj_with_mqa(x)[:, None].tensor_split((module.kv_lora_rank,), 3)
-    q_rope, rope = _model_file(module).apply_rotary_pos_emb_interleave(q_rope, rope, *angles)
+    q_rope, rope = model_file(module).apply_rotary_pos_emb_interleave(q_rope, rope, *angles)
 
     index_q = _by_head(indexer.wq_b(q_latent), indexer.head_dim)
     index_q, index_k = _rotate(indexer, index_q, indexer.k_norm(indexer.wk(x))[:, None], angles)

@@ -32,7 +32,7 @@ class Opaque:
     def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(
             'LatensCache needs attn_implementation="latens", which needs a model that hands its cached keys, '
-            "values and mask straight to attention. For a model with MLA or an indexer, call convert(model)"
+            "values and mask straight to attention. With MLA, an indexer or a compressor, call convert(model)"
         )
 
     __getattr__ = __getitem__ = __torch_function__
@@ -62,7 +62,7 @@ class Step:
     def __init__(self, mask: Tensor, queries: int, window: int | None) -> None:
         self.mask = mask  # on the CPU: [B, positions], False at padding
         self.window = window
-        self._queries = queries
+        self.queries = queries
         self._kv_lens = mask.sum(1, dtype=torch.int32)
         batch, pages = len(mask), -(-mask.shape[1] // PAGE)
         self.num_pages = pages * batch
@@ -73,7 +73,7 @@ class Step:
         self._rows = None if new.all() else new.flatten().nonzero().flatten()
         self._made: dict[object, Any] = {}  # what the layers share
 
-    def _once(self, key: object, make: Callable[[], _Made]) -> _Made:
+    def once(self, key: object, make: Callable[[], _Made]) -> _Made:
         if key not in self._made:
             self._made[key] = make()
         made: _Made = self._made[key]
@@ -86,7 +86,7 @@ class Step:
 
     def slots(self, count: int, device: torch.device) -> Tensor:
         """Where the last `count` positions go; -1 for padding."""
-        return self._once((count, device), lambda: self._slots(count, self._page_table, PAGE, device))
+        return self.once((count, device), lambda: self._slots(count, self._page_table, PAGE, device))
 
     def _ring_table(self, size: int) -> Tensor:
         pages, arange = size // RING_PAGE, partial(torch.arange, dtype=torch.int32, device="cpu")
@@ -95,12 +95,12 @@ class Step:
     def ring_slots(self, count: int, size: int, device: torch.device) -> Tensor:
         """The same, in a ring of `size` tokens for each row."""
         key = count, size, device
-        return self._once(key, lambda: self._slots(count, self._ring_table(size), RING_PAGE, device))
+        return self.once(key, lambda: self._slots(count, self._ring_table(size), RING_PAGE, device))
 
     def batch(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """`page_table`, `kv_lens` and `query_starts`."""
         parts = self._page_table, self._kv_lens, self._query_starts
-        table, lens, starts = self._once(device, lambda: tuple(part.to(device) for part in parts))
+        table, lens, starts = self.once(device, lambda: tuple(part.to(device) for part in parts))
         return table, lens, starts
 
     def parts(self, pages: _Pages, rings: _Pages | None) -> list[latens.Extra]:
@@ -109,24 +109,22 @@ class Step:
         if rings is None:
             return [latens.Extra(pages, table, lens, window=self.window)]
         size = rings.num_pages * RING_PAGE // len(self.mask)
-        ring_table = self._once(
-            ("table", size, pages.device), lambda: self._ring_table(size).to(pages.device)
-        )
+        ring_table = self.once(("table", size, pages.device), lambda: self._ring_table(size).to(pages.device))
         recent = latens.Extra(rings, ring_table, lens, window=min(self.window or RECENT, RECENT))
         if self.window is not None and self.window <= RECENT:
             return [recent]
-        older = self._once(("older", pages.device), lambda: (lens - RECENT).clamp(min=0))
+        older = self.once(("older", pages.device), lambda: (lens - RECENT).clamp(min=0))
         return [latens.Extra(pages, table, older, window=self.window and self.window - RECENT), recent]
 
     def plan(self, q: Tensor, parts: list[latens.Extra], **selection: Any) -> latens.Plan:
         def make() -> latens.Plan:
             (first, *extra), starts = parts, self.batch(q.device)[2]
-            options = {"window": first.window, "max_query_len": self._queries, **selection}
+            options = {"window": first.window, "max_query_len": self.queries, **selection}
             return latens.plan(q, *first[:3], starts, extra=extra, **options)
 
         caches: list[Any] = [part.cache for part in parts]
         layouts = [(each.format, each.k.shape, each.v_dim, each.transform is None) for each in caches]
-        return self._once((q.device, q.dtype, q.shape, bool(selection), *layouts), make)
+        return self.once((q.device, q.dtype, q.shape, bool(selection), *layouts), make)
 
     def pack(self, rows: Tensor) -> Tensor:
         """Leaves the padding out of [B * S, ...]."""
@@ -137,17 +135,19 @@ class Step:
 
     def unpack(self, rows: Tensor) -> Tensor:
         """[B, S, ...], with 0 at padding."""
-        shape = len(self.mask), self._queries
+        shape = len(self.mask), self.queries
         if self._rows is not None:
             rows = rows.new_zeros(shape[0] * shape[1], *rows.shape[1:]).index_copy(0, self._rows, rows)
         return torch.unflatten(rows, 0, shape)
+
+    dtype = property(Opaque.__torch_function__)  # a DeepSeek-V4 that has not been converted extends its mask
 
     def __getitem__(self, index: object) -> "Step | Opaque":
         match index:
             case (rows, heads, slice(stop=None, step=None) as last, keys) if rows == heads == keys == _ALL:
                 # Gemma 4 runs its shared layers only on the queries whose logits are wanted.
-                queries = len(range(self._queries)[last])
-                return self if queries == self._queries else Step(self.mask, queries, self.window)
+                queries = len(range(self.queries)[last])
+                return self if queries == self.queries else Step(self.mask, queries, self.window)
         return Opaque()  # a DeepSeek-V3.2 that has not been converted hands another slice to its indexer
 
 
