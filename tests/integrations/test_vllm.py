@@ -4,8 +4,6 @@ The wheel on PyPI has no CPU kernels, so vLLM's Triton kernels run in Triton's i
 layers in torch, and the backend to compare with is its TRITON_ATTN.
 """
 
-import contextlib
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -15,50 +13,14 @@ import latens
 from latens.integrations import _serving
 from latens.integrations.vllm import _layers
 from support import engines, entries
-from support.vllm_cpu_main import allow_mla_chunks
+from support.vllm_offline import PAGE, answer, imported, started
 
 pytestmark = pytest.mark.timeout(900)
-PAGE = 16
 
 
 @pytest.fixture(scope="module")
 def vllm(request):
-    engines.require_alone(request, "vllm")
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    import vllm
-
-    allow_mla_chunks()
-    return vllm
-
-
-@contextlib.contextmanager
-def started(vllm, folder, **options):
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    defaults = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "block_size": PAGE}
-    defaults |= {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 96}
-    defaults |= {"kv_cache_memory_bytes": 2**26, "kernel_config": {"enable_jit_warmup": False}}
-    defaults |= {"worker_cls": "support.vllm_cpu_worker.Worker"}
-    with contextlib.ExitStack() as stack:
-        stack.callback(cleanup_dist_env_and_memory)
-        llm = vllm.LLM(str(folder), compilation_config={"custom_ops": ["none"]}, **defaults | options)
-        stack.callback(llm.llm_engine.engine_core.shutdown)
-        yield llm
-
-
-def answer(vllm, llm, rounds, count=3):
-    """(prompt, tokens, logprobs) for each request, and how many tokens came from the prefix cache."""
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=count, logprobs=0, ignore_eos=True)
-    answers, cached = [], 0
-    for prompts in rounds:
-        for result in llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False):
-            tokens, steps = list(result.outputs[0].token_ids), result.outputs[0].logprobs
-            logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
-            answers.append((result.prompt_token_ids, tokens, logprobs))
-            cached += result.num_cached_tokens
-    return answers, cached
+    return imported(request)
 
 
 def assert_index_types(step, slots):
@@ -190,7 +152,7 @@ def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypa
     with started(vllm, engines.hard_model(tmp_path, "biased"), **options) as llm:
         answer(vllm, llm, [[[5, 6, 7]]], 1)
     impl, layer, *_, buffer = calls[-1][:6]
-    cache = impl._cache(layer, buffer)
+    cache = impl.cache(layer, buffer)
     assert (cache.transform.scales == 1).all()
     assert 0.99 * 2**26 < 2 * (buffer.nbytes + cache.residuals.nbytes) <= 2**26
 
@@ -315,7 +277,7 @@ def with_own_forward(layer):
     ("change", "reason"),
     [
         (with_own_backend, "model's Sparse takes vLLM's TRITON_ATTN backend"),
-        (with_own_forward, "model's Fused writes the cache itself"),
+        (with_own_forward, "model's Fused may write the cache itself"),
     ],
 )
 def test_a_layer_that_passes_the_plugin_by_is_refused(vllm, tmp_path, monkeypatch, change, reason):

@@ -2,16 +2,16 @@
 
 
 def allow_mla_chunks():
-    """The CPU platform turns chunks and prefix caching off for MLA, as its own kernels lack them."""
+    """The CPU platform turns chunks and prefix caching off for MLA, and sets its page size."""
     from vllm.platforms.cpu import CpuPlatform
 
     adjust = CpuPlatform.check_and_update_config
 
     def as_on_a_gpu(config):
-        budget = config.scheduler_config.max_num_batched_tokens
+        budget, page = config.scheduler_config.max_num_batched_tokens, config.cache_config.block_size
         adjust(config)
         config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
-        config.scheduler_config.max_num_batched_tokens = budget
+        config.scheduler_config.max_num_batched_tokens, config.cache_config.block_size = budget, page
 
     CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
 

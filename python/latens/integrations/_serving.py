@@ -83,6 +83,10 @@ class Plans:
         self.share_prefixes, self.fp8_products = share_prefixes, wants_fp8_products()
         self.kept: dict[object, _Kept] = {}
 
+    def rounds(self, cache: latens.MLACache | latens.KVCache) -> bool:
+        """Whether calls on it ask for FP8 products."""
+        return self.fp8_products and cache.transform is not None
+
 
 class Step:
     """One batch's lengths and pages. The first layer of each kind plans, and the others reuse its plan.
@@ -123,6 +127,12 @@ class Step:
             self._passes[kind] = layer, kept, kept.holder
         return kept.plan(q, cache, **options)
 
+    def attend_selected(
+        self, q: Tensor | tuple[Tensor, Tensor], cache: latens.MLACache | latens.KVCache, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        """A selection differs from layer to layer, so they have no plan to share."""
+        return latens.attention(q, cache, *self.batch, fp8_products=self._plans.rounds(cache), **options)
+
     def _plan(
         self,
         kind: object,
@@ -144,7 +154,7 @@ class Step:
                 *self.batch,
                 max_query_len=self._max_query_len,
                 share_prefixes=self._plans.share_prefixes,
-                fp8_products=self._plans.fp8_products and cache.transform is not None,
+                fp8_products=self._plans.rounds(cache),
                 **mask,
             )
             kept = kept_plans[kind] = _Kept(plan, shape, object())

@@ -1,11 +1,12 @@
 """The vLLM plugin: `--attention-backend LATENS`, or `LATENS_MLA`. docs/engines.md is the manual."""
 
+import contextlib
 import functools
 import logging
 from typing import Any
 
 from latens.integrations._serving import require_interface
-from latens.integrations.vllm import _guards, _interface
+from latens.integrations.vllm import _guards, _interface, _models
 
 __all__ = ["register"]
 
@@ -32,8 +33,15 @@ def register() -> None:
     _guards.watch_config(VllmConfig)
     _guards.watch_layers(get_current_vllm_config_or_none)
     WorkerWrapperBase.determine_available_memory = _memory_for_pages
-    if current_platform.is_cpu():
-        _honour_the_flag(type(current_platform))
+    WorkerWrapperBase.load_model = _load_model
+    _honour_the_flag(current_platform)
+
+
+def _load_model(wrapper: Any, **options: Any) -> Any:
+    config = wrapper.worker.vllm_config
+    is_ours = _guards.is_ours(config.attention_config.backend)
+    with _models.adapted(config.model_config) if is_ours else contextlib.nullcontext():
+        return wrapper.worker.load_model(**options)
 
 
 def _memory_for_pages(wrapper: Any) -> Any:
@@ -59,17 +67,22 @@ def _member(name: str) -> Any:
 
 
 def _honour_the_flag(platform: Any) -> None:
-    """vLLM's CPU platform takes its own backend whichever was asked for."""
+    """vLLM has one class for each name, dense or sparse. Its CPU platform ignores the name altogether."""
     own_choice = platform.get_attn_backend_cls
 
     def choose(selected_backend: Any, attn_selector_config: Any, **others: Any) -> Any:
         if not _guards.is_ours(selected_backend):
             return own_choice(selected_backend, attn_selector_config, **others)
-        backend = selected_backend.get_class()
-        if reasons := backend.validate_configuration(
-            device_capability=None, **attn_selector_config._asdict()
+        path = selected_backend.get_path()
+        if selected_backend.name == "LATENS_MLA" and attn_selector_config.use_sparse:
+            path = f"{_interface.__name__}.LatensSparseMLABackend"
+        elif not platform.is_cpu():
+            return own_choice(selected_backend, attn_selector_config, **others)
+        capability = None if platform.is_cpu() else platform.get_device_capability()
+        if reasons := getattr(_interface, path.rpartition(".")[2]).validate_configuration(
+            device_capability=capability, **attn_selector_config._asdict()
         ):
             raise ValueError(f"{selected_backend.name} cannot serve this configuration: {'; '.join(reasons)}")
-        return selected_backend.get_path()
+        return path
 
-    platform.get_attn_backend_cls = staticmethod(choose)
+    type(platform).get_attn_backend_cls = staticmethod(choose)

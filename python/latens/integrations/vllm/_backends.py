@@ -17,6 +17,8 @@ from latens.integrations.vllm import _interface, _layers
 from latens.integrations.vllm._shards import Shards
 
 _PLAIN = ["auto", "float16", "bfloat16"]
+# MLA requests with up to this many new tokens are absorbed, which saves expanding their whole context.
+MOST_ABSORBED = 64
 
 
 class _Support:
@@ -45,7 +47,7 @@ class _Support:
         return None
 
 
-class _Drafts:
+class Drafts:
     supports_draft_decode_metadata_update = True
 
     def update_draft_decode_metadata(self, metadata: object) -> None:
@@ -67,7 +69,7 @@ class _ContextParallel:
         return Shards(get_dcp_group(), config.cp_kv_cache_interleave_size, combine)
 
 
-class _Builder(_Drafts, base.AttentionMetadataBuilder):
+class _Builder(Drafts, base.AttentionMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.ALWAYS
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -85,7 +87,7 @@ class _Builder(_Drafts, base.AttentionMetadataBuilder):
         return _layers.Metadata(batch.num_actual_tokens, batch.slot_mapping, step)
 
 
-class _Impl(_ContextParallel, _layers.PerHead, base.AttentionImpl):
+class PerHeadImpl(_ContextParallel, _layers.PerHead, base.AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -121,7 +123,7 @@ class LatensBackend(_Support, base.AttentionBackend):
 
     @staticmethod
     def get_impl_cls() -> type:
-        return _Impl
+        return PerHeadImpl
 
     @staticmethod
     def get_builder_cls() -> type:
@@ -141,15 +143,14 @@ class LatensBackend(_Support, base.AttentionBackend):
 
 
 @dataclass
-class _Decode(mla.MLACommonDecodeMetadata):
+class Decode(mla.MLACommonDecodeMetadata):
     step: Step
 
 
-class _MLABuilder(_Drafts, mla.MLACommonMetadataBuilder):
+class _MLABuilder(Drafts, mla.MLACommonMetadataBuilder):
     _cudagraph_support = base.AttentionCGSupport.UNIFORM_BATCH
     query_len_support = mla.QueryLenSupport.VARLEN
-    # Requests with up to this many new tokens are absorbed, which saves expanding their whole context.
-    reorder_batch_threshold = 64
+    reorder_batch_threshold = MOST_ABSORBED
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, supports_dcp_with_varlen=True)
@@ -164,15 +165,15 @@ class _MLABuilder(_Drafts, mla.MLACommonMetadataBuilder):
         query_start_loc_cpu: Tensor,
         dcp_tot_seq_lens_device: Tensor | None,
         **others: object,
-    ) -> _Decode:
+    ) -> Decode:
         longest = int(query_start_loc_cpu.diff().max())
         # A shard is found from the whole lengths.
         lens = seq_lens_device if dcp_tot_seq_lens_device is None else dcp_tot_seq_lens_device
         step = Step(block_table_tensor, lens, query_start_loc_device, longest, self._plans)
-        return _Decode(block_table_tensor, lens, dcp_tot_seq_lens_device, step)
+        return Decode(block_table_tensor, lens, dcp_tot_seq_lens_device, step)
 
 
-class _MLAImpl(_ContextParallel, _layers.Latent, mla.MLACommonImpl):
+class LatentImpl(_ContextParallel, _layers.Latent, mla.MLACommonImpl):
     supports_pcp = False
 
     def __init__(self, **options: Any) -> None:
@@ -201,7 +202,7 @@ class LatensMLABackend(_Support, mla.MLACommonBackend):
 
     @staticmethod
     def get_impl_cls() -> type:
-        return _MLAImpl
+        return LatentImpl
 
     @staticmethod
     def get_builder_cls() -> type:

@@ -22,7 +22,9 @@ from latens.integrations.vllm import _interface, _layers
 def fit(worker: Any) -> float:
     """Returns the share of the cache's memory that is left for pages. A draft's own cache stays plain."""
     config, runner = worker.vllm_config, worker.model_runner
-    modules = runner.get_model().modules()
+    modules = list(runner.get_model().modules())
+    if any(isinstance(each, _layers.Adapted) and not each.is_fitted for each in modules):
+        return 1
     layers = [each for each in modules if isinstance(getattr(each, "impl", None), _layers.Fitted)]
     # The same for all workers, though a stage of a pipeline may have no such layer.
     format = (_layers.MLA_FORMATS if config.model_config.use_mla else _layers.KV_FORMATS).get(
@@ -47,6 +49,7 @@ def fit(worker: Any) -> float:
 
     # vLLM would move a page without its residuals: to another engine, or in a hybrid's prefix cache.
     has_residuals = format == "nvfp4" and not exchanges and not config.model_config.is_hybrid
+    has_residuals &= not hasattr(config.model_config.hf_text_config, "index_topk")  # a selection adds none
     residuals = _layers.Residuals() if has_residuals else None
     for layer in (each for each in layers if _owner(each) == each.layer_name):
         impl = layer.impl
@@ -96,8 +99,9 @@ def _observe(runner: Any, config: Any, layers: list[Any], observer: _fitting.Obs
     with contextlib.ExitStack() as undo, set_current_vllm_config(config):
         for layer in layers:
             attend = _attend_latents if isinstance(layer.impl, _layers.Latent) else _attend_heads
-            layer.forward = functools.partial(attend, observer, shared, layer)
-            undo.callback(delattr, layer, "forward")
+            entry = "observe" if isinstance(layer, _layers.Adapted) else "forward"
+            setattr(layer, entry, functools.partial(attend, observer, shared, layer))
+            undo.callback(delattr, layer, entry)
         undo.callback(setattr, runner, "model", runner.model)
         runner.model = _OnSample(runner.model, sample)
         while left := sample.left:

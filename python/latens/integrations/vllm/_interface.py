@@ -8,7 +8,7 @@ TO_REGISTER = {
     "vllm.v1.worker.worker_base": ["WorkerWrapperBase"],
 }
 # An override of a method that vLLM has renamed would never run, so those are listed too.
-_TO_SERVE = {
+TO_SERVE = {
     "vllm.forward_context": ["ForwardContext.is_padding", "ForwardContext.skip_compiled"],
     "vllm.tokenizers": ["cached_tokenizer_from_config"],
     "vllm.v1.attention.backend": [
@@ -43,15 +43,69 @@ TO_SHARD = {
         "MLACommonPrefillMetadata.ContextChunk.token_to_seq",
     ],
 }
+_TO_SELECT = {
+    "vllm.model_executor.layers.attention.sparse_mla_attention": [
+        "SharedTopkIndicesBuffer.init_topk_indices_buffer",
+        "SparseMLACommonImpl.record_logical_topk_ready",
+        "SparseMLACommonMetadata",
+        "SparseMLACommonMetadataBuilder.build",
+        "SparseMLAPrefillRoute.SPARSE_MQA",
+    ]
+}
+# By the package under vllm.models, which has a namesake in _models/.
+TO_ADAPT = {
+    "deepseek_v4": {
+        "vllm.models.deepseek_v4.nvidia.model": [
+            "DeepseekV4FlashMLAAttention.forward_mqa",
+            "DeepseekV4FlashMLAAttention.get_padded_num_q_heads",
+            "_select_dsv4_attn_cls",
+        ],
+        "vllm.models.deepseek_v4.common.ops": ["compute_global_topk_indices_and_lens"],
+    },
+    "deepseek_v41": {
+        "vllm.models.deepseek_v41.nvidia.model": [
+            "DeepseekV4FlashMLAAttention.compressor_cls.insert_cache",
+            "DeepseekV4FlashMLAAttention.forward_mqa",
+            "DeepseekV4FlashMLAAttention.get_padded_num_q_heads",
+            "_select_dsv4_attn_cls",
+            "is_hopper",
+        ],
+        "vllm.models.deepseek_v41.common.ops": ["compute_global_topk_indices_and_lens"],
+        "vllm.models.deepseek_v41.compressor": ["rope_quant_insert"],
+    },
+    "deepseek_v32": {
+        "vllm.models.deepseek_v32.nvidia.model": ["DeepseekV32Attention._sparse_indexer_and_attn"]
+    },
+    "kimi_k3": {
+        "vllm.models.kimi_k3.nvidia.model": [
+            "MultiHeadLatentAttention._attention",
+            "MultiHeadLatentAttention._v_up_proj",
+            "MultiHeadLatentAttention.get_kv_cache_config",
+        ]
+    },
+    "minimax_m3": {
+        "vllm.models.minimax_m3.nvidia.model": [
+            "MiniMaxM3Indexer",
+            "MiniMaxM3SparseAttention",
+            "_row_parallel_reduce_scatter",
+            "select_main_backend_and_impl_cls",
+        ]
+    },
+}
 TO_EXCHANGE = {
     "vllm.distributed.kv_transfer.kv_connector.v1.nixl.base_worker": ["compute_nixl_compatibility_hash"]
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "LatensSparseMLABackend":
+        require_interface("vllm", TO_SERVE | _TO_SELECT)
+        from latens.integrations.vllm import _sparse_mla
+
+        return _sparse_mla.LatensSparseMLABackend
     if name not in ("LatensBackend", "LatensMLABackend"):
         raise AttributeError(name)
-    require_interface("vllm", _TO_SERVE)
+    require_interface("vllm", TO_SERVE)
     from latens.integrations.vllm import _backends
 
     return getattr(_backends, name)

@@ -1,9 +1,9 @@
 """vLLM's calls on a layer, as calls on Latens. This imports no vLLM, so it can be run where there is none."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from latens.integrations.vllm._shards import ShardedChunk, Shards
 KV_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "nvfp4": "nvfp4"}
 MLA_FORMATS = {"fp8": "fp8", "fp8_e4m3": "fp8", "fp8_ds_mla": "fp8_block", "nvfp4_ds_mla": "nvfp4"}
 _Cache = TypeVar("_Cache", latens.KVCache, latens.MLACache)
+_View = TypeVar("_View")
 
 
 def _nvfp4_parts(head_size: int, v_size: int) -> list[int]:
@@ -36,6 +37,27 @@ class Metadata:
     num_actual_tokens: int
     slot_mapping: Tensor
     step: Step
+
+
+class Wrapped(Generic[_View]):
+    """A cache for each of vLLM's buffers, while that lives. Wrapping takes the host longer than attending."""
+
+    def __init__(self) -> None:
+        self._held: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+
+    def of(self, buffer: Tensor, wrap: Callable[[Tensor], _View]) -> _View:
+        cache: _View | None = self._held.get(buffer)
+        if cache is None:
+            cache = self._held[buffer] = wrap(buffer.detach())
+        return cache
+
+
+class Adapted:
+    """Marks Latens' subclass of a model's own attention layer."""
+
+    is_fitted = True
+    # While the model is measured, this takes the arguments of a plain layer's `forward` and attends.
+    observe: Callable[..., Tensor] | None = None
 
 
 class Residuals:
@@ -76,8 +98,7 @@ class PerHead(Fitted):
     shards: Shards | None = None
 
     def __init__(self) -> None:
-        # Wrapping takes the host longer than attending. vLLM frees the buffers with which it measures memory.
-        self._caches: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call, unused-ignore]
+        self._caches: Wrapped[latens.KVCache] = Wrapped()
 
     @property
     def format(self) -> str | None:
@@ -87,11 +108,8 @@ class PerHead(Fitted):
         sinks = None if self.sinks is None else self.sinks.float()
         return {"scale": self.scale, "softcap": self.softcap, "sinks": sinks}
 
-    def _cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
-        cache: latens.KVCache | None = self._caches.get(buffer)
-        if cache is None:
-            cache = self._caches[buffer] = self._wrap(layer, buffer.detach())
-        return cache
+    def cache(self, layer: Any, buffer: Tensor) -> latens.KVCache:
+        return self._caches.of(buffer, lambda pages: self._wrap(layer, pages))
 
     def _wrap(self, layer: Any, buffer: Tensor) -> latens.KVCache:
         records = buffer.transpose(1, 2)
@@ -111,7 +129,7 @@ class PerHead(Fitted):
     ) -> None:
         if kv_cache.numel():  # there is none while vLLM measures its memory
             tokens = len(slot_mapping)
-            self._cache(layer, kv_cache).append(key[:tokens], value[:tokens], slot_mapping)
+            self.cache(layer, kv_cache).append(key[:tokens], value[:tokens], slot_mapping)
 
     def forward(
         self,
@@ -132,7 +150,7 @@ class PerHead(Fitted):
         if attn_metadata is None:
             return output.zero_()
         tokens, step = attn_metadata.num_actual_tokens, attn_metadata.step
-        q, cache, options = query[:tokens], self._cache(layer, kv_cache), self.scoring()
+        q, cache, options = query[:tokens], self.cache(layer, kv_cache), self.scoring()
         if (shards := self.shards) is None:
             step.attend(self, q, cache, self.window, out=output[:tokens], **options)
             return output
@@ -194,7 +212,13 @@ class Latent(Fitted):
             self._cache(kv_c_and_k_pe_cache, layer._k_scale),
             self.shards.shard if self.shards else None,
         )
+        if (tokens := self.selection(len(q[0] if isinstance(q, tuple) else q))) is not None:
+            return step.attend_selected(q, cache, tokens=tokens, shard=shard, scale=self.scale)
         return step.attend(self, q, cache, shard=shard, scale=self.scale)
+
+    def selection(self, tokens: int) -> Tensor | None:
+        """The positions that each of the step's first tokens attends to, in a sparse layer."""
+        return None
 
     def forward_mha(
         self,
