@@ -9,8 +9,8 @@
 
 namespace latens {
 
-// Only an EntryCache holds kMXFP8.
-enum class Format : std::uint8_t { kBF16, kFP16, kFP32, kFP8, kFP8Block, kNVFP4, kMXFP8 };
+// Only a KVCache of keys alone holds kMXFP4, and only an EntryCache kMXFP8.
+enum class Format : std::uint8_t { kBF16, kFP16, kFP32, kFP8, kFP8Block, kNVFP4, kMXFP4, kMXFP8 };
 
 // How NVFP4 block scales are chosen.
 enum class Method : std::uint8_t { kSearch, kNearest };
@@ -39,7 +39,7 @@ struct MLACache {
 };
 
 struct KVCache {
-  Tensor k;  // [pages, page_size, kv_heads, dim], with dim / 2 bytes in NVFP4
+  Tensor k;  // [pages, page_size, kv_heads, dim], with dim / 2 bytes in NVFP4 and MXFP4
   Tensor v;  // not given in a cache of keys alone
   Format format = Format::kBF16;
   Tensor k_block_scales{};

@@ -14,9 +14,9 @@ LATENS_HD int padded(int dim) { return round_up(dim, kRowPadding); }
 // Between staged rows. At a power of two they would evict each other from L1.
 LATENS_HD int64_t staged_stride(int dim) { return padded(dim) + kRowPadding; }
 
-// Those with vector code here. Any other is decoded by `decode_run`, to float32.
-using VectorFormats =
-    Formats<Format::kBF16, Format::kFP16, Format::kFP32, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
+// Those with vector code here. Any other is decoded by `read_run`, to float32.
+using VectorFormats = Formats<Format::kBF16, Format::kFP16, Format::kFP32, Format::kFP8, Format::kFP8Block,
+                              Format::kNVFP4, Format::kMXFP4>;
 // Those whose values BF16 pairs can hold, where `TileRows::are_exact`.
 using Bf16Formats = Formats<Format::kBF16, Format::kFP8, Format::kFP8Block, Format::kNVFP4>;
 
@@ -73,7 +73,7 @@ struct TileRows {
     if (has_vectors) decode_vectors(plane, tile, head, staging);
     for (int first = has_vectors ? plane.dim / kRowPadding * kRowPadding : 0; first < dim; first += kRun) {
       for (int key = 0; key < tile.count; ++key) {
-        const Run values = first < plane.dim ? decode_run(plane, tile.place(key, head), first) : Run{};
+        const Run values = first < plane.dim ? read_run(plane, tile.place(key, head), first) : Run{};
         store_run<typename Arithmetic::Number>(
             values, reinterpret_cast<std::byte*>(staging + key * staged_stride(dim)), first, kRun);
       }
@@ -116,6 +116,12 @@ struct TileRows {
       if (plane.order == ScaleOrder::kQuarters) return decode_nvfp4(ScaleOrder::kQuarters);
       decode_nvfp4(plane.order);
     } else if constexpr (Arithmetic::kFormat == Format::kFP32) {
+      if (plane.format == Format::kMXFP4) {
+        return decode([&](Place place, const std::byte* codes, int64_t i) {
+          return Arithmetic::nvfp4(codes + i / 2, [](int /*block*/) { return mxfp4::kUnitScale; }) *
+                 mxfp4_scale(plane, place, static_cast<int>(i));
+        });
+      }
       decode([&](Place, const std::byte* codes, int64_t i) {
         return plane.format == Format::kFP16 ? Arithmetic::fp16(codes + 2 * i)
                                              : LATENS_ISA::load(codes + 4 * i);

@@ -6,6 +6,7 @@
 namespace latens::mxfp4 {
 
 inline constexpr int kBlock = 2 * kRun;
+static_assert(kBlock == traits_of(Format::kMXFP4).block);
 inline constexpr uint8_t kNaNScale = 0xFF;
 // NVFP4's codec serves each half of a block, given this scale byte.
 inline constexpr uint8_t kUnitScale = E4M3::encode(1.0F);
@@ -15,6 +16,14 @@ LATENS_HD constexpr float decode_scale(uint8_t scale) {
   return scale == 0 ? 0x1p-127F : float_of(uint32_t{scale} << 23);
 }
 
+// Of an index key, by DeepSeek's rule: the least power of two from 2^-126 at which nothing passes 6.
+LATENS_HD uint8_t key_scale(float largest) {
+  if (is_nan(largest)) return kNaNScale;
+  // 6 is 1.5 * 2^2, and the addition carries into the exponent from any mantissa above 1.5.
+  return static_cast<uint8_t>(larger(static_cast<int>((bits_of(largest) + 0x3FFFFFU) >> 23) - 2, 1));
+}
+
+// Of weights.
 LATENS_HD uint8_t choose_scale(const Run& first, const Run& second, Method method) {
   constexpr int kLargest = 252;  // above it, a code can pass float32's range
   const float largest = float_of(larger(largest_bits(first), largest_bits(second)));

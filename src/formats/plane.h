@@ -42,6 +42,15 @@ LATENS_HD std::byte* mxfp8_scale_at(const Plane& plane, Place place, int first) 
   return plane.scales.at(place.page, place.offset, place.head) + first / plane.block;
 }
 
+// The same in mxfp4, whose block is a constant.
+LATENS_HD std::byte* mxfp4_scale_at(const Plane& plane, Place place, uint32_t first) {
+  return plane.scales.at(place.page, place.offset, place.head) + first / mxfp4::kBlock;
+}
+
+LATENS_HD float mxfp4_scale(const Plane& plane, Place place, int first) {
+  return mxfp4::decode_scale(static_cast<uint8_t>(*mxfp4_scale_at(plane, place, first)));
+}
+
 LATENS_HD Run decode_nvfp4_run(const Plane& plane, Place place, int first) {
   return nvfp4::decode(nvfp4::Codes::load(codes_at(plane, place) + first / 2),
                        static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
@@ -67,6 +76,8 @@ LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
     case Format::kMXFP8:
       return load_run<E4M3>(row, first, count) *
              mxfp8::decode_scale(static_cast<uint8_t>(*mxfp8_scale_at(plane, place, first)));
+    case Format::kMXFP4:  // see `read_run`
+      break;
   }
   __builtin_unreachable();
 }
@@ -120,6 +131,8 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run&
       if (first % plane.block == 0)
         *mxfp8_scale_at(plane, place, first) = std::byte{mxfp8::encode_scale(block_scale)};
       return store_run<E4M3>(values / block_scale, row, first, count);
+    case Format::kMXFP4:  // see `append_run`
+      __builtin_unreachable();
   }
 }
 
@@ -129,6 +142,24 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Sour
   if (source.excess != 0) values = add_scaled(values, values, source.excess);
   encode_run(plane, place, first, values, source.method,
              has_block_scale ? choose_fp8_scale(plane, source, first / plane.block) : 1);
+}
+
+// These two also take the formats that are `index_only`. Kernels that meet attention's caches alone call
+// `decode_run` and `encode_run`, and so spend no registers or code on those.
+LATENS_HD Run read_run(const Plane& plane, Place place, int first) {
+  if (plane.format != Format::kMXFP4) return decode_run(plane, place, first);
+  return nvfp4::decode(nvfp4::Codes::load(codes_at(plane, place) + first / 2), mxfp4::kUnitScale) *
+         mxfp4_scale(plane, place, first);
+}
+
+LATENS_HD void append_run(const Plane& plane, Place place, int first, const Source& source) {
+  if (plane.format != Format::kMXFP4) return encode_run(plane, place, first, source);
+  const Run values = load_run(source.row, source.dtype, first, plane.dim);
+  const Run other_half = load_run(source.row, source.dtype, first ^ kRun, plane.dim);
+  const uint8_t scale = mxfp4::key_scale(float_of(larger(largest_bits(values), largest_bits(other_half))));
+  if (first % mxfp4::kBlock == 0) *mxfp4_scale_at(plane, place, first) = std::byte{scale};
+  nvfp4::encode(values, mxfp4::kUnitScale, mxfp4::decode_scale(scale))
+      .store(codes_at(plane, place) + first / 2);
 }
 
 }  // namespace latens

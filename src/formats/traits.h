@@ -35,6 +35,7 @@ struct FormatTraits {
   int block = 0;  // values for each block scale of a per-head cache, or 0 where there are none
   DType scale_dtype{};
   bool keys_only = false;     // of a per-head cache
+  bool index_only = false;    // it has no MLA record either, so attention never meets it
   bool entries_only = false;  // no caller names it. Such formats come last
   Record record;
 };
@@ -69,6 +70,15 @@ LATENS_HD constexpr FormatTraits traits_of(Format format) {
               .block = 16,
               .scale_dtype = DType::kE4M3,
               .record = {.rope = Format::kFP8, .block = 16, .order = ScaleOrder::kQuarters}};
+    case Format::kMXFP4:
+      return {.name = "mxfp4",
+              .dtype = DType::kUInt8,
+              .bits = 4,
+              .block = 32,
+              .scale_dtype = DType::kUInt8,
+              .keys_only = true,
+              .index_only = true,
+              .record = {}};
     case Format::kMXFP8:
       return {.name = "mxfp8", .dtype = DType::kE4M3, .bits = 8, .entries_only = true, .record = {}};
   }

@@ -12,7 +12,7 @@ inline void append_token(const Transfer& transfer, Method method, int64_t token)
     const Rows& rows = second ? transfer.b : transfer.a;
     for (place.head = 0; place.head < transfer.cache.heads; ++place.head) {
       for (int first = 0; first < plane.dim; first += kRun) {
-        encode_run(plane, place, first,
+        append_run(plane, place, first,
                    {rows.at(token, place.head), rows.dtype, method, transfer.cache.is_latent()});
       }
     }
@@ -27,7 +27,7 @@ inline void read_token(const Transfer& transfer, int64_t token) {
     const Rows& rows = second ? transfer.b : transfer.a;
     for (place.head = 0; place.head < transfer.cache.heads; ++place.head) {
       for (int first = 0; first < plane.dim; first += kRun) {
-        const Run values = held ? decode_run(plane, place, first) * plane.global.of(place.head) : Run{};
+        const Run values = held ? read_run(plane, place, first) * plane.global.of(place.head) : Run{};
         store_run(values, rows.at(token, place.head), rows.dtype, first, plane.dim);
       }
     }

@@ -57,9 +57,10 @@ using PairFormats = Formats<Format::kBF16, Format::kFP16, Format::kFP8, Format::
 // Those of them that have per-head values.
 using HeadFormats = Formats<Format::kBF16, Format::kFP16, Format::kFP8, Format::kNVFP4>;
 
-// Every quantized value, with its block scale, is exact in FP16 and cheapest to dequantize there.
+// Quantized values, with their block scales, are exact in FP16 and cheapest to dequantize there. MXFP4's need
+// BF16's range.
 constexpr DType operand_type(Format format) {
-  return format == Format::kBF16 ? DType::kBFloat16 : DType::kFloat16;
+  return format == Format::kBF16 || format == Format::kMXFP4 ? DType::kBFloat16 : DType::kFloat16;
 }
 
 constexpr int pairs_per_word(Format format) { return 16 / traits_of(format).bits; }

@@ -92,7 +92,7 @@ int check_pages(const Checks& checks, const Target& target, const Batch& batch, 
 
 DTypes query_types(const Checks& checks, Format format) {
   static constexpr std::array kForBF16{DType::kBFloat16, DType::kFloat32};
-  const bool needs_range = format == Format::kBF16 || format == Format::kMXFP8;
+  const bool needs_range = format == Format::kBF16 || format == Format::kMXFP4 || format == Format::kMXFP8;
   DTypes dtypes = needs_range ? DTypes(kForBF16) : DTypes(kFloatTypes);
   if (format == Format::kFP16) dtypes = dtypes.subspan(1);
   return checks.device().type == Device::Type::kCpu ? dtypes : dtypes.first(dtypes.size() - 1);

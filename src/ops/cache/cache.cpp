@@ -17,6 +17,8 @@ DTypes types_for(DType dtype) {
 
 int64_t record_bytes(const Checks& checks, Format format, int latent_dim, int rope_dim) {
   checks.option("format", format);
+  checks.require(!traits_of(format).index_only, "format must be one with an MLA record, got ", format,
+                 ", which is for a KVCache of keys alone");
   checks.range("latent_dim", latent_dim, 1, limits::kDim);
   checks.range("rope_dim", rope_dim, 0, limits::kDim);
   checks.require(latent_dim % mla_latent_multiple(format) == 0, "latent_dim must be a multiple of ",

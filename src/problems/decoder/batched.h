@@ -72,7 +72,7 @@ struct RopeAppend {
     threads.sync();
     const Plane& plane = second ? cache.b : cache.a;
     for (int first = threads.rank() * kRun; first < plane.dim; first += threads.size() * kRun)
-      encode_run(plane, place, first, {row, rows.dtype, method, cache.is_latent()});
+      append_run(plane, place, first, {row, rows.dtype, method, cache.is_latent()});
   }
 };
 

@@ -1,4 +1,4 @@
-// Dequantizes FP8 and NVFP4 rows of the cache to BF16 or FP16, either of which holds them exactly, in their
+// Dequantizes rows of the cache to BF16 or FP16, exactly and in their
 // own order. That takes more instructions than pairs.cuh's `dequantize`, and asks nothing of the queries or
 // the alignment. Global scales are left out, and so are those of fp8_block and mxfp8.
 #pragma once
@@ -11,6 +11,10 @@
 namespace latens::common {
 
 using Chunk = Pack<uint32_t, 4>;
+
+// The index keys that the portable and sm90 scorers take.
+using IndexFormats =
+    Formats<Format::kBF16, Format::kFP16, Format::kFP8, Format::kFP8Block, Format::kNVFP4, Format::kMXFP4>;
 
 // Decodes by moving a code's bits to the same places in a 16-bit float, and multiplying by the power of two
 // between the two biases. Subnormals come out right too.
@@ -41,8 +45,18 @@ struct ExactDequantizer {
   }
 
   __device__ static void nvfp4(const Chunk& codes, uint8_t scale, Chunk (&to)[2]) {
+    e2m1(codes, E4M3::decode(scale), to);
+  }
+
+  __device__ static void mxfp4(const Chunk& codes, uint8_t scale, Chunk (&to)[2]) {
+    static_assert(kType == DType::kBFloat16, "FP16 lacks the scales' range");
+    e2m1(codes, mxfp4::decode_scale(scale), to);
+  }
+
+  // Of the first two words of `codes`.
+  __device__ static void e2m1(const Chunk& codes, float scale, Chunk (&to)[2]) {
     const uint32_t rebias = twice(power_of_two(kBias - 1));
-    const uint32_t factor = twice(E4M3::decode(scale));
+    const uint32_t factor = twice(scale);
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
       const uint32_t nibbles = __byte_perm(codes.at[i / 4], 0, 0x4440 + i % 4) * 0x1001U;  // at bits 0 and 16
@@ -54,9 +68,9 @@ struct ExactDequantizer {
 
 // Of 16 values. Several are loaded before the first is dequantized.
 struct CodedRun {
-  static_assert(
-      Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4, Format::kMXFP8>::has_all(is_quantized),
-      "portable attention takes every format, so `load` and `dequantize` need each");
+  static_assert(Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4, Format::kMXFP8>::has_all(
+                    [](Format format) { return is_quantized(format) && !traits_of(format).index_only; }),
+                "portable attention takes every format, so `load` and `dequantize` need each");
 
   Chunk codes;
   uint8_t scale;
@@ -81,14 +95,31 @@ struct CodedRun {
   }
 };
 
+// The same for MXFP4 index keys, apart so that attention's kernels carry no code for them.
+struct Mxfp4Run {
+  Chunk codes;
+  uint8_t scale;
+
+  __device__ void load(const Plane& plane, Place place, int run) {
+    const auto words = Pack<uint32_t, 2>::load(codes_at(plane, place) + run * (kRun / 2));
+    codes = {{words.at[0], words.at[1]}};
+    scale = static_cast<uint8_t>(*mxfp4_scale_at(plane, place, run * kRun));
+  }
+
+  template <DType kType>
+  __device__ void dequantize(const Plane& /*plane*/, Chunk (&to)[2]) const {
+    ExactDequantizer<kType>::mxfp4(codes, scale, to);
+  }
+};
+
 // One thread fills one row of a tile, with zeros where it is not `present`.
-template <DType kType, class Layout>
+template <DType kType, class Layout, class Coded = CodedRun>
 __device__ __forceinline__ void dequantize_row(const Plane& plane, Place place, bool present, std::byte* tile,
                                                int row) {
   constexpr int kBatch = 4;
 #pragma unroll 1
   for (int first = 0; first < Layout::kRowBytes / 2 / kRun; first += kBatch) {
-    CodedRun coded[kBatch]{};
+    Coded coded[kBatch]{};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (present) coded[i].load(plane, place, first + i);
@@ -96,7 +127,7 @@ __device__ __forceinline__ void dequantize_row(const Plane& plane, Place place, 
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       Chunk values[2];
-      coded[i].dequantize<kType>(plane, values);
+      coded[i].template dequantize<kType>(plane, values);
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         *reinterpret_cast<Chunk*>(tile + Layout::moved(Layout::at(row, 32 * first), 0, 32 * i + 16 * half)) =

@@ -41,7 +41,7 @@ struct Append {
     Place place{0, 0, job.head};
     if (!transfer.locate(job.token, place)) return;
     const Rows& rows = job.second ? transfer.b : transfer.a;
-    encode_run(job.second ? transfer.cache.b : transfer.cache.a, place, job.first,
+    append_run(job.second ? transfer.cache.b : transfer.cache.a, place, job.first,
                {rows.at(job.token, job.head), rows.dtype, method, transfer.cache.is_latent()});
   }
 };
@@ -56,7 +56,7 @@ struct Read {
     const Rows& rows = job.second ? transfer.b : transfer.a;
     Place place{0, 0, job.head};
     const Run values = transfer.locate(job.token, place)
-                           ? decode_run(plane, place, job.first) * plane.global.of(job.head)
+                           ? read_run(plane, place, job.first) * plane.global.of(job.head)
                            : Run{};
     store_run(values, rows.at(job.token, job.head), rows.dtype, job.first, plane.dim);
   }

@@ -44,14 +44,14 @@ class KeyLoader {
     fetch(0);
   }
 
-  // Dequantizes the slab that has come, and asks for slab `next` of this tile or of the one after it. NVFP4
-  // takes long to dequantize and has registers to spare, so it asks first.
+  // Dequantizes the slab that has come, and asks for slab `next` of this tile or of the one after it.
+  // Four-bit codes take long to dequantize and leave registers to spare, so they ask first.
   __device__ void take(KeySlab& to, int next, bool leaves_tile) {
     const Codes codes = codes_;
-    if constexpr (kFormat != Format::kNVFP4) dequantize(codes, to);
+    if constexpr (kPairs != 4) dequantize(codes, to);
     if (leaves_tile) advance();
     fetch(next);
-    if constexpr (kFormat == Format::kNVFP4) dequantize(codes, to);
+    if constexpr (kPairs == 4) dequantize(codes, to);
   }
 
  private:
@@ -60,7 +60,8 @@ class KeyLoader {
 
   struct Codes {
     Chunk chunks[4][kChunks];
-    uint32_t scales[4];  // NVFP4's two for each chunk, or in the first, fp8_block's for the lane's own key
+    // NVFP4's two for each chunk, MXFP4's one, or in the first, fp8_block's for the lane's own key.
+    uint32_t scales[4];
   };
 
   __device__ void advance() {
@@ -97,6 +98,10 @@ class KeyLoader {
         } else {
           if (first < dim) codes_.scales[n] = scales[0] | (first + 16 < dim ? scales[1] << 8 : 0);
         }
+      } else if constexpr (kFormat == Format::kMXFP4) {
+        const auto* scale = reinterpret_cast<const uint8_t*>(of_key(row_scales_, n)) + first / mxfp4::kBlock;
+        codes_.scales[n] = 0;
+        if (first < dim) codes_.scales[n] = __ldca(scale);
       }
     }
   }
@@ -120,14 +125,28 @@ class KeyLoader {
   __device__ static void dequantize(const Codes& codes, KeySlab& to) {
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
+      if constexpr (kFormat == Format::kMXFP4) {
+        dequantize_mxfp4(codes.chunks[n][0], static_cast<uint8_t>(codes.scales[n]), to.pairs[n]);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kChunks; ++i)
-        dequantize(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
+        for (int i = 0; i < kChunks; ++i)
+          dequantize(codes.chunks[n][i], codes.scales[n], to.pairs[n] + kPairs * i);
+      }
       if constexpr (kFormat == Format::kFP8Block) {
 #pragma unroll
         for (int j = 0; j < 2; ++j)
           to.scales[n][j] = float_of(__shfl_sync(~0U, codes.scales[0], 8 * n + lane() % 4 * 2 + j));
       }
+    }
+  }
+
+  // A chunk is one block. Its values come out in BF16 and in their own order, as the queries are.
+  __device__ static void dequantize_mxfp4(const Chunk& codes, uint8_t scale, uint32_t (*octets)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      Chunk values[2];
+      common::ExactDequantizer<DType::kBFloat16>::mxfp4({{codes.at[i], codes.at[i + 1]}}, scale, values);
+      memcpy(octets + i, values, sizeof(values));
     }
   }
 

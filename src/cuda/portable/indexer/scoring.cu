@@ -36,6 +36,8 @@ LATENS_HD int slabs_of(const Scoring& scoring) { return ceil_div(scoring.cache.a
 template <Format kFormat, bool kAligned>
 class Scorer {
   using Products = float[4][4];  // [n][2 * (row / 8) + j], of key 8 * n + 2 * quad + j
+  // Otherwise the queries already have the keys' type and order.
+  static constexpr bool kMatchesQueries = is_quantized(kFormat) && kFormat != Format::kMXFP4;
 
  public:
   __device__ Scorer(const Scoring& scoring, const ScoringTask& task, std::byte* shared)
@@ -110,7 +112,7 @@ class Scorer {
           memcpy(octets[i], &values, sizeof(values));
         }
       };
-      const bool rescales = !is_16_bit(kFormat) && scoring_.q.dtype == DType::kBFloat16;
+      const bool rescales = kMatchesQueries && scoring_.q.dtype == DType::kBFloat16;
       uint32_t largest = 0;
 #pragma unroll 1
       for (int slab = 0; slab < slabs && rescales; ++slab) {
@@ -124,8 +126,7 @@ class Scorer {
         load(slab);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          if constexpr (!is_16_bit(kFormat))
-            common::match_keys<kFormat>(octets[i], scoring_.q.dtype, headroom);
+          if constexpr (kMatchesQueries) common::match_keys<kFormat>(octets[i], scoring_.q.dtype, headroom);
 #pragma unroll
           for (int pair = 0; pair < 4; ++pair) {
             uint4& operand = queries_[band * slabs + slab][2 * i + pair / 2][lane()];
@@ -254,14 +255,14 @@ auto kernel_for(const Plane& plane) {
 }
 
 auto kernel_for(const Plane& plane) {
-  return common::PairFormats::dispatch(plane.format,
-                                       [&]<Format kFormat>() { return kernel_for<kFormat>(plane); });
+  return common::IndexFormats::dispatch(plane.format,
+                                        [&]<Format kFormat>() { return kernel_for<kFormat>(plane); });
 }
 
 int most_rows(const Scoring& scoring) { return kRoom / slabs_of(scoring) * 16; }
 
 const char* why_not(const Scoring& scoring) {
-  if (!common::PairFormats::has(scoring.cache.format())) return "a GPU has no kernel for that format";
+  if (!common::IndexFormats::has(scoring.cache.format())) return "a GPU has no kernel for that format";
   const int dim = scoring.cache.a.dim;
   if (dim % 16 != 0 || dim > kMaxDim) return "a GPU takes dimensions in multiples of 16 up to 576";
   if (!scoring.sums_heads)

@@ -12,7 +12,7 @@ using namespace scores;
 
 constexpr int kThreads = 3 * ptx::kWarpgroup;
 
-template <template <DType> class Scorer, DType kType>
+template <template <DType> class Scorer, DType kType, class Coded = common::CodedRun>
 __global__ void __launch_bounds__(kThreads, 1)
     prefill_scores(const __grid_constant__ Scoring scoring, const __grid_constant__ common::TensorMaps tma) {
   auto& scorer = common::shared_memory<Scorer<kType>>();
@@ -31,13 +31,13 @@ __global__ void __launch_bounds__(kThreads, 1)
     for_each_task(scoring, [&](const ScoringTask& task) { scorer.run(scoring, tma, task, cursor, warp); });
   } else {
     ptx::shrink_registers<56>();
-    load_keys<kType>(scoring, tma, scorer.ring, warp - 8);
+    load_keys<kType, Coded>(scoring, tma, scorer.ring, warp - 8);
   }
 }
 
 const char* why_not(const Scoring& scoring) {
   const CacheView& cache = scoring.cache;
-  if (!common::PairFormats::has(cache.format())) return "it has no kernel for that format";
+  if (!common::IndexFormats::has(cache.format())) return "it has no kernel for that format";
   if (cache.a.dim != kDim) return "it takes a head_dim of 128";
   if (scoring.sums_heads && scoring.group > 128) return "it sums up to 128 heads";
   if (!scoring.sums_heads && (scoring.block.value < 16 || kKeys % scoring.block.value != 0))
@@ -56,10 +56,17 @@ ScoringTiling tiling(const Scoring& scoring) {
 }
 
 template <template <DType> class Scorer>
+auto kernel_for(const Scoring& scoring) -> void (*)(Scoring, common::TensorMaps) {
+  if (scoring.cache.format() == Format::kMXFP4)
+    return prefill_scores<Scorer, DType::kBFloat16, common::Mxfp4Run>;
+  return scoring.q.dtype == DType::kBFloat16 ? prefill_scores<Scorer, DType::kBFloat16>
+                                             : prefill_scores<Scorer, DType::kFloat16>;
+}
+
+template <template <DType> class Scorer>
 void run_with(const Scoring& scoring, Stream stream) {
   constexpr int kBytes = sizeof(Scorer<DType::kBFloat16>);
-  const auto kernel = scoring.q.dtype == DType::kBFloat16 ? prefill_scores<Scorer, DType::kBFloat16>
-                                                          : prefill_scores<Scorer, DType::kFloat16>;
+  const auto kernel = kernel_for<Scorer>(scoring);
   const common::TensorMaps tma = is_16_bit(scoring.cache.format())
                                      ? common::make_tensor_maps<Layout>(scoring, kWarpKeys, false)
                                      : common::TensorMaps{};

@@ -52,7 +52,7 @@ __device__ __forceinline__ void for_each_task(const Scoring& scoring, Visit visi
   }
 }
 
-template <DType kType>
+template <DType kType, class Coded>
 __device__ __forceinline__ void load_keys(const Scoring& scoring, const common::TensorMaps& tma, Ring& ring,
                                           int warp) {
   const Plane& plane = scoring.cache.a;
@@ -74,7 +74,7 @@ __device__ __forceinline__ void load_keys(const Scoring& scoring, const common::
       const Place place = present ? scoring.place_of(item.request, key + own, task.kv_head) : Place{};
       const float scale = present && plane.format == Format::kFP8Block ? fp8_scale(plane, place, 0) : 1;
       ring.empty[cursor.stage].wait(cursor.phase ^ 1);
-      common::dequantize_row<kType, Layout>(plane, place, present, ring.keys[cursor.stage], own);
+      common::dequantize_row<kType, Layout, Coded>(plane, place, present, ring.keys[cursor.stage], own);
       ring.scales[cursor.stage][own] = scale;
       __syncwarp();
       if (ptx::elect_one()) full.arrive();
