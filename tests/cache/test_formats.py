@@ -10,6 +10,7 @@ import torch
 import latens
 from support.cases import BF16, FP16, KV_FORMATS, MLA_FORMATS, assert_same_bits, fill, gqa, memory_of, mla
 from support.decoders import e4m3, held, nvfp4_scale_bytes
+from support.encoders import nibbles
 from support.indexers import index
 
 E4M3, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
@@ -74,6 +75,7 @@ methods = pytest.mark.parametrize("method", ["nearest", "search"])
         (mla("nvfp4", latent=256, rope=32), 176),
         (mla("fp8_block", latent=256, rope=32), 336),
         (mla("nvfp4", rope=0), 288),
+        (index("mxfp4"), 68),
         *zip([gqa(f, 8, 8) for f in KV_FORMATS], [4096, 4096, 2048, 1152], strict=True),
     ],
     ids=str,
@@ -84,7 +86,7 @@ def test_bytes_per_token_counts_everything(shape, expected):
     assert sum(tensor.nbytes for tensor in memory_of(cache).values()) == 3 * shape.page * expected
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, index("mxfp4", 3, 3, 96, page=5)], ids=str)
 def test_read_decodes_any_bytes(device, shape):
     cache = shape.cache(40, device, *([0.37, 5.0] if shape.format in {"fp8", "nvfp4"} else []))
     generator = torch.Generator(device).manual_seed(0)
@@ -93,6 +95,7 @@ def test_read_decodes_any_bytes(device, shape):
     slots = torch.randperm(200, generator=generator, device=device)
     for got, expected in zip(cache.read(slots), held(cache, slots), strict=True):
         assert got.dtype == torch.float32
+        expected = got.new_empty(200, 3, 0) if expected is None else expected
         torch.testing.assert_close(got, expected.float(), rtol=2**-22, atol=1e-44, equal_nan=True)
 
 
@@ -135,6 +138,52 @@ def test_index_keys_have_one_scale_a_token(device):
     assert np.array_equal(e4m3(cache.k.view(torch.uint8)[0]).cpu().numpy(), expected)
     torch.testing.assert_close(cache.read(slots)[0], held(cache, slots)[0].float(), rtol=2**-22, atol=0)
     assert cache.bytes_per_token == 132
+
+
+def store_mxfp4(x, device, **options):
+    """Appends x [T, dim] as keys. Returns their code bytes, their scale bytes and what `read` finds."""
+    cache = fill(latens.KVCache(1, len(x), 1, x.shape[1], v_dim=0, format="mxfp4", device=device))
+    slots = torch.arange(len(x), device=device)
+    cache.append(x[:, None].to(device), None, slots, **options)
+    return cache.k[0, :, 0].cpu(), cache.k_block_scales[0, :, 0].cpu(), cache.read(slots)[0][:, 0].cpu()
+
+
+def assert_mxfp4_bytes(x, device, **options):
+    codes, scales, _ = store_mxfp4(x, device, **options)
+    blocks = x.double().unflatten(1, (-1, 32))
+    exponents = np.ceil(np.log2(blocks.abs().amax(2).clamp(min=6 * 2.0**-126).numpy() / 6))
+    assert np.array_equal(scales.numpy(), exponents + 127)
+    assert torch.equal(codes, nibbles(blocks / torch.from_numpy(np.exp2(exponents))[..., None]))
+
+
+@methods
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, FP16], ids=str)
+def test_mxfp4_scales_are_the_least_powers_that_clip_nothing(device, dtype, method):
+    x = varied(200, 128)
+    x[0], x[1, :32], x[2, 32:64] = 0, 6, 6 + 2**-21  # the floor, and both sides of a power's edge
+    assert_mxfp4_bytes(x.to(dtype), device, method=method)
+
+
+def test_mxfp4_under_every_finite_bf16_maximum(device):
+    largest = torch.arange(0x7F80).to(torch.int16).view(BF16)
+    shares = torch.linspace(-1, 0.9, 32)
+    assert_mxfp4_bytes((largest[:, None] * torch.cat([shares, -shares.flip(0)])).to(BF16), device)
+
+
+def test_mxfp4_ties_go_to_even_and_the_even_element_is_the_low_nibble(device):
+    block = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    codes, scales, _ = store_mxfp4(8 * torch.cat([block, -block]).repeat(1, 2), device)
+    assert codes.tolist() == [[0x07, 0x22, 0x44, 0x66, 0x8F, 0xAA, 0xCC, 0xEE] * 2]
+    assert scales.tolist() == [[130]]
+
+
+def test_mxfp4_keeps_nan_and_infinity_to_their_blocks(device):
+    x = torch.ones(1, 128)
+    x[0, 3], x[0, 60], x[0, 70] = math.nan, math.nan, -math.inf
+    _, scales, values = store_mxfp4(x, device)
+    assert scales.tolist() == [[255, 255, 253, 125]]
+    assert values[0, :64].isnan().all()
+    assert values[0, 64:].tolist() == [0] * 6 + [-math.inf] + [0] * 25 + [1] * 32
 
 
 @layouts
@@ -256,6 +305,7 @@ def awkward(tokens, width):
         gqa("nvfp4", 3, 3, 192, v_dim=80),
         index("fp8_block", dim=256),
         index("fp8_block", dim=80),
+        index("mxfp4", 3, 3, 96),
     ],
     ids=str,
 )

@@ -16,6 +16,7 @@ namespace {
 using enum Format;
 
 constexpr Format kGpuFormats[] = {kBF16, kFP16, kFP8, kFP8Block, kNVFP4};
+constexpr Format kIndexFormats[] = {kBF16, kFP16, kFP8, kFP8Block, kNVFP4, kMXFP4};
 constexpr int kSms = 132;
 
 // A choice looks at addresses, and never at what they hold.
@@ -303,7 +304,7 @@ TEST_F(Sm100Dispatch, Gemm) {
 }
 
 TEST_F(PortableDispatch, Indexer) {
-  for (const Format format : kGpuFormats) {
+  for (const Format format : kIndexFormats) {
     EXPECT_TRUE(takes(kBackend, block_scores(format, 1, 64, 48)));
     EXPECT_TRUE(takes(kBackend, token_scores(format, 1)));
   }
@@ -311,7 +312,7 @@ TEST_F(PortableDispatch, Indexer) {
 }
 
 TEST_F(Sm90Dispatch, Indexer) {
-  for (const Format format : kGpuFormats) {
+  for (const Format format : kIndexFormats) {
     const int few = format == kBF16 || format == kFP16 ? 16 : 48;
     EXPECT_FALSE(takes(kBackend, block_scores(format, few)));
     EXPECT_TRUE(takes(kBackend, block_scores(format, few + 1)));
@@ -322,9 +323,9 @@ TEST_F(Sm90Dispatch, Indexer) {
 }
 
 TEST_F(Sm100Dispatch, Indexer) {
-  for (const Format format : kGpuFormats) {
+  for (const Format format : kIndexFormats) {
     EXPECT_FALSE(takes(kBackend, block_scores(format, 1)));
-    EXPECT_EQ(takes(kBackend, block_scores(format, 4096)), format != kFP8Block);
+    EXPECT_EQ(takes(kBackend, block_scores(format, 4096)), format != kFP8Block && format != kMXFP4);
     EXPECT_FALSE(takes(kBackend, token_scores(format, 4096)));
   }
 }

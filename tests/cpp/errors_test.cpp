@@ -66,6 +66,7 @@ TEST_F(Errors, Options) {
   expect_refusal("data must have shape [pages, page_size, 192]", [&] { cache().rope_dim = 64; });
   expect_error("latent_dim must be a multiple of 64 in nvfp4, got 48",
                [] { mla_record_bytes(Format::kNVFP4, 48); });
+  expect_error("format must be one with an MLA record, got mxfp4", [] { mla_record_bytes(Format::kMXFP4); });
   expect_error("stream must be null on the CPU", [&] { initialized_plan().run(operands, &options); });
 }
 

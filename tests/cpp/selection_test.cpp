@@ -69,6 +69,28 @@ TEST_F(Selection, Tokens) {
   expect_topk(chosen, scores, {}, {});
 }
 
+TEST_F(Selection, Mxfp4KeysScoreAsTheValuesThatTheyHold) {
+  constexpr int kWide = 96;
+  const KVCache coded{.k = blank(DType::kUInt8, {kPages, kPageSize, 1, kWide / 2}),
+                      .v = {},
+                      .format = Format::kMXFP4,
+                      .k_block_scales = blank(DType::kUInt8, {kPages, kPageSize, 1, kWide / 32})};
+  std::vector<int> slots(kSlots);
+  std::iota(slots.begin(), slots.end(), 0);
+  append(coded, gaussian({kSlots, 1, kWide}), {}, ints(slots));
+  keys.k = blank(DType::kFloat32, {kPages, kPageSize, 1, kWide});
+  read(coded, ints(slots), {keys.k.data, DType::kFloat32, Device::cpu(), {kSlots, 1, kWide}}, {});
+  q = gaussian({kRequests, kHeads, kWide});
+  const Tensor weights = gaussian({kRequests, kHeads});
+  const auto scores_of = [&](const KVCache& cache) {
+    const TokenIndexer indexer{q, weights, cache};
+    const Tensor scores = blank(DType::kFloat32, {kRequests, kPositions});
+    token_scores(indexer, batch, scores, workspace_of(workspace_size(indexer, batch)));
+    return elements<float>(scores);
+  };
+  EXPECT_TRUE(std::ranges::equal(scores_of(coded), scores_of(keys)));
+}
+
 TEST_F(Selection, AShortWorkspaceIsRefusedWithTheSize) {
   const BlockIndexer indexer{q, keys};
   const std::size_t bytes = workspace_size(indexer, batch, kK);

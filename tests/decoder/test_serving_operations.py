@@ -83,6 +83,14 @@ def test_rope_append(backend, shape, kind):
     assert_same_bits(memory_of(case.cache).values(), memory_of(twin.cache).values())
 
 
+def test_rope_append_to_mxfp4_index_keys(device):
+    cache, twin = (fill(latens.KVCache(2, 8, 1, 128, v_dim=0, format="mxfp4", device=device)) for _ in "ab")
+    q, k, slots = gaussian(device, 9, 2, 128), gaussian(device, 9, 1, 128), torch.arange(9, device=device)
+    latens.rope_append(q, k, None, cache, slots, slots, torch.ones(32, device=device))
+    twin.append(k, None, slots)
+    assert_same_bits(memory_of(cache).values(), memory_of(twin).values())
+
+
 PROBABILITIES = torch.tensor([0.4, 0.05, 0.25, 0.0, 0.2, 0.1])
 
 
@@ -136,9 +144,12 @@ def test_copy_pages(backend, shape):
     assert_same_bits([tensor.view(torch.uint8) for tensor in tensors], expected)
 
 
-def test_copy_pages_of_an_index_cache(device):
-    cache = latens.KVCache(3, 4, 2, 32, v_dim=0, format="fp8_block", device=device)
-    cache.k_block_scales, slots = cache.k_block_scales[..., 0], torch.arange(12, device=device)
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_copy_pages_of_an_index_cache(device, format):
+    cache = latens.KVCache(3, 4, 2, 32, v_dim=0, format=format, device=device)
+    slots = torch.arange(12, device=device)
+    if format == "fp8_block":
+        cache.k_block_scales = cache.k_block_scales[..., 0]
     cache.append(gaussian(device, 4, 2, 32), None, slots[:4])
     cache.copy_pages(slots[:1], slots[2:3])
     assert torch.equal(cache.read(slots[8:])[0], cache.read(slots[:4])[0])

@@ -1,5 +1,6 @@
 """block_scores and token_scores against float64."""
 
+import itertools
 import math
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 import latens
 from support.cases import BF16, FP16, INT_MAX, assert_same_bits, memory_of, query_dtypes
 from support.indexers import FORMATS, IndexCase, index
+from support.matrices import BLOCKS
+from support.refusals import refused
 
 MIXED = ([700, 0, 129, 3, 40, 2300], [1, 2, 70, 5, 0, 4])  # with no keys, too few keys and no queries
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -22,19 +25,24 @@ def test_a_mixed_batch(backend, shape):
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 48, 64, 128, 256])
-@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "mxfp4"])
 def test_block_sizes(backend, format, block_size):
     IndexCase(backend, index(format, 3), [2600, 17, 300], [2, 17, 100]).check_blocks(block_size)
 
 
 @pytest.mark.parametrize("page", [1, 3, 8, 64, 256])
-@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])
 def test_page_sizes(backend, format, page):
     IndexCase(backend, index(format, page=page), [page + 1, 513], 2).check_both(32)
 
 
-@pytest.mark.parametrize("dim", [16, 48, 64, 192, 576])
-@pytest.mark.parametrize("format", ["bf16", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize(
+    ("format", "dim"),
+    [
+        *itertools.product(["bf16", "fp8_block", "nvfp4"], [16, 48, 64, 192, 576]),
+        *itertools.product(["mxfp4"], [32, 64, 96, 192, 576]),
+    ],
+)
 def test_dimensions(backend, format, dim):
     IndexCase(backend, index(format, 20, dim=dim), [200, 70], [1, 4]).check_both(16)
 
@@ -56,7 +64,7 @@ def test_a_prefill_of_several_stretches(backend):
     IndexCase(backend, index(heads=2), [4500], [330]).check_blocks()
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8_block"])
+@pytest.mark.parametrize("format", ["bf16", "fp8_block", "mxfp4"])
 def test_token_scores_of_a_prefill_of_several_stretches(backend, format):
     IndexCase(backend, index(format, 24), [4500, 2100], [19, 8]).check_tokens()
 
@@ -79,14 +87,43 @@ def test_sixteen_bit_weights(backend, dtype):
 def test_the_cpu_takes_float32_and_any_block_size(backend, format, dim):
     if backend.device != "cpu":
         pytest.skip("only the CPU takes float32")
+    dim += -dim % BLOCKS.get(format, 1)
     IndexCase(backend, index(format, dim=dim, dtype=torch.float32), [333, 9], [2, 9]).check_both(7)
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mxfp4"])
 def test_queries_far_outside_fp16s_range(backend, format):
     case = IndexCase(backend, index(format), [200], 2)
     case.q *= torch.tensor([1e-12, 1, 3e5, 1e20], dtype=BF16, device=case.device)[:, None]
     case.check_blocks(16)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_mxfp4_keys_far_outside_fp16s_range(backend, kv_heads):
+    """Each block has a size of its own, and each head of a group sees one block alone."""
+    case = IndexCase(backend, index("mxfp4", 4 * kv_heads, kv_heads), [200], 2)
+    exponents = torch.randint(-100, 101, (200, kv_heads, 4), generator=case.generator, device=case.device)
+    case.k *= exponents.float().exp2().repeat_interleave(32, -1)
+    case.q *= torch.eye(4, device=case.device).repeat_interleave(32, -1).repeat(kv_heads, 1)
+    case.write()
+    case.check_both(16)
+
+
+@pytest.mark.parametrize("name", ["block_scores", "token_scores"])
+def test_mxfp4_refuses_fp16_queries(backend, name):
+    with refused("index_q", "bfloat16", "float16"):
+        IndexCase(backend, index("mxfp4", dtype=FP16), [20]).call(name)
+
+
+def test_mxfp4_pages_that_end_with_their_scales(backend):
+    case = IndexCase(backend, index("mxfp4", 64, page=64), [700, 65], [1, 9])
+    packed = case.cache
+    pages = torch.full((packed.num_pages, 64 * 68), 0xFF, dtype=torch.uint8, device=case.device)
+    k, scales = (part.view(len(pages), 64, 1, -1) for part in pages.split([64 * 64, 64 * 4], 1))
+    case.cache = latens.KVCache.wrap(k, None, format="mxfp4", k_block_scales=scales)
+    case.write()
+    assert torch.equal(pages, torch.cat([packed.k.flatten(1), packed.k_block_scales.flatten(1)], 1))
+    case.check_both()
 
 
 def test_a_block_of_negative_products_stays_negative(backend):
@@ -155,7 +192,7 @@ def test_strided_inputs(backend, format, by):
         case.check_both()
 
 
-@pytest.mark.parametrize("format", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("format", ["bf16", "nvfp4", "mxfp4"])
 def test_long_requests_among_short_ones(gpu_backend, format):
     IndexCase(gpu_backend, index(format), [300_000, 5, 70_001], [1, 1, 2]).check_both()
 

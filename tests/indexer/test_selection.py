@@ -23,6 +23,7 @@ def expected_blocks(case, k, block_size=128, groups=None, keep_first=0, keep_las
         (index(), {"k": 4}),
         (index("nvfp4"), {"k": 5, "block_size": 16, "keep_first": 1, "keep_last": 2}),
         (index("fp8_block"), {"k": 3, "block_size": 32, "groups": 1, "keep_last": 0}),
+        (index("mxfp4"), {"k": 3, "block_size": 64, "groups": 2}),
         (index("bf16", 12, 2, v_dim=128), {"k": 6, "block_size": 64, "groups": 2}),
     ],
     ids=str,
@@ -33,8 +34,9 @@ def test_select_blocks(backend, shape, options):
 
 
 @pytest.mark.parametrize("k", [1, 64, 2048, 8192])
-def test_select_tokens(backend, k):
-    case = IndexCase(backend, index("fp8_block", 16), [2500, 0, 90, 3], [2, 1, 40, 5])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_select_tokens(backend, format, k):
+    case = IndexCase(backend, index(format, 16), [2500, 0, 90, 3], [2, 1, 40, 5])
     assert torch.equal(case.call("select_tokens", k=k), expected_topk(case.check_tokens(), k))
 
 

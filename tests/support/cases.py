@@ -71,6 +71,8 @@ def gqa(format="bf16", heads=8, kv_heads=2, dim=128, *, page=16, dtype=None, v_d
 
 
 def query_dtypes(format):
+    if format == "mxfp4":
+        return [BF16]
     return [PLAIN[format]] if format in PLAIN else [BF16, FP16]
 
 

@@ -69,6 +69,9 @@ def _per_head(data, block_scales, scale, format, slots):
     if format == "nvfp4":
         scales = e4m3(bytes_at(block_scales, slots)).repeat_interleave(16, -1)
         return e2m1(raw) * scales * _scale(scale, raw.device)
+    if format == "mxfp4":
+        scales = _table(ml_dtypes.float8_e8m0fnu, 256, raw.device)[bytes_at(block_scales, slots).long()]
+        return e2m1(raw) * scales.repeat_interleave(32, -1)
     if format == "fp8_block":
         return e4m3(raw) * _plain(bytes_at(block_scales, slots), torch.float32).view(*raw.shape[:2], 1)
     return e4m3(raw) * _scale(scale, raw.device) if format == "fp8" else _plain(raw, PLAIN[format])

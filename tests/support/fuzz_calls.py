@@ -318,7 +318,8 @@ def _appended(cache, a, b, slots, method):
 
 
 def append(draw):
-    keys_alone = index(draw.choice(FORMATS), 1, draw.size(3), draw.dim(256, 16), page=draw.page())
+    format = draw.choice(FORMATS)
+    keys_alone = index(format, 1, draw.size(3), draw.dim(256, BLOCKS.get(format, 16)), page=draw.page())
     shape = draw.one(draw.mla_shape(), draw.gqa_shape(), keys_alone)
     pages, scales = draw.size(4), draw.scales(shape)
     cache, twin = (
@@ -331,8 +332,9 @@ def append(draw):
     dtype, size = draw.choice(FLOATS), 2 ** draw.uniform(0, 3)
     a, b = ((size * torch.randn(len(slots), *dim)).to(dtype) if dim[-1] else None for dim in dims)
     method = draw.choice(METHODS)
-    # Of the largest value. NVFP4's search may clip a block's by a quarter.
-    error = {"nvfp4": 0.3, "fp8": 2**-4, "fp8_block": 2**-4}.get(shape.format)
+    # Of the largest value. NVFP4's search may clip a block's by a quarter. MXFP4's may be half a step of 2
+    # from a code, under a largest value of 5 or more.
+    error = {"nvfp4": 0.3, "mxfp4": 0.2, "fp8": 2**-4, "fp8_block": 2**-4}.get(shape.format)
     error = error or torch.finfo(PLAIN[shape.format]).eps / 2
 
     def check(result):

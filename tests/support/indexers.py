@@ -8,7 +8,7 @@ import latens
 from support.cases import BF16, Case, Shape, poisoned_allocations
 from support.decoders import PLAIN, held
 
-FORMATS = ["bf16", "fp16", "fp8", "fp8_block", "nvfp4"]
+FORMATS = ["bf16", "fp16", "fp8", "fp8_block", "nvfp4", "mxfp4"]
 
 
 def index(format="bf16", heads=4, kv_heads=1, dim=128, *, page=16, dtype=None, v_dim=0):
@@ -91,7 +91,7 @@ class IndexCase(Case):
             "sm90": (self.shape.heads <= 128 if weights else size in (16, 32, 64, 128))
             and self.q.data_ptr() % 16 == 0,
             "sm100": not weights
-            and self.shape.format != "fp8_block"
+            and self.shape.format not in ("fp8_block", "mxfp4")
             and size % 16 == 0
             and self.q.itemsize == 2,
         }

@@ -1,6 +1,6 @@
-// Dequantizes rows of the cache to BF16 or FP16, exactly and in their
-// own order. That takes more instructions than pairs.cuh's `dequantize`, and asks nothing of the queries or
-// the alignment. Global scales are left out, and so are those of fp8_block and mxfp8.
+// Dequantizes rows of the cache to BF16 or FP16, exactly and in their own order. That takes more instructions
+// than pairs.cuh's `dequantize`, and asks nothing of the queries or the alignment. Global scales are left
+// out, and so are those of fp8_block and mxfp8.
 #pragma once
 
 #include <type_traits>
