@@ -4,7 +4,14 @@ set(LATENS_CUDA_ARCHITECTURES all CACHE STRING
     "all, native (this machine's GPUs), none, or a list such as 80;90. The first two need nvcc or mean none")
 option(LATENS_STRICT_KERNELS "Fail on a register spill or serialized wgmma in a tuned kernel" ON)
 option(LATENS_TCGEN05_MODEL "For tests: run the sm100 kernels on Hopper, through tests/tcgen05" OFF)
+option(LATENS_EMULATOR "For tests: run the portable and sm90 kernels on the CPU, through tests/emulator" OFF)
 option(LATENS_LINEINFO "Keep source lines in device code, for profilers" OFF)
+
+if(LATENS_EMULATOR)
+  set(architectures 90)
+  add_subdirectory(tests/emulator)
+  return()
+endif()
 
 set(architectures "${LATENS_CUDA_ARCHITECTURES}")
 if(architectures STREQUAL "none")

@@ -18,7 +18,10 @@ pytest.register_assert_rewrite("support")
 from support.cases import Backend  # noqa: E402
 
 # The library is asked, because the build that tests/tcgen05 makes takes Hopper for Blackwell.
-BEST = next((backend for *_, backend in latens._core.gpus()), None) if torch.cuda.is_available() else None
+GPU_NAME, _, BEST = next(iter(latens._core.gpus()), (None, None, None))
+# The build that tests/emulator makes takes the host's tensors for a GPU's.
+GPU = "cpu" if GPU_NAME == "emulated Hopper" else "cuda"
+BEST = BEST if GPU == "cpu" or torch.cuda.is_available() else None
 CPU = torch.backends.cpu.get_cpu_capability()
 
 
@@ -75,12 +78,12 @@ def backend(request, monkeypatch):
     name, _, isa = request.param.partition("_")
     if isa:
         monkeypatch.setenv("LATENS_CPU_ISA", isa)
-    return Backend(name, "cpu" if isa else "cuda")
+    return Backend(name, "cpu" if isa else GPU)
 
 
 @pytest.fixture(params=GPU_BACKENDS)
 def gpu_backend(request):
-    return Backend(request.param, "cuda")
+    return Backend(request.param, GPU)
 
 
 @pytest.fixture(params=["cpu", CUDA])

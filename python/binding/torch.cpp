@@ -12,6 +12,13 @@ namespace {
 
 namespace dlpack = nb::dlpack;
 
+// The GPU of tests/emulator has the host's memory.
+#ifdef LATENS_EMULATOR
+constexpr Device kHost = Device::cuda();
+#else
+constexpr Device kHost = Device::cpu();
+#endif
+
 // DLPack's table of C functions, in major version 1. Each returns 0, or sets a Python exception.
 struct Exchange {
   uint32_t major_version;
@@ -64,7 +71,7 @@ Tensor convert(const Checks& checks, Name name, nb::handle object, const dlpack:
   Tensor tensor;
   tensor.data = static_cast<std::byte*>(from.data) + from.byte_offset;
   tensor.dtype = dtype_of(from.dtype);
-  tensor.device = cuda ? Device::cuda(from.device.device_id) : Device::cpu();
+  tensor.device = cuda ? Device::cuda(from.device.device_id) : kHost;
   tensor.rank = from.ndim;
   std::copy_n(from.shape, from.ndim, tensor.shape.begin());
   std::copy_n(from.strides, from.ndim, tensor.strides.begin());
@@ -118,7 +125,7 @@ Tensor view_of_tensor(const Checks& checks, Name name, nb::handle object) {
 }
 
 Stream follow_torch(Device device) {
-  if (device.type == Device::Type::kCpu) {
+  if (device.type == kHost.type) {
     omp_set_num_threads(nb::cast<int>(torch.module.attr("get_num_threads")()));
     return nullptr;
   }

@@ -65,7 +65,7 @@ BAD_INDICES = [
 
 @pytest.mark.parametrize(("name", "values", "word"), BAD_INDICES, ids=[row[0] for row in BAD_INDICES])
 def test_indices_are_checked(backend, monkeypatch, name, values, word):
-    if backend.device == "cuda":
+    if backend.name != "cpu":
         monkeypatch.setenv("LATENS_CHECK", "1")
     case = Case(backend, gqa(), [20, 5], [1, 2])
     assert_attention_refuses(case, name, lambda _: int32(values, case.device), word)
@@ -92,7 +92,7 @@ def test_queries_must_divide_among_requests(backend):
 
 def test_a_backend_of_the_other_device(backend):
     with refused("backend"):
-        Case(backend, gqa(), [20]).run(backend="portable" if backend.device == "cpu" else "cpu")
+        Case(backend, gqa(), [20]).run(backend="portable" if backend.name == "cpu" else "cpu")
 
 
 @pytest.mark.parametrize("name", ["q", "page_table", "kv_lens", "query_starts", "out"])

@@ -1,0 +1,23 @@
+// src/cuda/device.cu, for one emulated Hopper whose memory is the host's.
+#include "cuda/device.h"
+
+namespace latens::cuda {
+
+int device_count() { return 1; }
+std::string driver_mismatch() { return {}; }
+std::string device_name(int /*device*/) { return "emulated Hopper"; }
+int compute_capability(int /*device*/) { return 90; }
+int sm_count() { return emulator::kSms; }
+PreviousContext enter_device(int /*device*/) { return {}; }
+void leave_device(PreviousContext /*previous*/) noexcept {}
+bool is_capturing(Stream /*stream*/) { return false; }
+uint64_t capture_id(Stream /*stream*/) { return 0; }
+
+void copy_to_host(void* to, const void* from, std::size_t rows, std::size_t row_bytes, std::size_t stride,
+                  Stream /*stream*/) {
+  for (std::size_t row = 0; row < rows; ++row)
+    std::memcpy(static_cast<char*>(to) + row * row_bytes, static_cast<const char*>(from) + row * stride,
+                row_bytes);
+}
+
+}  // namespace latens::cuda
