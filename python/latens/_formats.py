@@ -30,6 +30,8 @@ FORMATS = {
     )
     for row in _core.formats
 }
+# Those in which a model's cache, per-head or latent, can be. The other is for index keys.
+CACHE_FORMATS = [name for name in FORMATS if name != "mxfp4"]
 # What a tensor of another library holds, where its type alone tells.
 FORMAT_OF = {
     row.dtype: name for name, row in FORMATS.items() if row.dtype.is_floating_point and not row.block

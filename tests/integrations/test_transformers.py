@@ -185,8 +185,9 @@ def test_unsupported_calls_are_refused_by_name():
         model.generate(ids, cache_implementation="static", max_new_tokens=4)
     with pytest.raises(ValueError, match="gradients"), torch.enable_grad():
         model(ids)
-    with pytest.raises(ValueError, match="int4"):
-        LatensCache("int4")
+    for format in ("int4", "mxfp4"):
+        with pytest.raises(ValueError, match=format):
+            LatensCache(format)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

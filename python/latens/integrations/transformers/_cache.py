@@ -16,7 +16,7 @@ from transformers.cache_utils import (
 )
 
 import latens
-from latens._formats import FORMAT_OF, FORMATS
+from latens._formats import CACHE_FORMATS, FORMAT_OF, FORMATS
 from latens._statistics.layer import Recorder, can_transform
 from latens._statistics.model import Setting, check_setting
 from latens.integrations.transformers._calibration import Fitted, fitted_for
@@ -36,8 +36,8 @@ class LatensCache(Cache):
     """
 
     def __init__(self, format: str | None = None, *, statistics: Setting = None) -> None:
-        if format not in (None, *FORMATS):
-            raise ValueError(f"LatensCache: format must be one of {', '.join(FORMATS)}, got {format!r}")
+        if format not in (None, *CACHE_FORMATS):
+            raise ValueError(f"LatensCache: format must be one of {', '.join(CACHE_FORMATS)}, got {format!r}")
         check_setting("LatensCache", statistics, format)
         super().__init__(layer_class_to_replicate=partial(Layer, format))  # type: ignore[arg-type]
         self._format, self._statistics = format, statistics

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
-from latens._formats import FORMATS
+from latens._formats import CACHE_FORMATS
 from latens._statistics.model import Setting, check_setting
 from latens.integrations.transformers._cache import LatensCache, in_place_of
 
@@ -14,8 +14,10 @@ _CACHE_NAMES = "cache", "past_key_values"  # the argument's name follows the rel
 
 
 def check_format(format: str | None, statistics: Setting) -> None:
-    if format not in (None, "auto", *FORMATS):
-        raise ValueError(f"convert: cache_format must be one of auto, {', '.join(FORMATS)}, got {format!r}")
+    if format not in (None, "auto", *CACHE_FORMATS):
+        raise ValueError(
+            f"convert: cache_format must be one of auto, {', '.join(CACHE_FORMATS)}, got {format!r}"
+        )
     check_setting("convert", statistics, format)
 
 
