@@ -45,7 +45,7 @@ def _require_mergeable(operation: str, q: Queries, out: Tensor) -> None:
 
 def _extra_options(options: Options, entry: Extra) -> Options:
     shared = {"invariant": options["invariant"], "backend": options["backend"]}
-    return plan_options(causal=entry.causal, window=entry.window, **shared)
+    return plan_options(causal=entry.causal, window=entry.window, fp8_products=entry.fp8_products, **shared)
 
 
 def _results(

@@ -23,6 +23,7 @@ class Extra(NamedTuple):
     causal: bool = True
     window: int | None = None
     tokens: Tensor | None = None
+    fp8_products: bool = False
 
 
 def require_entries(operation: str, name: str, entries: object, count: int | None = None) -> None:

@@ -1,11 +1,11 @@
 // DeepSeek-V4's records of one entry, which is both key and value. docs/formats.md gives the same as a table.
 #pragma once
 
+#include <algorithm>
+
 #include "formats/cache_view.h"
 
 namespace latens {
-
-inline constexpr int kEntryDim = 512;
 
 // Codes, then the channels that stay BF16. Block scales follow those, or else the page's last entry.
 struct EntryRecord {
@@ -22,6 +22,13 @@ struct EntryRecord {
 inline constexpr EntryRecord kEntryRecords[] = {{584, Format::kMXFP8, 64, 64, false},
                                                 {528, Format::kMXFP8, 32, 0, true},
                                                 {288, Format::kNVFP4, 16, 0, true}};
+
+// There must be one.
+constexpr EntryRecord entry_record(Format format, int bf16_dim) {
+  return *std::ranges::find_if(kEntryRecords, [&](const EntryRecord& record) {
+    return record.format == format && record.bf16_dim == bf16_dim;
+  });
+}
 
 inline void set_entry_planes(CacheView& cache, const EntryRecord& record, ScalesAfter scales_after,
                              const Paged& records) {

@@ -5,6 +5,8 @@
 
 namespace latens {
 
+inline constexpr int kEntryDim = 512;
+
 // Which channels are values.
 enum class ValueChannels : uint8_t {
   kSeparate,  // per-head attention: rows of their own
@@ -26,6 +28,11 @@ struct Geometry {
     return {ValueChannels::kLatent, latent_dim + rope_dim, rope_dim, latent_dim};
   }
 
+  // DeepSeek-V4's entries, whose last `bf16_dim` channels are not quantized.
+  static constexpr Geometry entry(int dim, int bf16_dim) {
+    return {ValueChannels::kWholeKey, dim, bf16_dim, dim};
+  }
+
   // Whether all query heads share one vector, which is both key and value.
   [[nodiscard]] constexpr bool is_latent() const { return values != ValueChannels::kSeparate; }
   // The key's channels before its RoPE part.
@@ -43,6 +50,11 @@ struct PerHead {
 template <int kLatentDim, int kRopeDim>
 struct Mla {
   static constexpr Geometry kGeometry = Geometry::mla(kLatentDim, kRopeDim);
+};
+
+template <int kBf16Dim = 0>
+struct Entry {
+  static constexpr Geometry kGeometry = Geometry::entry(kEntryDim, kBf16Dim);
 };
 
 }  // namespace latens

@@ -81,7 +81,7 @@ def test_matrix(backend, shape, queries):
 def test_other_dimensions_run_or_are_refused(backend, shape):
     case = Case(backend, shape, RAGGED, 2)
     case.q *= 4
-    if backend.tuned and not shape.on_sm90:
+    if backend.tuned and not shape.is_tuned_on(backend):
         with pytest.raises(ValueError, match=backend.name):
             case.run()
         case.check(backend="auto")
@@ -219,7 +219,7 @@ def test_auto_chooses_the_device_s_best_backend(device):
 
 def test_the_named_backend_is_the_one_that_runs(backend, request):
     name, kernels = request.node.callspec.params["backend"], Case(backend, gqa(), [5]).plan().kernels
-    if backend.device == "cpu":
+    if backend.name == "cpu":
         assert name in kernels  # whole, as cpu_avx512 also begins cpu_avx512_bf16
     else:
         assert any(kernel.startswith(f"{name}_") for kernel in kernels)

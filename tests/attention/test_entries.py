@@ -28,8 +28,8 @@ def queries(tokens, heads, device):
 
 @pytest.fixture
 def general(backend):
-    if backend.tuned:
-        pytest.skip("no tuned kernel takes entries")
+    if backend.name == "sm100":
+        pytest.skip("sm100 takes no entries")
     return backend
 
 
@@ -66,7 +66,7 @@ def test_copied_pages_hold_the_same(device, layout):
 
 
 @every_layout
-@pytest.mark.parametrize(("heads", "tokens"), [(1, 1), (64, 3)])
+@pytest.mark.parametrize(("heads", "tokens"), [(1, 1), (16, 2), (64, 3)])
 def test_a_window_of_entries(general, layout, heads, tokens):
     cache, held = entries.filled(layout, 20, 16, general.device)
     q, sinks = queries(tokens, heads, general.device), torch.linspace(-1, 5, heads, device=general.device)
@@ -99,6 +99,38 @@ def test_two_caches_and_sinks_in_one_softmax(general, near, far, page, splits):
     plan = latens.plan(q, window, *whole(window), **planned)
     call = {"sinks": sinks, "tokens": chosen[0], "extra": [compressed], "extra_tokens": [chosen[1]]}
     expected.check(*plan(q, window, scale=entries.SCALE, **call))
+
+
+@every_layout
+@pytest.mark.parametrize(("heads", "page"), [(3, 64), (32, 2), (64, 64), (128, 16), (24, 6)])
+def test_a_prompt_of_entries(general, layout, heads, page):
+    """With the slots after the last entry full of NaN."""
+    cache, held = entries.filled(layout, -(-700 // page), page, general.device)
+    cache.append(
+        torch.full_like(held[650:], math.nan).float(), None, torch.arange(650, len(held)).to(held.device)
+    )
+    q, held = 4 * queries(5, heads, general.device), held[:650, None]
+    expected = reference.Expected(q, held, held, [650], [5], entries.SCALE)
+    batch = whole(cache)[0], int32([650], general.device)
+    for splits in (None, 1):
+        expected.check(
+            *latens.attention(q, cache, *batch, scale=entries.SCALE, splits=splits, backend=general.name)
+        )
+
+
+@pytest.mark.parametrize("scales_after", ["entry", "page"])
+@pytest.mark.parametrize("heads", [16, 64])
+def test_fp8_products_on_the_compressed_cache(general, scales_after, heads):
+    device = general.device
+    window, recent = entries.filled((528, "entry"), 2, 64, device)
+    compressed, older = entries.filled((288, scales_after), 48, 16, device, 2)
+    q, chosen = queries(5, heads, device), [entries.selection(5, *k, device) for k in [(64, 128), (512, 768)]]
+    extra = [latens.Extra(compressed, *whole(compressed), causal=False, tokens=chosen[1], fp8_products=True)]
+    planned = {"causal": False, "tokens": chosen[0], "extra": extra, "backend": general.name}
+    rounds = any("q8" in name for name in latens.plan(q, window, *whole(window), **planned).kernels)
+    assert rounds == (general.name == "sm90")
+    expected = entries.expected(q, [(recent, chosen[0]), (older, chosen[1])], eight_bits="qkvp" * rounds)
+    expected.check(*latens.attention(q, window, *whole(window), scale=entries.SCALE, **planned))
 
 
 def test_it_compiles(device):

@@ -23,6 +23,9 @@ SHAPES += [
     for format in FORMATS
     for dim, group in [(64, 3), (64, 32), (64, 64), (128, 8), (128, 12), (128, 64), (256, 4), (256, 32)]
 ]
+SHAPES += [mla("nvfp4", heads, rope=0) for heads in (16, 64, 100)]
+SHAPES += [mla("nvfp4", heads, latent=256) for heads in (32, 40)]
+SHAPES += [gqa("nvfp4", 16, 2, 512), gqa("nvfp4", 3, 1, 512, page=5)]
 some_shapes = pytest.mark.parametrize(
     "shape", [gqa("nvfp4", page=5), gqa("fp8", dtype=FP16), mla("nvfp4", 4), mla("fp8", 8, page=16)], ids=str
 )
@@ -41,6 +44,8 @@ def check(case, splits=(None,), **options):
 @both_kinds
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_kernel(gpu_backend, shape, kind):
+    if gpu_backend.tuned and not shape.is_tuned_on(gpu_backend):
+        pytest.skip(f"{gpu_backend.name} has no kernel for the shape")
     case = kind(gpu_backend, shape, [1, 2, 700, 0, 65, 128, 1500], scales=(0.3, 1.0 if shape.mla else 2.0))
     check(case, splits=(None, 1, 3))
     if gpu_backend.name == "sm90":

@@ -9,7 +9,7 @@ import torch
 from support.cases import FP16, KV_FORMATS, Case, assert_same_bits, gqa, query_dtypes
 from support.runtime import captured
 
-DIMS = [(64, 64), (128, 128), (256, 256), (192, 128)]
+DIMS = [(64, 64), (128, 128), (256, 256), (192, 128), (192, 192)]
 KINDS = [gqa("bf16"), gqa("nvfp4", 3, 1, 64), gqa("fp8", 2, 2, 256), gqa("fp16", 2, 2, 192, v_dim=128)]
 every_kind = pytest.mark.parametrize("shape", KINDS, ids=str)
 
@@ -28,7 +28,7 @@ def test_matrix(gpu_backend, shape):
     scales = (0.3, 2.0) if shape.format in {"fp8", "nvfp4"} else (1.0, 1.0)
     case = Case(gpu_backend, shape, [128, 259, 700, 0, 513, 50], [128, 259, 97, 2, 1, 190], scales=scales)
     case.q *= 4
-    backend = gpu_backend.name if shape.on_sm90 else "auto"
+    backend = gpu_backend.name if shape.is_tuned_on(gpu_backend) else "auto"
     case.check(splits=(None, 3), backend=backend)
     case.check(causal=False, backend=backend)
 

@@ -135,10 +135,10 @@ def test_interleaved_v_scales(backend):
     case.write()
     assert_same_bits([memory["v_block_scales"]], [interleaved(plain.v_block_scales)])
     assert_same_bits(case.cache.read(case.slots), plain.read(case.slots))
-    if backend.tuned:
+    if backend.name == "sm100":
         with pytest.raises(ValueError, match=backend.name):
             case.run()
-    expected.check(*case.run(backend="auto" if backend.tuned else backend.name))
+    expected.check(*case.run(backend="auto" if backend.name == "sm100" else backend.name))
 
 
 def test_index_keys_before_their_scales_in_each_page(device):

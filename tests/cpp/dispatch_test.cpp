@@ -37,11 +37,19 @@ DType query_type(Format format) { return format == kFP16 ? DType::kFloat16 : DTy
 
 CacheView pages(ValueChannels values, int heads) { return {values, 8, 64, heads, {}, {}}; }
 
-Problem mla(Format format, int latent_dim = 512) {
+Problem mla(Format format, int latent_dim = 512, int rope_dim = 64) {
   CacheView cache = pages(ValueChannels::kLatent, 1);
-  const int64_t record = mla_record(format, latent_dim, 64).size;
-  set_mla_planes(cache, format, latent_dim, 64, {aligned_address(), cache.page_size * record, record, 0}, {});
+  const int64_t record = mla_record(format, latent_dim, rope_dim).size;
+  set_mla_planes(cache, format, latent_dim, rope_dim,
+                 {aligned_address(), cache.page_size * record, record, 0}, {});
   return with_queries(cache, query_type(format));
+}
+
+Problem entries(const EntryRecord& record) {
+  CacheView cache = pages(ValueChannels::kWholeKey, 1);
+  set_entry_planes(cache, record, ScalesAfter::kPage,
+                   {aligned_address(), int64_t{cache.page_size} * record.bytes, record.bytes, 0});
+  return with_queries(cache, DType::kBFloat16);
 }
 
 Problem per_head(Format format, int key_dim, int value_dim) {
@@ -60,6 +68,12 @@ Problem per_head(Format format, int key_dim, int value_dim) {
 
 Problem per_head(Format format, int dim) { return per_head(format, dim, dim); }
 
+Problem interleaved(int dim) {
+  Problem problem = per_head(kNVFP4, dim);
+  problem.cache.b.order = ScaleOrder::kTokenQuads;
+  return problem;
+}
+
 std::string kernel_for(Backend backend, const Problem& problem, int rows) {
   const AttentionKernel* kernel = choose_kernel(attention_kernels_of(backend), rows, problem);
   return kernel != nullptr ? kernel->name : "none";
@@ -77,16 +91,27 @@ std::string ladder(Backend backend, const Problem& problem) {
   return steps;
 }
 
-std::vector<Problem> every_kind_of_problem() {
-  std::vector<Problem> problems;
+// The caches that sm100 leaves to portable.
+std::vector<Problem> hopper_kinds() {
+  std::vector kinds{per_head(kFP8, 512), per_head(kNVFP4, 512), interleaved(128)};
+  for (const Format format : {kBF16, kFP8, kNVFP4})
+    kinds.insert(kinds.end(), {mla(format, 512, 0), mla(format, 256), per_head(format, 192)});
+  for (const EntryRecord& record : kEntryRecords) kinds.push_back(entries(record));
+  return kinds;
+}
+
+std::vector<Problem> every_kind_of_problem(Backend backend) {
+  std::vector<Problem> kinds = backend == Backend::kSm100 ? std::vector<Problem>{} : hopper_kinds();
   for (const Format format : kGpuFormats) {
-    std::vector kinds{mla(format), per_head(format, 192, 128)};
+    kinds.push_back(mla(format));
+    if (format == kFP8Block) continue;  // per head, it holds no values
+    kinds.push_back(per_head(format, 192, 128));
     for (const int dim : {64, 128, 256}) kinds.push_back(per_head(format, dim));
-    for (const Problem& problem : kinds) {
-      if (format == kFP8Block && !problem.cache.is_latent()) continue;  // it holds no values
-      problems.push_back(problem);
-      if (traits_of(format).has_global_scale) problems.push_back(with_queries(problem.cache, DType::kE4M3));
-    }
+  }
+  std::vector problems = kinds;
+  for (const Problem& problem : kinds) {
+    if (traits_of(problem.cache.format()).has_global_scale)
+      problems.push_back(with_queries(problem.cache, DType::kE4M3));
   }
   return problems;
 }
@@ -95,21 +120,20 @@ void expect_every_row_reachable(Backend backend) {
   std::set<std::string> unreached;
   for (const AttentionKernel& kernel : attention_kernels_of(backend))
     EXPECT_TRUE(unreached.insert(kernel.name).second) << "two rows are named " << kernel.name;
-  for (const Problem& problem : every_kind_of_problem()) {
+  for (const Problem& problem : every_kind_of_problem(backend)) {
     EXPECT_STREQ(refusal_of(backend, problem), nullptr);
     for (int rows = 1; rows <= 256; ++rows) unreached.erase(kernel_for(backend, problem, rows));
   }
   EXPECT_EQ(unreached, std::set<std::string>{});
 }
 
-// What neither tuned backend takes.
 void expect_odd_caches_left_to_portable(Backend backend) {
   Problem misaligned = per_head(kBF16, 128);
   misaligned.cache.b.codes.data += 8;
-  Problem interleaved = per_head(kNVFP4, 128);
-  interleaved.cache.b.order = ScaleOrder::kTokenQuads;
-  for (const Problem& problem :
-       {misaligned, interleaved, per_head(kBF16, 96), per_head(kBF16, 128, 64), mla(kBF16, 256)}) {
+  std::vector problems = backend == Backend::kSm100 ? hopper_kinds() : std::vector<Problem>{};
+  problems.insert(problems.end(), {misaligned, interleaved(64), per_head(kBF16, 96), per_head(kBF16, 128, 64),
+                                   mla(kBF16, 128), mla(kFP16, 256)});
+  for (const Problem& problem : problems) {
     EXPECT_STRNE(refusal_of(backend, problem), nullptr);
     EXPECT_EQ(kernel_for(backend, problem, 8), "none");
     EXPECT_NE(kernel_for(Backend::kPortable, problem, 8), "none");
@@ -189,12 +213,8 @@ TEST(Geometry, SaysWhichChannelsAreValues) {
 }
 
 TEST_F(PortableDispatch, TakesEveryRecordOfEntries) {
-  for (const EntryRecord& record : kEntryRecords) {
-    CacheView cache = pages(ValueChannels::kWholeKey, 1);
-    set_entry_planes(cache, record, ScalesAfter::kPage,
-                     {aligned_address(), int64_t{cache.page_size} * record.bytes, record.bytes, 0});
-    EXPECT_EQ(kernel_for(kBackend, with_queries(cache, DType::kBFloat16), 64), "portable_bf16_dim576_rows32");
-  }
+  for (const EntryRecord& record : kEntryRecords)
+    EXPECT_EQ(kernel_for(kBackend, entries(record), 64), "portable_bf16_dim576_rows32");
 }
 
 TEST(Formats, RunsNoFormatAsAnother) {
@@ -259,15 +279,39 @@ TEST_F(Sm90Dispatch, PerHead) {
       EXPECT_EQ(ladder(kBackend, with_queries(problem.cache, DType::kE4M3)),
                 in_fp8 + name(format == kFP8 ? "prefill_q8" : "prefill", dim, 128));
     }
-    EXPECT_EQ(ladder(kBackend, per_head(format, 192, 128)), name("prefill", 192, 128));
+    EXPECT_EQ(ladder(kBackend, per_head(format, 192, 128)),
+              "sm90_prefill_d192v128_" + std::string(traits_of(format).name) + "_rows128");
   }
+}
+
+TEST_F(Sm90Dispatch, Entries) {
+  EXPECT_EQ(ladder(kBackend, entries(entry_record(kMXFP8, 64))), "sm90_mla_entry448_mxfp8_rows64");
+  EXPECT_EQ(ladder(kBackend, entries(entry_record(kMXFP8, 0))), "sm90_mla_entry512_mxfp8_rows64");
+  const Problem four_bits = entries(entry_record(kNVFP4, 0));
+  EXPECT_EQ(ladder(kBackend, four_bits),
+            "sm90_decode_mla_entry512_nvfp4_rows16, 17: sm90_decode_mla_entry512_nvfp4_rows32, "
+            "33: sm90_mla_entry512_nvfp4_rows64");
+  EXPECT_EQ(ladder(kBackend, with_queries(four_bits.cache, DType::kE4M3)),
+            "sm90_decode_q8_mla_entry512_nvfp4_rows16, 17: sm90_decode_q8_mla_entry512_nvfp4_rows64");
+}
+
+TEST_F(Sm90Dispatch, OtherShapes) {
+  EXPECT_EQ(ladder(kBackend, mla(kNVFP4, 512, 0)),
+            "sm90_decode_mla_l512r0_nvfp4_rows16, 17: sm90_decode_mla_l512r0_nvfp4_rows32, "
+            "33: sm90_mla_l512r0_nvfp4_rows64");
+  EXPECT_EQ(ladder(kBackend, mla(kNVFP4, 256)), "sm90_decode_mla_l256r64_nvfp4_rows32");
+  EXPECT_EQ(ladder(kBackend, per_head(kNVFP4, 192)),
+            "sm90_decode_d192_nvfp4_rows16, 17: sm90_prefill_d192_nvfp4_rows128");
+  EXPECT_EQ(ladder(kBackend, per_head(kNVFP4, 512)),
+            "sm90_decode_d512_nvfp4_rows8, 9: sm90_decode_d512_nvfp4_rows32");
+  EXPECT_EQ(ladder(kBackend, interleaved(128)), "sm90_decode_d128_nvfp4_interleaved_rows32");
 }
 
 TEST_F(Sm100Dispatch, Attention) {
   EXPECT_EQ(ladder(kBackend, mla(kBF16)), "sm100_mla_bf16_rows16, 17: sm100_mla_bf16_rows64");
   EXPECT_EQ(ladder(kBackend, mla(kNVFP4)), "sm100_mla_nvfp4_rows16, 17: sm100_mla_nvfp4_rows64");
   EXPECT_EQ(ladder(kBackend, per_head(kFP8, 128)), "sm100_d128_fp8_rows128");
-  EXPECT_EQ(ladder(kBackend, per_head(kBF16, 192, 128)), "sm100_d192_bf16_rows128");
+  EXPECT_EQ(ladder(kBackend, per_head(kBF16, 192, 128)), "sm100_d192v128_bf16_rows128");
 }
 
 TEST_F(PortableDispatch, Gemm) {

@@ -16,6 +16,13 @@ INT_MAX = 2**31 - 1
 BF16, FP16 = torch.bfloat16, torch.float16
 MLA_FORMATS = ["bf16", "fp16", "fp8", "fp8_block", "nvfp4"]
 KV_FORMATS = ["bf16", "fp16", "fp8", "nvfp4"]
+# The formats of the shapes that sm100 lacks, by (is MLA, key_dim, value_dim).
+SM90_ALONE = {
+    (True, 512, 512): ["bf16", "fp8", "nvfp4"],
+    (True, 320, 256): ["bf16", "fp8", "nvfp4"],
+    (False, 192, 192): ["bf16", "fp8", "nvfp4"],
+    (False, 512, 512): ["fp8", "nvfp4"],
+}
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,11 @@ class Shape:
             )
         return f"{kind}-{self.format}-{str(self.dtype)[6:]}-h{self.heads}-p{self.page}"
 
-    @property
-    def on_sm90(self):
-        dims = [(576, 512)] if self.mla else [(64, 64), (128, 128), (256, 256), (192, 128)]
-        return (self.key_dim, self.value_dim) in dims
+    def is_tuned_on(self, backend):
+        dims = self.key_dim, self.value_dim
+        if dims in ([(576, 512)] if self.mla else [(64, 64), (128, 128), (256, 256), (192, 128)]):
+            return True
+        return backend.name == "sm90" and self.format in SM90_ALONE.get((self.mla, *dims), ())
 
     def cache(self, pages, device, k_scale=1.0, v_scale=1.0):
         common = {"format": self.format, "device": device}
@@ -79,6 +87,12 @@ def query_dtypes(format):
 EVERY_FORMAT = [mla(format) for format in MLA_FORMATS] + [gqa(format) for format in KV_FORMATS]
 # One shape for each kind of kernel, for tests of what does not depend on the format.
 TYPICAL = [mla("nvfp4"), mla("bf16", 128), gqa("bf16"), gqa("fp8", 6, 2, 64)]
+
+
+def interleave_v_scales(cache):
+    quads = cache.v_block_scales.view(torch.uint8).unflatten(1, (-1, 4)).movedim(2, -1)
+    mixed = quads.flatten(3).unflatten(3, (4, -1)).movedim(3, 2).flatten(1, 2)
+    cache.v_block_scales, cache.interleaved_v_scales = mixed.contiguous(), True
 
 
 def memory_of(cache):

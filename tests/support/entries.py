@@ -71,10 +71,12 @@ def selection(tokens, k, slots, device, seed=0):
     return chosen.to(device)
 
 
-def expected(q, parts, sinks=None):
+def expected(q, parts, sinks=None, **options):
     """`parts` has the values and the selected slots of each cache."""
     held, offsets = torch.cat([values for values, _ in parts])[:, None], [0, len(parts[0][0])]
     tokens = torch.cat(
         [slots.where(slots < 0, slots + at) for (_, slots), at in zip(parts, offsets, strict=False)], 1
     )
-    return reference.Expected(q, held, held, [len(held)], [len(q)], SCALE, False, tokens=tokens, sinks=sinks)
+    return reference.Expected(
+        q, held, held, [len(held)], [len(q)], SCALE, False, tokens=tokens, sinks=sinks, **options
+    )

@@ -21,6 +21,7 @@ from support.cases import (
     fill,
     gqa,
     int32,
+    interleave_v_scales,
     memory_of,
 )
 from support.decoders import PLAIN, held
@@ -96,12 +97,6 @@ def _judge(expected, roundoff):
     return lambda result: expected.check(*result)
 
 
-def _interleave_v_scales(cache):
-    quads = cache.v_block_scales.view(torch.uint8).unflatten(1, (-1, 4)).movedim(2, -1)
-    mixed = quads.flatten(3).unflatten(3, (4, -1)).movedim(3, 2).flatten(1, 2)
-    cache.v_block_scales, cache.interleaved_v_scales = mixed.contiguous(), True
-
-
 def attention(draw, sparse=False):
     shape = draw.mla_shape() if draw.chance(0.4) else draw.gqa_shape()
     lengths = draw.lengths(shape)
@@ -135,7 +130,7 @@ def attention(draw, sparse=False):
         case.q = (q.float() / factors).to(torch.float8_e4m3fn)
         q, dtype = case.q.float() * factors, BF16
         eight_bits = "p" if shape.format == "fp8" and kind is Case else "qkvp"
-    eight_bits *= draw.backend.device == "cuda" and draw.backend.name != "portable"
+    eight_bits *= draw.backend.tuned
     lens, rounding = (case.kv_lens, case.query_lens), {"rounding": dtype, "eight_bits": eight_bits}
     expected = Expected(q, *case.held(), *lens, case.scale, shard=case.shard, **options, **rounding)
     if "k" in eight_bits:  # over a few rows, the yardstick's is a matter of luck
@@ -147,7 +142,7 @@ def attention(draw, sparse=False):
     if "window" in options and not shares:
         case.evict(options["window"])
     if shape.format == "nvfp4" and not shape.mla and shape.page % 4 == 0 and draw.chance(0.3):
-        _interleave_v_scales(case.cache)
+        interleave_v_scales(case.cache)
     else:
         draw.restride(case.cache, memory_of(case.cache))
     batch = dict(zip(["page_table", "kv_lens", "query_starts"], map(draw.strided, case.batch), strict=True))
@@ -172,9 +167,9 @@ def two_caches(draw):
         parts.append((values, slots))
         extra.append(latens.Extra(cache, *batch, causal=False, tokens=draw.strided(slots)))
     q, sinks = torch.randn(tokens + 1, heads, 512).bfloat16(), draw.one(None, 3 * torch.randn(heads))
-    expected, backend = entries.expected(q, parts, sinks), "auto" if draw.backend.tuned else draw.backend.name
+    expected = entries.expected(q, parts, sinks)
     arguments = extra[0]._asdict() | {"q": draw.strided(q), "scale": entries.SCALE, "sinks": sinks}
-    arguments |= {"extra": extra[1:], "splits": draw.one(None, draw.size(9)), "backend": backend}
+    arguments |= {"extra": extra[1:], "splits": draw.one(None, draw.size(9)), "backend": draw.backend.name}
     return Call(latens.attention, arguments | _output(draw, expected, BF16), _judge(expected, 2**-8))
 
 
@@ -388,7 +383,7 @@ def linear(draw):
     bias = torch.randn(features).to(draw.choice(FLOATS)) if draw.chance(0.5) else None
     expected = expected_product(x, w, bias, activation)
     # FP8 tensor cores keep about 14 bits as they sum. Many sums' largest would be near 4.
-    short_sums = draw.backend.device == "cuda" and draw.backend.name != "portable" and set(pair) == {"fp8"}
+    short_sums = draw.backend.tuned and set(pair) == {"fp8"}
     noise = (1e-3 if short_sums else 1e-4) * max([4, *expected.abs().amax(1).tolist()])
 
     def check(out):

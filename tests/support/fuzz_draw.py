@@ -87,7 +87,7 @@ class Draw(random.Random):
 
     def mla_shape(self, most_heads=128):
         format = self.choice(MLA_FORMATS + ["fp32"] * self.cpu_only)
-        latent, rope = 512, 64
+        latent, rope = self.one(*[(512, 64)] * 4, (512, 0), (256, 64))
         if self.chance(0.3):
             latent = self.dim(512, {"nvfp4": 64, "fp8_block": 128}.get(format, 1))
             rope = self.one(0, self.dim(64))
@@ -96,7 +96,7 @@ class Draw(random.Random):
 
     def gqa_shape(self, formats=KV_FORMATS):
         format = self.choice(formats + ["fp32"] * self.cpu_only)
-        dims = self.one((64, 64), (128, 128), (128, 128), (256, 256), (192, 128))
+        dims = self.one((64, 64), (128, 128), (128, 128), (256, 256), (192, 128), (192, 192), (512, 512))
         if self.chance(0.3):
             dims = [self.dim(576, BLOCKS.get(format, 1)) for _ in "kv"]
         kv_heads, group = self.size(self.one(2, 8)), self.size(self.one(4, 20))

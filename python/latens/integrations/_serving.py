@@ -58,7 +58,7 @@ def require_interface(engine: str, interface: Mapping[str, Sequence[str]]) -> No
 
 
 def wants_fp8_products() -> bool:
-    """On a fitted cache. They are not the default, as they take SmolLM2's KL past 0.015."""
+    """On a fitted cache or 4-bit entries. They are not the default, as they take SmolLM2's KL past 0.015."""
     setting = os.environ.get("LATENS_FP8_PRODUCTS") or "0"
     if setting not in {"0", "1"}:
         raise ValueError(f"LATENS_FP8_PRODUCTS must be 0 or 1, got {setting!r}")

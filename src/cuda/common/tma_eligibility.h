@@ -20,8 +20,9 @@ inline bool is_copyable(const void* data, std::initializer_list<std::pair<int, i
   return fits;
 }
 
-// Null where common::Fetch can read every plane that the cache has.
-inline const char* why_not_fetched(const CacheView& cache) {
+// Null where common::Fetch can read every plane that the cache has. Only some kernels take interleaved
+// scales.
+inline const char* why_not_fetched(const CacheView& cache, bool interleaved = false) {
   const auto fits = [&](const Paged& rows, int bytes) {
     return is_copyable(rows.data,
                        {{cache.num_pages, rows.page_stride},
@@ -33,8 +34,10 @@ inline const char* why_not_fetched(const CacheView& cache) {
     if (plane.dim == 0) continue;
     if (!fits(plane.codes, 16))
       return "the cache's address and strides must be positive multiples of 16 bytes";
-    if (cache.is_latent() || plane.block == 0) continue;  // a record's scales come with its codes
-    if (plane.order != ScaleOrder::kPlain) return "it does not read interleaved V scales";
+    // An MLA record's scales come with its codes.
+    if (cache.values == ValueChannels::kLatent || plane.block == 0) continue;
+    if (plane.order != ScaleOrder::kPlain && !interleaved)
+      return "it has no kernel for these interleaved V scales";
     if (!fits(plane.scales, std::gcd(plane.dim / plane.block, 16)))
       return "each head's block scales must be aligned to their size";
   }

@@ -150,6 +150,7 @@ __device__ __forceinline__ void wgmma_wait() {
 #define LATENS_D16(i) LATENS_D8(i), LATENS_D8((i) + 8)
 #define LATENS_D32(i) LATENS_D16(i), LATENS_D16((i) + 16)
 #define LATENS_D64(i) LATENS_D32(i), LATENS_D32((i) + 32)
+#define LATENS_D96(i) LATENS_D64(i), LATENS_D32((i) + 64)
 #define LATENS_D128(i) LATENS_D64(i), LATENS_D64((i) + 64)
 #define LATENS_LIST32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
@@ -157,9 +158,10 @@ __device__ __forceinline__ void wgmma_wait() {
 #define LATENS_LIST64 LATENS_LIST32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define LATENS_LIST128 LATENS_LIST64 \
+#define LATENS_LIST96 LATENS_LIST64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define LATENS_LIST128 LATENS_LIST96 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define LATENS_TYPED(n, operands, transposes, ...)                                                       \
@@ -195,6 +197,8 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4]
     LATENS_WGMMA(64, 32, "{" LATENS_LIST32 "}, {%32, %33, %34, %35}, %36", ", %37;", LATENS_A_B)
   } else if constexpr (kCount == 64) {
     LATENS_WGMMA(128, 64, "{" LATENS_LIST64 "}, {%64, %65, %66, %67}, %68", ", %69;", LATENS_A_B)
+  } else if constexpr (kCount == 96) {
+    LATENS_WGMMA(192, 96, "{" LATENS_LIST96 "}, {%96, %97, %98, %99}, %100", ", %101;", LATENS_A_B)
   } else {
     static_assert(kCount == 128);
     LATENS_WGMMA(256, 128, "{" LATENS_LIST128 "}, {%128, %129, %130, %131}, %132", ", %133;", LATENS_A_B)

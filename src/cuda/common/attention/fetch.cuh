@@ -115,10 +115,29 @@ class Fetch {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       constexpr int kPiece = std::gcd(kBytes, 16);
+      if (kRows < 16 && row(i) >= kRows) break;  // a tile of 16 has room for every lane's
       const std::byte* own = from.at(std::max(pages_[i], 0), offsets_[i], head);
 #pragma unroll
       for (int byte = 0; byte < kBytes; byte += kPiece)
         ptx::copy_async_or_zero<kPiece>(to + row(i) * kBytes + byte, own + byte, pages_[i] != kAbsent);
+    }
+  }
+
+  // The same for eight scales in ScaleOrder::kTokenQuads. They pass through registers, to be put in order.
+  __device__ void interleaved_scales(uint2* to, const Paged& from, int head) const {
+    uint2 quads[kPasses][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * kPasses; ++i) {
+      if (pages_[i / 4] == kAbsent) continue;
+      const std::byte* part = from.at(pages_[i / 4], offsets_[i / 4] / 4 * 4 + i % 4, head);
+      quads[i / 4][i % 4] = *reinterpret_cast<const uint2*>(part);
+    }
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const auto two = [&](int part) {
+        return __byte_perm(quads[i][part].x, quads[i][part].y, 0x40 + offsets_[i] % 4 * 0x11);
+      };
+      to[row(i)] = {__byte_perm(two(0), two(1), 0x5410), __byte_perm(two(2), two(3), 0x5410)};
     }
   }
 

@@ -9,9 +9,13 @@
 namespace latens::sm90 {
 
 std::vector<AttentionKernel> decode_mla_kernels();
+std::vector<AttentionKernel> decode_other_latent_kernels();
+std::vector<AttentionKernel> decode_other_head_kernels();
+std::vector<AttentionKernel> fp8_decode_other_kernels();
 std::vector<AttentionKernel> fp8_decode_mla_kernels();
 std::vector<AttentionKernel> fp8_decode_per_head_kernels();
 std::vector<AttentionKernel> mla_kernels();
+std::vector<AttentionKernel> mla_no_rope_kernels();
 std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();
 std::vector<AttentionKernel> prefill_16_bit_kernels();

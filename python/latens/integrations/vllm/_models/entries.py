@@ -11,6 +11,7 @@ from vllm.forward_context import get_forward_context
 
 import latens
 from latens.compat._common import progression
+from latens.integrations._serving import wants_fp8_products
 from latens.integrations.vllm._layers import Adapted, Wrapped
 
 # Each row has two partial results in float32, so a slice of a prompt takes 256 MiB.
@@ -47,6 +48,7 @@ class Entries(Adapted):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.caches: Wrapped[latens.EntryCache] = Wrapped()
+        self.fp8_products = wants_fp8_products()
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
@@ -80,7 +82,8 @@ class Entries(Adapted):
         extra = None
         if (pages := self.compressed_pages()) is not None:
             selected = self.selected_slots(metadata, rows)
-            extra = [latens.Extra(*self._whole(pages), causal=False, tokens=selected)]
+            in_fp8 = self.fp8_products and pages.shape[2] == 288
+            extra = [latens.Extra(*self._whole(pages), causal=False, tokens=selected, fp8_products=in_fp8)]
         latens.attention(
             q,
             *self._whole(self.swa_cache_layer.kv_cache),

@@ -83,7 +83,7 @@ AttentionKernel decode_kernel(int most_rows = Config::kRows) {
   constexpr int kThreads = (Config::kConsumers + 1) * ptx::kWarpgroup;
   constexpr int kBytes = sizeof(DecodeShared<Config>);
   constexpr int kCrews = Config::kConsumers / Config::kCrew;
-  static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry};
+  static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry, Stage::kInterleaved};
   static const std::string name =
       kKind.kernel_name(Stage::kMla ? "sm90_decode_mla" : "sm90_decode", Config::kRows);
   const auto supports = [](const Problem& problem) { return kKind.takes(problem.cache); };

@@ -43,7 +43,7 @@ class DecodeConsumer {
   using Stage = sm90::Stage<kFormat, Shape>;
   static constexpr int kSums = kDim / 64 * kRows / 2;
   using FlushScratch = common::FlushScratch<4 * Config::kConsumers, kSums + kColumns * common::kRowFloats>;
-  static constexpr int kRopeTerms = Stage::kMla ? 1 + int{kFormat == Format::kFP8Block} : 0;
+  static constexpr int kRopeTerms = kRope > 0 ? 1 + int{kFormat == Format::kFP8Block} : 0;
 
   struct Crew {
     common::Operand<kRows, kDim + kRopeTerms * kRope> queries;
@@ -128,6 +128,7 @@ class DecodeConsumer {
   }
 
   static constexpr int kLanesPerQuery = kStagers * ptx::kWarpgroup / kRows;
+  static_assert(kDim / 8 % kLanesPerQuery == 0 || kDim / 8 < kLanesPerQuery, "no lane reads past a query");
 
   template <Format kPart, int kRuns>
   __device__ void store_queries(uint32_t (&runs)[kRuns][4], int first_channel, int row, int lane,
@@ -164,12 +165,12 @@ class DecodeConsumer {
         problem_.query_row(task.item, task.kv_head, std::min(task.row_begin + row, task.row_end - 1));
     const std::byte* main_from = problem_.q.at(query.token, query.head) + 16 * (lane % (kDim / 8));
     const std::byte* rope_from =
-        Stage::kMla ? problem_.q_rope.at(query.token, query.head) + 16 * (lane % 8) : main_from;
+        kRope > 0 ? problem_.q_rope.at(query.token, query.head) + 16 * (lane % 8) : main_from;
     uint32_t main[ceil_div(kDim / 8, kLanesPerQuery)][4];
     uint32_t rope[ceil_div(larger(kRope / 8, 1), kLanesPerQuery)][4] = {};
     const auto load = [&]<class Word>() {
       common::load_runs<Word, 8 * kLanesPerQuery>(main, main_from);
-      if constexpr (Stage::kMla) common::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
+      if constexpr (kRope > 0) common::load_runs<Word, 8 * kLanesPerQuery>(rope, rope_from);
     };
     if (common::is_aligned(main_from, 16) && common::is_aligned(rope_from, 16)) {
       load.template operator()<uint4>();
@@ -189,7 +190,7 @@ class DecodeConsumer {
     }
     if (turn() < kStagers) {
       if (8 * lane < kDim) store_queries<kFormat>(main, 0, row, lane, headroom);
-      if (Stage::kMla && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
+      if (kRope > 0 && 8 * lane < kRope) store_queries<kRopeFormat>(rope, kDim, row, lane, headroom);
     }
     ptx::fence_proxy_async();
     sync_crew();
@@ -237,13 +238,13 @@ class DecodeConsumer {
       if (batch % kBlockBatches == 0) ptx::pin(kApart ? sums : scores);
       if (batch + 1 < kBatches) {
         codes = keys.template load<kFormat>(batch + 1);
-      } else if (Stage::kMla) {
+      } else if (kRope > 0) {
         rope = keys.template load<kRopeFormat>(kBatches);
       }
       multiply_batch<kType>(kApart ? sums : scores, steps, 4 * batch);
       ptx::wgmma_wait<1>();
     }
-    if constexpr (Stage::kMla) keys.dequantize(steps, rope, 0);
+    if constexpr (kRope > 0) keys.dequantize(steps, rope, 0);
     if constexpr (kApart) {
       add_block(kBatches / kBlockBatches - 1);
       ptx::pin(scores);
@@ -363,7 +364,8 @@ class DecodeConsumer {
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < Values::kSlices; ++i) {
-        ptx::wgmma<kType>(out[2 * group + i / 2], fragments[i], probs + (2 * half + i % 2) * 32 * kRows);
+        ptx::wgmma<kType>(out[Values::kSlices / 2 * group + i / 2], fragments[i],
+                          probs + (2 * half + i % 2) * 32 * kRows);
       }
       ptx::wgmma_commit();
       if (batch + 1 < kBatches) ptx::wgmma_wait<1>();

@@ -20,25 +20,33 @@ struct Stage {
   static constexpr bool kMla = kGeometry.is_latent();
   static constexpr int kDim = kGeometry.nope_dim();
   static_assert(kGeometry.value_dim == kDim && kDim % 64 == 0, "one reader's batches serve keys and values");
-  static_assert(kMla ? kGeometry == Geometry::mla(512, 64) && common::PairFormats::has(kFormat)
-                     : common::HeadFormats::has(kFormat),
+  static constexpr int kRope = kGeometry.rope_dim;
+  static constexpr bool kInterleaved = common::kIsInterleaved<Shape>;
+  // An MLA record holds its block scales, in ScaleOrder::kQuarters. Others are fetched apart, in order.
+  static constexpr bool kIsRecord = kGeometry.values == ValueChannels::kLatent;
+  static_assert(kIsRecord
+                    ? (kDim == 256 || kDim == 512) && (kRope == 0 || kRope == 64) &&
+                          common::PairFormats::has(kFormat) && (kFormat != Format::kFP8Block || kDim == 512)
+                    : kRope == 0 && common::HeadFormats::has(kFormat),
                 "the readers know where these formats' block scales lie, and a record's at these widths");
-  static constexpr MlaRecord kRecord = mla_record(kFormat, kDim, kGeometry.rope_dim);
-  using Records = std::conditional_t<is_16_bit(kFormat), common::SwizzledLines<kRecord.size>,
-                                     common::Padded<kRecord.size>>;
-  using Layout = std::conditional_t<kMla, Records, common::Swizzled<code_bytes(kFormat, kDim)>>;
+  static_assert(!kInterleaved || (kFormat == Format::kNVFP4 && kDim == 128));
+  static constexpr MlaRecord kRecord = mla_record(kFormat, kDim, kRope);
+  using Records = std::conditional_t<is_16_bit(kFormat) && kRecord.size % 256 == 128,
+                                     common::SwizzledLines<kRecord.size>, common::Padded<kRecord.size>>;
+  using Layout = std::conditional_t<kIsRecord, Records, common::Swizzled<code_bytes(kFormat, kDim)>>;
 
+  static constexpr int kPlanes = kMla ? 1 : 2;
   static constexpr int kValues = kMla ? 0 : Layout::kBytes;
   static constexpr int kTmaBytes = kValues + Layout::kBytes;
-  static constexpr int kScaleBytes =
-      !kMla && kFormat == Format::kNVFP4 ? kDim / 16 : 0;  // apart from the codes
-  static constexpr int kScaleStride = kMla ? Layout::kSpan : kScaleBytes;
-  static constexpr int kKeyScales = kMla ? kRecord.scales : kTmaBytes;
-  static constexpr int kValueScales = kKeyScales + common::kTileKeys * kScaleBytes;
+  static constexpr int kScaleBytes = !kIsRecord && kFormat == Format::kNVFP4 ? kDim / 16 : 0;
+  static constexpr int kScaleStride = kIsRecord ? Layout::kSpan : kScaleBytes;
+  static constexpr int kKeyScales = kIsRecord ? kRecord.scales : kTmaBytes;
+  static constexpr int kValueScales = kKeyScales + (kPlanes - 1) * common::kTileKeys * kScaleBytes;
+  static constexpr int kQuarter = kDim / 64;  // of a record's NVFP4 scales, in bytes
 
   // A swizzle repeats every 8 rows, counted from address 0.
   alignas(Layout::kSwizzled ? 8 * Layout::kSpan
-                            : 128) std::byte bytes[kTmaBytes + 2 * common::kTileKeys * kScaleBytes];
+                            : 128) std::byte bytes[kTmaBytes + kPlanes * common::kTileKeys * kScaleBytes];
 
   [[nodiscard]] __device__ uint32_t address() const { return ptx::shared_address(bytes); }
 
@@ -58,11 +66,14 @@ struct Stage {
                        ptx::Barrier& full) {
     if constexpr (kScaleBytes > 0) {
       fetch.scales<kScaleBytes>(address() + kKeyScales, cache.a.scales, head);
-      fetch.scales<kScaleBytes>(address() + kValueScales, cache.b.scales, head);
+      if constexpr (!kMla && !kInterleaved)
+        fetch.scales<kScaleBytes>(address() + kValueScales, cache.b.scales, head);
     }
     fetch.rows<Layout>(address(), cache.a.codes, 0, head, full);
     if constexpr (!kMla) fetch.rows<Layout>(address() + kValues, cache.b.codes, 1, head, full);
-    fetch.commit<Layout>(full, kMla ? 1 : 2, kScaleBytes > 0);
+    if constexpr (kInterleaved)
+      fetch.interleaved_scales(&scales<uint2>(kValueScales, 0, 0), cache.b.scales, head);
+    fetch.commit<Layout>(full, kPlanes, kScaleBytes > 0);
   }
 };
 
@@ -151,16 +162,16 @@ class KeyReader {
     const auto word = [&](int key, int byte) {
       return stage_.template scales<uint32_t>(Stage::kKeyScales, key_ + 8 * key, byte);
     };
-    if constexpr (!Stage::kMla) {
+    if constexpr (!Stage::kIsRecord) {
       scales_[0] = __byte_perm(word(0, 4 * batch), word(1, 4 * batch), 0x6420 + parity_ * 0x1111);
     } else if (batch % 4 == 0) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) scales_[i] = word(i / 2, i % 2 * 16 + 8 * parity_ + batch);
+      for (int i = 0; i < 4; ++i) scales_[i] = word(i / 2, (i % 2 * 2 + parity_) * Stage::kQuarter + batch);
     }
   }
 
   [[nodiscard]] __device__ __half2 nvfp4_scale(int key, int batch, int chunk) const {
-    if constexpr (Stage::kMla)
+    if constexpr (Stage::kIsRecord)
       return common::both(common::e4m3_pair(scales_[2 * key + chunk], batch / 2 % 2), batch % 2);
     return common::both(common::e4m3_pair(scales_[0], key), chunk);
   }
@@ -180,14 +191,17 @@ class ValueReader {
   static constexpr int kDim = Stage::kDim;
   using Layout = typename Stage::Layout;
   static constexpr int kPairs = common::pairs_per_word(kFormat);
-  // With 64 channels of NVFP4, two warps share a chunk of 16 bytes, and take two nibbles in four each.
-  static constexpr bool kSharesChunks = kDim / 32 < kPairs;
+  // Where a warp's quarter is not whole batches, a batch is its quarter of 64 channels.
+  static constexpr bool kByPanels = kDim % 128 != 0;
+  // In NVFP4 two warps then share a chunk of 16 bytes, and take two nibbles in four each.
+  static constexpr bool kSharesChunks = kByPanels && kFormat == Format::kNVFP4;
   // An NVFP4 record has the scales of every second chunk side by side.
-  static constexpr int kChunkStep = Stage::kMla && kFormat == Format::kNVFP4 ? 2 : 1;
+  static constexpr bool kByQuarters = Stage::kIsRecord && kFormat == Format::kNVFP4;
+  static constexpr int kChunkStep = kByPanels && kDim > 64 ? (kSharesChunks ? 2 : 4) : kByQuarters ? 2 : 1;
 
  public:
-  static constexpr int kSlices = std::min(4, kDim / 32);  // in a batch
-  static constexpr int kGroups = kDim / 32 / kSlices;     // batches for each 32 tokens
+  static constexpr int kSlices = kByPanels ? 2 : 4;    // in a batch
+  static constexpr int kGroups = kDim / 32 / kSlices;  // batches for each 32 tokens
   using Batch = Codes<kFormat, kSlices>;
 
   // Slice kRun * i + j is channel first_channel + kRunStride * i + j.
@@ -223,11 +237,24 @@ class ValueReader {
                                 << 16;
       } else if constexpr (kFormat == Format::kNVFP4) {
         const int block = 2 * first_chunk(thread_.warp) + thread_.row / 4;
-        const int byte = Stage::kMla ? block % 4 * 8 + block / 4 : block;
-        const auto first = stage_.template scales<uint32_t>(Stage::kValueScales, key, byte & ~3);
-        const auto second = stage_.template scales<uint32_t>(Stage::kValueScales, key + 1, byte & ~3);
-        scales_[octet][0] = __byte_perm(first, second, Stage::kMla ? 0x5140 : 0x6240 + byte % 4 * 0x1111);
-        scales_[octet][1] = __byte_perm(first, second, 0x7362);
+        const int byte = kByQuarters ? block % 4 * Stage::kQuarter + block / 4 : block;
+        // The bytes that `selector` picks from both tokens' words.
+        const auto pick = [&](int word, uint32_t selector) {
+          const int at = (byte & ~3) + 4 * word;
+          return __byte_perm(stage_.template scales<uint32_t>(Stage::kValueScales, key, at),
+                             stage_.template scales<uint32_t>(Stage::kValueScales, key + 1, at), selector);
+        };
+        const uint32_t own = kByQuarters && kGroups == 4 ? 0 : byte % 4 * 0x1111;
+        if constexpr (kByQuarters) {
+          scales_[octet][0] = pick(0, 0x5140 + own);
+          scales_[octet][1] = pick(0, 0x7362);
+        } else if constexpr (kByPanels && kGroups == 3) {
+          scales_[octet][0] = __byte_perm(pick(0, 0x4040 + own), pick(1, 0x4040 + own), 0x5410);
+          scales_[octet][1] = pick(2, 0x4040 + own);
+        } else {
+          scales_[octet][0] = pick(0, 0x6240 + own);
+          if constexpr (kGroups == 4) scales_[octet][1] = pick(1, 0x6240 + own);
+        }
       }
     }
   }
@@ -252,7 +279,8 @@ class ValueReader {
 
  private:
   __device__ static int first_chunk(int warp) {
-    return kChunkStep == 2 ? warp % 2 + warp / 2 * 8 : warp * (kDim / 32) / kPairs;
+    if constexpr (kByPanels && kDim > 64) return kSharesChunks ? warp / 2 : warp;
+    return kByQuarters ? warp % 2 + warp / 2 * Stage::kQuarter : warp * (kDim / 32) / kPairs;
   }
 
   Stage& stage_;

@@ -148,7 +148,7 @@ struct CrewThread {
 template <int kDim>
 struct RowChunks {
   static constexpr int kCount = ceil_div(kDim, 128);
-  static_assert(kDim % 64 == 0);
+  static_assert(kDim % 64 == 0 && kDim != 192, "a chunk is one block of the rotation");
 
   __device__ static constexpr int size(int chunk) { return smaller(128, kDim - 128 * chunk); }
   __device__ static bool is_idle(int chunk, int lane) { return 4 * lane >= size(chunk); }

@@ -74,7 +74,7 @@ AttentionKernel fp8_decode_kernel() {
   using Stage = typename Config::Stage;
   constexpr int kThreads = (Config::kCrews * Config::kCrew + 1) * ptx::kWarpgroup;
   constexpr int kBytes = sizeof(typename Config::Shared);
-  static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry};
+  static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry, Stage::kInterleaved};
   static const std::string name =
       kKind.kernel_name(Config::kMla ? "sm90_decode_q8_mla" : "sm90_decode_q8", Config::kRows);
   const auto supports = [](const Problem& problem) {

@@ -26,7 +26,7 @@ class RunReader {
   static constexpr int kScaledSteps = Config::kFormat == Format::kNVFP4 ? Stage::kDim / 64 : 0;
 
   // A record has every fourth block's scales side by side, and so a thread's.
-  using Scales = Pack<uint32_t, Config::kMla ? 2 : Stage::kDim / 64>;
+  using Scales = Pack<uint32_t, Stage::kIsRecord ? Stage::kQuarter / 4 : Stage::kDim / 64>;
 
  public:
   struct Coded {
@@ -48,7 +48,8 @@ class RunReader {
     const int start = of_values ? Stage::kValueScales : Stage::kKeyScales;
 #pragma unroll
     for (int i = 0; i < 2 && kScaledSteps > 0; ++i)
-      scales_[i] = stage.template scales<Scales>(start, key + 8 * i, Config::kMla ? 8 * quad : 0);
+      scales_[i] =
+          stage.template scales<Scales>(start, key + 8 * i, Stage::kIsRecord ? Stage::kQuarter * quad : 0);
   }
 
   [[nodiscard]] __device__ Coded load(int step) const {
@@ -59,8 +60,9 @@ class RunReader {
         const auto codes = read<uint2>(i, 32 * step);
         coded.codes[i] = {codes.x, codes.y, 0, 0};
         // A dot product picks the byte, on a pipe that the lookups leave idle.
-        const uint32_t offset = __dp4a(scales_[i].at[Config::kMla ? step / 4 : step],
-                                       uint32_t{sizeof(uint2)} << 8 * (Config::kMla ? step % 4 : quad_), 0U);
+        const uint32_t offset =
+            __dp4a(scales_[i].at[Stage::kIsRecord ? step / 4 : step],
+                   uint32_t{sizeof(uint2)} << 8 * (Stage::kIsRecord ? step % 4 : quad_), 0U);
         coded.tables[i] =
             *reinterpret_cast<const uint2*>(reinterpret_cast<const std::byte*>(tables_) + offset);
       } else {

@@ -6,14 +6,15 @@
 
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/load_store.cuh"
+#include "cuda/sm90/attention/mla/dequantize.cuh"
 #include "cuda/sm90/attention/mla/softmax_warpgroup.cuh"
 
 namespace latens::sm90 {
 
 // `pair_rank` is the block's place in its cluster, or -1 if it has none.
-template <Format kFormat>
+template <class Shared>
 class MlaPvWarpgroup {
-  using Shared = MlaShared<kFormat>;
+  static constexpr Format kFormat = Shared::kFormat;
   using CodeLayout = typename Shared::CodeLayout;
   static constexpr int kStages = Shared::kStages;
   static constexpr int kCodeStages = Shared::kCodeStages;
@@ -72,7 +73,11 @@ class MlaPvWarpgroup {
   }
 
   [[nodiscard]] __device__ std::byte* record(unsigned index, int key) const {
-    return shared_.codes + index % kCodeStages * CodeLayout::kBytes + CodeLayout::at(key, 0);
+    return shared_.codes + index % kCodeStages * Shared::kCodeBytes + CodeLayout::at(key, 0);
+  }
+
+  [[nodiscard]] __device__ std::byte* entry_scales(unsigned index, int key) const {
+    return record(index, common::kTileKeys) + key * Shared::kScaleBytes;
   }
 
   // A selection's table is as long as its keys, and so comes from DRAM. Each thread asks for a sector.
@@ -93,17 +98,18 @@ class MlaPvWarpgroup {
     const std::byte* latent = problem_.q.at(query.token, query.head) + first_byte;
     const std::byte* rope = problem_.q_rope.at(query.token, query.head) + first_byte;
     const auto chunk = [&](int byte) {
-      return byte < 2 * kLatent ? latent + byte : rope + (byte - 2 * kLatent);
+      constexpr int kFirstPart = 2 * Shared::kGeometry.nope_dim();
+      return byte < kFirstPart ? latent + byte : rope + (byte - kFirstPart);
     };
     const uint32_t to = KeyLayout::at(row, first_byte);
     if (__all_sync(~0U, common::is_aligned(latent, 16) && common::is_aligned(rope, 16))) {
       ptx::pin(latent);
 #pragma unroll
-      for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
+      for (int byte = 0; byte < 2 * Shared::kGeometry.key_dim; byte += 64)
         ptx::copy_async_or_zero<16>(tile.address() + KeyLayout::moved(to, 0, byte), chunk(byte), present);
     } else {
 #pragma unroll 1
-      for (int byte = 0; byte < KeyLayout::kRowBytes; byte += 64)
+      for (int byte = 0; byte < 2 * Shared::kGeometry.key_dim; byte += 64)
         common::copy_chunk(tile.bytes + KeyLayout::moved(to, 0, byte), chunk(byte), present);
     }
     shared_.loaded[index % kStages].hold_for_copies();
@@ -119,17 +125,22 @@ class MlaPvWarpgroup {
       shared_.query_item[index % kCodeStages][warp_] = query_item;
       if (query_item == kKeys) {
         fetch.rows<CodeLayout>(ptx::shared_address(record(index, kWarpKeys * warp_)), records, 0, 0, loaded);
+        if constexpr (Shared::kIsEntry) {
+          fetch.scales<Shared::kScaleBytes>(ptx::shared_address(entry_scales(index, kWarpKeys * warp_)),
+                                            problem_.cache.a.scales, 0);
+        }
       }
-      fetch.commit<CodeLayout>(loaded, query_item == kKeys ? 1 : 0);
+      fetch.commit<CodeLayout>(loaded, query_item == kKeys ? 1 : 0, Shared::kIsEntry);
     } else if (query_item != kKeys) {
       load_queries(tasks.at(query_item), index);
     } else {
       const common::Multicast multicast =
           warp_ % 2 == pair_rank_ ? common::Multicast::kReceives : common::Multicast::kSends;
       ptx::Barrier& loaded = shared_.loaded[index % kStages];
-      fetch.rows<KeyLayout>(emptied_tile(index).address() + warp_ * KeyTile::kEights, records, 0, 0, loaded,
-                            pair_rank_ < 0 ? common::Multicast::kNone : multicast);
-      fetch.commit<KeyLayout>(loaded, 1);
+      fetch.rows<typename Shared::FetchedLayout>(emptied_tile(index).address() + warp_ * KeyTile::kEights,
+                                                 records, 0, 0, loaded,
+                                                 pair_rank_ < 0 ? common::Multicast::kNone : multicast);
+      fetch.commit<typename Shared::FetchedLayout>(loaded, 1);
     }
   }
 
@@ -139,8 +150,13 @@ class MlaPvWarpgroup {
     if (query_item != kKeys) return load_queries(tasks.at(query_item), index);
     const int place = ptx::fresh_lane();
     const int key = kWarpKeys * warp_ + place % kWarpKeys;
-    RecordDequantizer<kFormat>(record(index, key), emptied_tile(index))
-        .run(key, place / kWarpKeys, shared_.scales[index % kStages]);
+    if constexpr (Shared::kSpread) {
+      RecordDequantizer<Shared>(record(index, key), emptied_tile(index))
+          .run(key, place / kWarpKeys, entry_scales(index, key), shared_.scales[index % kStages]);
+    } else {
+      dequantize_mxfp8<Shared>(record(index, key), entry_scales(index, key), emptied_tile(index), key,
+                               place / kWarpKeys);
+    }
     ptx::fence_proxy_async();
     __syncwarp();
     if (lane() == 0) shared_.loaded[index % kStages].arrive();
@@ -235,11 +251,10 @@ class MlaPvWarpgroup {
 inline constexpr int kMlaThreads = 3 * ptx::kWarpgroup;
 
 // With `paired`, blocks come in clusters of two that take neighbouring row tiles and share their loads.
-template <Format kFormat>
+template <class Shared>
 __global__ void __launch_bounds__(kMlaThreads, 1)
     mla_attention(const __grid_constant__ Problem problem, const __grid_constant__ WorkList work,
                   const __grid_constant__ common::TensorMaps tma, bool paired) {
-  using Shared = MlaShared<kFormat>;
   if (common::leaves_at_once(problem, work)) return;
   auto& shared = common::shared_memory<Shared>();
   const int row_tile = static_cast<int>(blockIdx.x);
@@ -264,13 +279,40 @@ __global__ void __launch_bounds__(kMlaThreads, 1)
   const int warp = ptx::warp_index();
   if (warp < kPvWarps) {
     if constexpr (!Shared::kQuantized) ptx::shrink_registers<160>();
-    MlaPvWarpgroup<kFormat>(problem, work, tma, shared, warp, pair_rank).run(tasks);
+    MlaPvWarpgroup<Shared>(problem, work, tma, shared, warp, pair_rank).run(tasks);
   } else {
     if constexpr (!Shared::kQuantized) ptx::grow_registers<184>();
-    MlaSoftmaxWarpgroup<kFormat> softmax(problem, shared, warp % 4, tma.box_tokens == 0);
+    MlaSoftmaxWarpgroup<Shared> softmax(problem, shared, warp % 4, tma.box_tokens == 0);
     for (common::Task task; tasks.next(task);) softmax.run(work, tasks, task);
   }
   if (pair_rank >= 0) ptx::cluster_sync();  // the peer may still be arriving on this block's barriers
+}
+
+template <Format kFormat, class Shape>
+AttentionKernel mla_kernel() {
+  using Shared = MlaShared<kFormat, Shape>;
+  constexpr int kBytes = sizeof(Shared);
+  static constexpr common::CacheKind kKind{kFormat, Shape::kGeometry};
+  static const std::string name = kKind.kernel_name("sm90_mla", kMlaRows);
+  const auto supports = [](const Problem& problem) { return kKind.takes(problem.cache); };
+  const auto configure = [](const Problem&, int rows) {
+    const Tiling tiles{.tile_rows = kMlaRows, .tile_keys = common::kTileKeys, .item_cost = 4};
+    Tiling tiling = team_tiling(tiles, cuda::sm_count(), 1, rows);
+    tiling.flush_floats = tiling.teams * tiling.row_tiles * MlaFlushScratch::kBlockFloats;
+    const int blocks_per_sm = cuda::prepare(mla_attention<Shared>, kMlaThreads, kBytes);
+    return Configuration{tiling, {tiling.teams * tiling.row_tiles, blocks_per_sm, kMlaThreads, kBytes}};
+  };
+  const auto run = [](const Problem& problem, const WorkList& work, Stream stream) {
+    const int row_tiles = work.tiling.row_tiles;
+    // Gathered rows cannot be multicast, and peers would only wait for each other.
+    const bool paired = !Shared::kQuantized && row_tiles % 2 == 0 && problem.runs.keys.value % kWarpKeys == 0;
+    const bool read_once = row_tiles == (paired ? 2 : 1) && problem.gathered == nullptr;
+    const auto tma = common::make_tensor_maps<typename Shared::FetchedLayout>(problem, kWarpKeys, read_once);
+    const dim3 blocks(row_tiles, work.tiling.teams);
+    cuda::launch(mla_attention<Shared>, {blocks, kMlaThreads, kBytes, stream, true, paired ? 2 : 1}, problem,
+                 work, tma, paired);
+  };
+  return {name.c_str(), kMlaRows, supports, configure, run, false, !Shared::kQuantized};
 }
 
 }  // namespace latens::sm90

@@ -9,13 +9,15 @@
 
 namespace latens::sm90 {
 
-template <Format kFormat>
+template <class Shared>
 class MlaSoftmaxWarpgroup {
-  using Shared = MlaShared<kFormat>;
+  static constexpr Format kFormat = Shared::kFormat;
+  static constexpr int kKeyDim = Shared::kGeometry.key_dim;
   static constexpr DType kType = common::operand_type(kFormat);
   using Row = common::SoftmaxRow<kType>;
   static constexpr Format kRopeFormat = common::rope_format(kFormat);
   static constexpr int kHeldSteps = Shared::kHeldSteps;
+  static constexpr bool kRopeApart = Shared::kHasRope && common::kScalesLatent<kFormat, true>;
   static constexpr int kBarrier = 1;
 
  public:
@@ -33,7 +35,7 @@ class MlaSoftmaxWarpgroup {
         problem_.seen_by_all(task.item, task.row_begin, std::min(task.row_begin + kMlaRows, task.row_end));
     uint32_t queries[kHeldSteps][4];
     float score_factors[2];
-    take_queries(queries, score_factors, factors().score);
+    take_queries(queries, score_factors, factors().score * (kRopeApart ? 1 : factors().latent));
     const Item item = tasks.at(task.index).item;  // not kept while the queries fill the registers
     // Rows that see nothing get one tile too, of zeros and all masked.
     const int end = ptx::uniform(std::max(item.key_begin + 1, item.key_end));
@@ -147,7 +149,7 @@ class MlaSoftmaxWarpgroup {
   // This thread's four pairs of 32 channels of a row.
   __device__ void read_run(uint32_t (&run)[4], int row, int channel, int lane = 0) const {
     const KeyTile& tile = shared_.tiles[ring_.stage];
-    if constexpr (Shared::kQuantized) {
+    if constexpr (Shared::kSpread) {
       const uint32_t at = KeyLayout::moved(KeyLayout::at(row_of(0), 16 * thread_.quad), 8 * row, 2 * channel);
       *reinterpret_cast<uint4*>(run) = *reinterpret_cast<const uint4*>(tile.bytes + at);
     } else {
@@ -157,10 +159,10 @@ class MlaSoftmaxWarpgroup {
   }
 
   [[nodiscard]] __device__ int headroom_of(int row) const {
-    if (!Shared::kQuantized || problem_.q.dtype != DType::kBFloat16) return 0;
+    if (!Shared::kSpread || problem_.q.dtype != DType::kBFloat16) return 0;
     uint32_t largest = 0;
 #pragma unroll 6
-    for (int channel = 0; channel < kLatent + kRope; channel += 32) {
+    for (int channel = 0; channel < kKeyDim; channel += 32) {
       alignas(16) uint32_t run[1][4];
       read_run(run[0], row, channel);
       largest = max(largest, common::largest_bf16(run));
@@ -174,17 +176,16 @@ class MlaSoftmaxWarpgroup {
     const int headrooms[] = {headroom_of(0), headroom_of(1)};
     const int lane = ptx::fresh_lane();
 #pragma unroll
-    for (int i = 0; i < 2 * (kLatent + kRope) / 32; ++i) {
+    for (int i = 0; i < 2 * kKeyDim / 32; ++i) {
       const int row = i % 2;
-      const int channel =
-          kLatent + kRope - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
+      const int channel = kKeyDim - 32 - i / 2 * 32;  // what goes to shared memory first: registers are few
       alignas(16) uint32_t run[4];
       read_run(run, row, channel, lane);
 #pragma unroll
       for (uint32_t& pair : run) pair ^= score_factor < 0 ? 0x80008000 : 0;
-      if (Shared::kQuantized && channel < kLatent)
+      if (Shared::kSpread && channel < kLatent)
         common::match_keys<kFormat>(run, problem_.q.dtype, headrooms[row]);
-      if (Shared::kQuantized && channel >= kLatent)
+      if (Shared::kSpread && channel >= kLatent)
         common::match_keys<kRopeFormat>(run, problem_.q.dtype, headrooms[row]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -249,7 +250,7 @@ class MlaSoftmaxWarpgroup {
       scale_so_far(scores, [&](int i) {
         return token_factor(exponent(i)) * (kMantissas ? mantissas[3][key_of(i)] : 1);
       });
-    } else if constexpr (common::kScalesLatent<kFormat, true>) {
+    } else if constexpr (kRopeApart) {
       scale_so_far(scores, [latent = factors().latent](int) { return latent; });
     }
   }
@@ -261,7 +262,7 @@ class MlaSoftmaxWarpgroup {
     } else {
       multiply_latent<false>(scores, queries, tile);
     }
-    if constexpr (common::kScalesLatent<kFormat, true>) ptx::wgmma_fence();
+    if constexpr (kRopeApart) ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * Shared::kRopeTerms; ++step) {
       ptx::wgmma<common::operand_type(kRopeFormat)>(scores,

@@ -8,6 +8,7 @@ std::vector<AttentionKernel> prefill_quantized_kernels() {
       prefill_kernel<Format::kFP8, PerHead<192, 128>>(),   prefill_kernel<Format::kFP8, PerHead<256>>(),
       prefill_kernel<Format::kNVFP4, PerHead<64>>(),       prefill_kernel<Format::kNVFP4, PerHead<128>>(),
       prefill_kernel<Format::kNVFP4, PerHead<192, 128>>(), prefill_kernel<Format::kNVFP4, PerHead<256>>(),
+      prefill_kernel<Format::kFP8, PerHead<192>>(),        prefill_kernel<Format::kNVFP4, PerHead<192>>(),
   };
 }
 

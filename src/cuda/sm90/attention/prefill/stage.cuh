@@ -176,8 +176,8 @@ struct PrefillConfig {
   static constexpr bool kDequantizes = !is_16_bit(kFormat) && !kFp8Queries;
   static constexpr DType kType = kFp8Queries ? DType::kE4M3 : common::operand_type(kFormat);
   static constexpr int kValueDim = Shape::kGeometry.value_dim;
-  // A 256-wide output leaves registers for only half the keys, and so do long keys' codes shared memory.
-  static constexpr int kKeys = kValueDim == 256 || (kDequantizes && kDim > 128) ? 64 : 128;
+  // A wider output leaves registers for only half the keys, and so do long keys' codes shared memory.
+  static constexpr int kKeys = kValueDim > 128 || (kDequantizes && kDim > 128) ? 64 : 128;
   // One warpgroup cannot do all the loading in time, but ptxas refuses a 256-wide wgmma in a block of four.
   static constexpr int kProducers = !kFp8Queries && kValueDim < 256 ? 2 : 1;
   // With nothing to dequantize the second sets up the tasks, and both leave registers for the queries.
