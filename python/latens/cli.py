@@ -337,7 +337,7 @@ def _bench(
         list[str] | None,
         typer.Argument(
             metavar="[SUITE]...",
-            help="A suite (decode, prefill, append, sparse, selection, gemm, generate, serve), "
+            help="A suite (decode, prefill, append, sparse, entries, selection, gemm, generate, serve), "
             "a glob over its rows "
             "('mla-nvfp4-*'), or any row name, such as mla-nvfp4-h24-q2-7x5000 or serve-llama-8x4096. "
             "By default, every suite but serve, which starts vLLM engines.",

@@ -28,6 +28,8 @@ def _brief_timings(monkeypatch):
 def test_names_describe_workloads():
     w = decode.parse("mla-nvfp4-h24-q2-7x5000")
     assert (w.format, w.heads, w.queries, w.page_size, w.lengths) == ("nvfp4", 24, 2, 64, (5000,) * 7)
+    w = decode.parse("mla-nvfp4-h16-l256-r0-7x5000")
+    assert (w.key_dim, w.value_dim) == (256, 256)
     w = decode.parse("gqa-fp8-64x4096")
     assert (w.heads, w.kv_heads, w.key_dim, w.page_size) == (32, 8, 128, 16)
     assert sum(decode.parse("mla-bf16-h16-ragged").lengths) == 650_446
@@ -79,6 +81,15 @@ def test_sparse_rows_are_plotted_beside_dense_by_length(command, device):
     assert all(sparse.parse(name) for name in sparse.rows(torch.device("cuda")))
 
 
+@pytest.mark.parametrize("name", ["v41-decode-h4-q2-k50-3x300", "v41-prefill-h2-k50-70-of-90"])
+def test_entries_rows_check_themselves(command, device, name, monkeypatch):
+    assert command("bench", name, "--device", device, "--no-peers", "--json", "a.json")[0] == 0
+    assert 0 < json.loads(Path("a.json").read_text())["rows"][name]["error"] < 0.01
+    right = latens.Plan.__call__
+    monkeypatch.setattr(latens.Plan, "__call__", lambda *a, **k: right(*a, **k | {"sinks": None}))
+    assert f"FAILED {name}" in command("bench", name, "--device", device, "--no-peers")[1]
+
+
 def test_selection_rows_check_themselves(command, device, monkeypatch):
     names = ["topk-k7-3x500", "tokens-nvfp4-h3-q2-k9-2x300"]
     status, table = command("bench", *names, "--device", device)
@@ -123,7 +134,7 @@ def test_a_wrong_decoder_gets_no_time(command, monkeypatch):
 
 def test_bench_writes_json_and_plots_it_later(command, device):
     names = ["mla-nvfp4-plain-h5-q2-3x100", "gqa-fp8-plain-h4-kv2-d64-q3-p8-2x70", "plan-3x100"]
-    names += ["mla-nvfp4-h5-q2-3x100"]  # fitted, as a row is by default
+    names += ["mla-nvfp4-h5-q2-3x100", "mla-nvfp4-h5-l256-r0-3x100"]  # fitted, as a row is by default
     status, table = command("bench", *names, "--device", device, "--json", "a.json")
     assert status == 0
     rows = json.loads(Path("a.json").read_text())["rows"]
@@ -192,6 +203,9 @@ def test_the_peers_in_vllms_wheel_pass_their_checks(gpu, tmp_path):
         "shared-prefix-4x512": {"FA3 BF16"},
         "plan-3x500": {"FlashMLA FP8"},
         "dsa-decode-nvfp4-h16-q2-k128-3x500": {"FlashMLA BF16", "FlashMLA FP8"},
+        "mla-nvfp4-h16-r0-3x500": {"FlashMLA BF16", "FlashMLA FP8"},
+        "gqa-nvfp4-h16-kv2-d512-3x500": {"Triton BF16", "Triton FP8"},
+        "v41-prefill-h16-k128-40-of-500": {"FlashMLA BF16", "FlashMLA FP8"},
         "append-gqa-nvfp4-9": {"vLLM BF16", "vLLM FP8"},
         "append-mla-fp8-9": {"vLLM BF16", "vLLM FP8"},
         "nvfp4-16x512x1024": {"Machete INT4"},

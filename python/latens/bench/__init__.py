@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from latens import _core
 from latens._terminal import console, device_name
-from latens.bench import append, decode, gemm, generate, prefill, selection, serve, sparse, timing
+from latens.bench import append, decode, entries, gemm, generate, prefill, selection, serve, sparse, timing
 from latens.bench.report import Report
 from latens.bench.suite import Row, Suite, WrongResultError
 
@@ -22,6 +22,7 @@ SUITES: dict[str, Suite] = {
     "prefill": prefill,
     "append": append,
     "sparse": sparse,
+    "entries": entries,
     "selection": selection,
     "gemm": gemm,
     "generate": generate,

@@ -18,6 +18,8 @@ _GPU_ROWS = [
     "mla-nvfp4-h16-q4-64x16384",
     "mla-nvfp4-h64-64x8192",
     "mla-nvfp4-h128-128x4096",
+    "mla-nvfp4-h16-r0-32x32768",
+    "mla-nvfp4-h32-l256-32x32768",
     "mla-fp8-h16-32x32768",
     "mla-fp8-h64-64x8192",
     "mla-fp8-h128-128x4096",
@@ -38,6 +40,7 @@ _GPU_ROWS = [
     "gqa-nvfp4-64x4096",
     "gqa-nvfp4-h64-kv4-q4-32x16384",
     "gqa-nvfp4-h64-kv8-d64-32x16384",
+    "gqa-nvfp4-h16-kv2-d512-32x16384",
     "plan-128x4096",
 ]
 

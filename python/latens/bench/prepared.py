@@ -13,7 +13,7 @@ from latens.bench.workload import Inputs, Workload
 from latens.integrations._serving import wants_fp8_products
 
 TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
-_FP8_TOLERANCE = 1e-1  # the peers' too. Each operand in E4M3 adds about 2.6e-2
+FP8_TOLERANCE = 1e-1  # the peers' too. Each operand in E4M3 adds about 2.6e-2
 
 
 class Prepared:
@@ -65,7 +65,7 @@ class Prepared:
         """Runs one call, and gives its relative error or raises WrongResultError."""
         self.out.fill_(torch.nan)
         self.calls[-1]()
-        return self.inputs.check(self.out, _FP8_TOLERANCE if self.fp8_products else TOLERANCE)
+        return self.inputs.check(self.out, FP8_TOLERANCE if self.fp8_products else TOLERANCE)
 
     def measure(self, *, peers: bool) -> Row:
         x, w = self.inputs, self.inputs.workload

@@ -31,6 +31,7 @@ _GPU_ROWS = [
     "msa-decode-nvfp4-4x1048576",
     "dsa-decode-fp8_block-h128-q2-128x32768",
     "dsa-decode-nvfp4-h16-128x32768",
+    "dsa-decode-nvfp4-h64-q2-128x32768",
     "dsa-prefill-h128-4096-of-8192",
 ]
 

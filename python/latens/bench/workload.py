@@ -27,7 +27,8 @@ FORMAT = f"(?P<format>{'|'.join(FORMATS)})"
 CACHE = "(-(?P<cache>plain|fitted))?"
 SIZES = "".join(f"(-{size}(?P<{size}>{NUMBER}))?" for size in ("h", "kv", "d", "q", "p"))
 BATCH = f"(?P<batch>{NUMBER})x(?P<length>{NUMBER})"
-_NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{CACHE}{SIZES}-({BATCH}|ragged)")
+_LATENT = f"(-l(?P<latent>{NUMBER}))?(-r(?P<rope>0|{NUMBER}))?"
+_NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{CACHE}{SIZES}{_LATENT}-({BATCH}|ragged)")
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,16 @@ class Workload:
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
-        """`KIND-FORMAT[-plain|-fitted][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE]-BATCHxLENGTH|ragged`."""
+        """`KIND-FORMAT[-plain|-fitted][-hH][-kvH][-dD][-qQ][-pP][-lL][-rR]-BATCHxLENGTH|ragged`."""
         match = _NAME.fullmatch(name)
         if match is None:
             return None
         mla = match["kind"] == "mla"
         if mla and (match["kv"] or match["d"]):
             raise ValueError(f"an mla row takes neither -kv nor -d; got {name!r}")
+        if not mla and (match["latent"] or match["rope"]):
+            raise ValueError(f"a gqa row takes neither -l nor -r; got {name!r}")
+        latent, rope = int(match["latent"] or LATENT_DIM), int(match["rope"] or ROPE_DIM)
         if match["batch"]:
             lengths = [int(match["length"])] * int(match["batch"])
         else:
@@ -69,8 +73,8 @@ class Workload:
             format=match["format"],
             heads=int(match["h"] or (16 if mla else 32)),
             kv_heads=int(match["kv"] or (1 if mla else 8)),
-            key_dim=LATENT_DIM + ROPE_DIM if mla else dim,
-            value_dim=LATENT_DIM if mla else dim,
+            key_dim=latent + rope if mla else dim,
+            value_dim=latent if mla else dim,
             page_size=int(match["p"] or (64 if mla else 16)),
             query_lens=(queries,) * len(lengths),
             lengths=tuple(lengths),
@@ -148,6 +152,7 @@ class Inputs:
             options["transform"] = latens.KeyTransform(scales, scales / 16)
             options["residuals"] = w.format == "nvfp4"
         if w.mla:
+            options |= {"latent_dim": w.value_dim, "rope_dim": w.key_dim - w.value_dim}
             latents = latens.MLACache(pages, w.page_size, **options)
             latents.append(self.v[:, 0], self.k[:, 0, w.value_dim :], self.slots)
             return latents

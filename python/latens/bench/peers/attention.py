@@ -1,6 +1,7 @@
-"""Attention's peers: FlashAttention-3 and FlashMLA from vLLM's wheel, FlashInfer, and PyTorch."""
+"""Attention's peers: FlashAttention-3, FlashMLA and Triton's from vLLM's wheel, FlashInfer, and PyTorch."""
 
 import importlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -18,7 +19,9 @@ from latens.bench.workload import LATENT_DIM, ROPE_DIM, Inputs, Workload
 TOLERANCES = {"bf16": 3e-2, "fp8": 1e-1, "fp8_block": 3e-2, "nvfp4": 3e-2}
 
 _FLASHMLA_PAGE = 64
-_FLASHMLA_SPARSE_HEADS = 64  # it takes multiples of this, so vLLM pads
+FLASHMLA_SPARSE_HEADS = 64  # it takes multiples of this, so vLLM pads
+_FA3_MOST_DIM = 256
+_TRITON_SEGMENTS = 16
 _FLASHINFER_WORKSPACE = 400 * 2**20
 
 
@@ -26,13 +29,15 @@ def measure(w: Workload, device: torch.device) -> Results:
     """A quantized row meets every format, and an exact one the peers that are exact too."""
     times: dict[str, float] = {}
     refusals: dict[str, str] = {}
-    for format in ("bf16", "fp8", "nvfp4") if w.quantized else ("bf16",):
-        results = _measure_format(
-            replace(w, format=format, fp8_queries=format == "fp8", fitted=False), device
-        )
-        times |= results[0]
-        refusals |= results[1]
-    return times, refusals
+    shapes = [w]
+    if w.mla and w.value_dim <= LATENT_DIM and w.key_dim - w.value_dim <= ROPE_DIM:
+        shapes.append(replace(w, key_dim=LATENT_DIM + ROPE_DIM, value_dim=LATENT_DIM))  # a peer may pad to it
+    for shape, format in itertools.product(shapes, ("bf16", "fp8", "nvfp4") if w.quantized else ("bf16",)):
+        own = replace(shape, format=format, fp8_queries=format == "fp8", fitted=False)
+        found, refused = _measure_format(own, device)
+        times |= {name: min(us, times.get(name, us)) for name, us in found.items()}
+        refusals |= refused
+    return times, {name: why for name, why in refusals.items() if name not in times}
 
 
 @cache  # rows that differ only in format have the same peers
@@ -59,9 +64,11 @@ def _forms(w: Workload, device: torch.device) -> Iterator[tuple[str, Form]]:
         if usable("flashinfer", device) and not w.mla and w.key_dim in {128, 256}:
             yield "FlashInfer NVFP4", _flashinfer
     elif usable("vllm", device):
-        if w.mla and w.page_size == _FLASHMLA_PAGE:
+        if w.mla and w.page_size == _FLASHMLA_PAGE and w.key_dim == LATENT_DIM + ROPE_DIM:
             yield f"FlashMLA {label}", _flash_mla
-        if not w.mla or w.format == "bf16":
+        if not w.mla and w.key_dim > _FA3_MOST_DIM:
+            yield f"Triton {label}", _triton
+        elif not w.mla or (w.format == "bf16" and w.key_dim - w.value_dim == ROPE_DIM):
             yield f"FA3 {label}", _flash_attention
         if w.shared_pages:
             yield f"FA3 {label}", _cascade
@@ -112,11 +119,49 @@ def _flash_attention(x: Inputs) -> Calls:
     call = _planned_fa3(x, x.query_starts, x.kv_lens, x.page_table, w.causal)
     if not w.mla:
         return [partial(call, x.q, copy.k, copy.v) for copy in _kv_caches(x)]
-    q_latent, q_rope = x.q[..., :LATENT_DIM], x.q[..., LATENT_DIM:]
+    q_latent, q_rope = x.q[..., : w.value_dim], x.q[..., w.value_dim :]
     return [
-        partial(call, q_rope, records[..., LATENT_DIM:], records[..., :LATENT_DIM], q_v=q_latent)
+        partial(call, q_rope, records[..., w.value_dim :], records[..., : w.value_dim], q_v=q_latent)
         for records in _records(x)
     ]
+
+
+def _triton(x: Inputs) -> Calls:
+    """vLLM's choice for heads that FlashAttention does not take."""
+    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+    w, out = x.workload, x.v.new_empty(x.q.shape)
+    one = torch.ones(1, device=x.device) if w.quantized else None
+    segments = *x.q.shape[:2], _TRITON_SEGMENTS
+    attend = partial(
+        unified_attention,
+        out=out,
+        cu_seqlens_q=x.query_starts,
+        max_seqlen_q=w.queries,
+        seqused_k=x.kv_lens,
+        max_seqlen_k=max(w.lengths),
+        softmax_scale=w.scale,
+        causal=w.causal,
+        window_size=(-1, -1),
+        block_table=x.page_table,
+        softcap=0,
+        q_descale=one,
+        k_descale=one,
+        v_descale=one,
+        seq_threshold_3D=len(w.lengths),
+        num_par_softmax_segments=_TRITON_SEGMENTS,
+        softmax_segm_output=torch.empty(*segments, 1 << (w.key_dim - 1).bit_length(), device=x.device),
+        softmax_segm_max=torch.empty(segments, device=x.device),
+        softmax_segm_expsum=torch.empty(segments, device=x.device),
+        kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if w.quantized else KVQuantMode.NONE,
+    )
+
+    def call(copy: latens.KVCache) -> Tensor:
+        attend(x.q, copy.k, copy.v)
+        return out
+
+    return [partial(call, copy) for copy in _kv_caches(x)]
 
 
 def _cascade(x: Inputs) -> Calls:
@@ -180,7 +225,7 @@ def flash_mla_sparse(x: Inputs, selections: list[Tensor]) -> Calls:
     from vllm.v1.attention.ops import flashmla
 
     w, copies = x.workload, _records(x)
-    q = pad(x.q, (0, 0, 0, -w.heads % _FLASHMLA_SPARSE_HEADS))
+    q = pad(x.q, (0, 0, 0, -w.heads % FLASHMLA_SPARSE_HEADS))
     schedule = flashmla.get_mla_metadata()
 
     def decode(records: Tensor, slots: Tensor) -> Tensor:
