@@ -4,6 +4,7 @@ support/vllm_sparse_worker.py has the stand-ins for their CUDA kernels. None of 
 """
 
 import pytest
+import torch
 
 from support import engines, sparse_models
 from support.vllm_offline import answer, imported, started
@@ -110,6 +111,20 @@ def test_a_sparse_layer_that_latens_does_not_know_is_refused(vllm, tmp_path, mon
     )
     with pytest.raises(ValueError, match="MLAAttention may write the cache itself"):
         errors_on(vllm, tmp_path, monkeypatch, "deepseek_v32")
+
+
+def test_a_pipeline_split_between_layers_that_share_entries_is_refused(vllm, tmp_path):
+    from vllm.config import set_current_vllm_config
+    from vllm.models.deepseek_v41.nvidia.pipeline import PipelineCache
+
+    from support import vllm_entry_model
+
+    folder = vllm_entry_model.checkpoint(tmp_path, "deepseek_v41")
+    config = vllm.EngineArgs(
+        folder, attention_backend="LATENS_MLA", skip_tokenizer_init=True
+    ).create_engine_config()
+    with set_current_vllm_config(config), pytest.raises(ValueError, match="pipeline split"):
+        torch.nn.Module().replica = PipelineCache(config, "model.layers.1.attn")
 
 
 def test_vllms_own_classes_are_back_after_loading(vllm, tmp_path):

@@ -45,6 +45,16 @@ def _rotated_queries(positions, q_rope, cos_sin, *_, **__):
     return positions, positions, torch.view_as_real(turned).flatten(2)
 
 
+def _compiled_for_hopper(kernel):
+    """The interpreter skips its branch for NVFP4, whose instruction ptxas refuses before Blackwell."""
+
+    def checked(*operands, mla_kv_cache_dtype, **options):
+        assert "nvfp4" not in mla_kv_cache_dtype
+        return kernel(*operands, mla_kv_cache_dtype=mla_kv_cache_dtype, **options)
+
+    return checked
+
+
 def _with_drawn_selection(attend):
     """DeepSeek-V3.2's indexer needs DeepGEMM, and its FP8 scores would choose unlike transformers' anyway."""
 
@@ -79,6 +89,7 @@ def install():
     KimiLinearForCausalLM.get_model_state_cls = staticmethod(lambda: DefaultModelState)
     _custom_ops.fused_minimax_m3_qknorm_rope_kv_insert = _normalize_and_rotate
     deepseek_v32.sparse_attn_indexer = lambda *_, **__: None
+    deepseek_v32.fused_norm_rope = _compiled_for_hopper(deepseek_v32.fused_norm_rope)
     deepseek_v32.fused_q = _rotated_queries
     layer = deepseek_v32.DeepseekV32Attention
     layer._sparse_indexer_and_attn = _with_drawn_selection(layer._sparse_indexer_and_attn)

@@ -24,6 +24,7 @@ _NAME = re.compile(
 )
 _DIM, _WINDOW, _PAGE = 512, 128, 64
 _SCALE = _DIM**-0.5
+_WINDOW_RECORD = 584  # vLLM's on Hopper, with either backend
 _PAGE_ALIGNMENT = 576  # as in vLLM, for FlashMLA's TMA
 _SAMPLED_TOKENS = 48
 _CPU_ROWS = ["v41-decode-h16-4x4096"]
@@ -96,20 +97,20 @@ class _Part:
 class _Layer:
     """Each call has its own selection, and its own copy of a cache that is small enough to stay in L2."""
 
-    def __init__(self, w: Workload, records: tuple[int, int], device: torch.device) -> None:
+    def __init__(self, w: Workload, record: int, device: torch.device) -> None:
         self.workload, generator = w, torch.Generator(device).manual_seed(0)
         self.q = torch.randn(
             w.batch * w.queries, w.heads, _DIM, generator=generator, device=device
         ).bfloat16()
         self.sinks = torch.linspace(0, 5, w.heads, device=device)
         span = min(w.queries + _WINDOW - 1, w.length)
-        self.window = _Part(w.batch, span, records[0], device)
-        self.compressed = _Part(w.batch, w.length, records[1], device)
+        self.window = _Part(w.batch, span, _WINDOW_RECORD, device)
+        self.compressed = _Part(w.batch, w.length, record, device)
         from_end = torch.arange(-w.queries, 0, device=device).repeat(w.batch)
         self.recent = (span + from_end[:, None] - torch.arange(_WINDOW, device=device)).clamp(min=-1)
         seen = (w.length + 1 + from_end).int()
         self.pairs = int((self.recent >= 0).sum() + seen.clamp(max=w.k).sum())
-        self.read_bytes = w.batch * (span * records[0] + min(w.queries * w.k, w.length) * records[1])
+        self.read_bytes = w.batch * (span * _WINDOW_RECORD + min(w.queries * w.k, w.length) * record)
         count = timing.copies_for(self.read_bytes + self.q.nbytes)
         scores = (torch.rand(len(seen), w.length, generator=generator, device=device) for _ in range(count))
         self.selections = [latens.topk(each, w.k, seen) for each in scores]
@@ -157,7 +158,7 @@ def _planned(x: _Layer) -> tuple[list[str], _Calls]:
 def measure(name: str, device: torch.device, *, peers: bool) -> Row:
     w = parse(name)
     assert w is not None
-    x = _Layer(w, (528, 288), device)
+    x = _Layer(w, 288, device)
     kernels, calls = _planned(x)
     fp8_products = any("q8" in kernel for kernel in kernels)
     error = x.check(calls, FP8_TOLERANCE if fp8_products else TOLERANCE)
@@ -165,12 +166,12 @@ def measure(name: str, device: torch.device, *, peers: bool) -> Row:
     moved, flops = x.read_bytes + 2 * x.q.nbytes, 4 * x.pairs * w.heads * _DIM
     row = Row(us, moved / us / 1e3, flops / us / 1e6, error, kernels, fp8_products=fp8_products)
     if peers and usable("vllm", device):
-        row.peers, row.refusals = time_peers(_peers(_Layer(w, (584, 584), device)), device)
+        row.peers, row.refusals = time_peers(_peers(_Layer(w, 584, device)), device)
     return row
 
 
 def _peers(x: _Layer) -> list[Peer]:
-    """On Hopper, vLLM keeps both caches in records of 584 bytes."""
+    """On Hopper, vLLM's own backend keeps the compressed entries in 584 bytes too."""
 
     def checked(form: Callable[[_Layer], _Calls]) -> _Calls:
         calls = form(x)

@@ -87,6 +87,8 @@ def _leaves_the_cache_alone(layer: Any) -> bool:
 def _check_layer(parent: object, layer: Any, attention_config: Any) -> None:
     if _is_a(layer, "IndexerCache", "CompressorStateCache"):  # nothing attends to these
         return
+    if _is_a(layer, "PipelineCache"):
+        raise ValueError("LATENS_MLA: a pipeline split between layers that share entries is not supported")
     if isinstance(layer, Adapted) or isinstance(parent, Adapted):
         return
     backend, kind = layer.get_attn_backend(), type(layer).__name__

@@ -12,15 +12,18 @@ from latens.integrations.vllm._layers import Adapted
 
 class _Attention(Adapted, DeepseekV32Attention):
     kv_cache: Tensor | None
+    kv_cache_dtype: str
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Any:
-        # Without these pages, the fused kernel writes only the index keys.
-        self._hidden_pages, self.kv_cache = self.kv_cache, None
+        # Without pages, the fused kernel writes only the index keys. For NVFP4 it compiles only on Blackwell.
+        self._hidden = self.kv_cache, self.kv_cache_dtype
+        self.kv_cache, self.kv_cache_dtype = None, "auto"
         return super().forward(positions, hidden_states)
 
     def _sparse_indexer_and_attn(self, *operands: Any) -> None:
         _, _, q_nope, _, _, _, _, latent, rope, _, q_rope, output, *_ = operands
-        self.kv_cache, self._hidden_pages = self._hidden_pages, None
+        self.kv_cache, self.kv_cache_dtype = self._hidden
+        del self._hidden  # vLLM frees the pages with which it measures its graphs
         if self.observe is not None:
             output.copy_(self.observe(torch.cat([q_nope, q_rope], 2), latent, rope[:, None]))
             return

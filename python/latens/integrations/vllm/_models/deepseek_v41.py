@@ -12,7 +12,6 @@ from vllm.models.deepseek_v41.nvidia.flashmla import DeepseekV4FlashMLAAttention
 from vllm.models.deepseek_v41.nvidia.model import _select_dsv4_attn_cls
 from vllm.models.deepseek_v41.nvidia.specialized_decode.hopper import is_hopper
 
-from latens.compat._common import progression
 from latens.integrations.vllm._models.entries import Entries, Named, as_entries
 
 _NVFP4, _NVFP4_BYTES = "nvfp4_ds_mla", 288
@@ -30,7 +29,7 @@ class _Compressor(compressor.DeepseekCompressor):
             super().insert_cache(latent, positions, rotary_emb)
             return
         slots = get_forward_context().attn_metadata[self.k_cache_prefix].slot_mapping
-        rotated, rows = torch.empty_like(latent[: len(slots)]), progression(0, 1, len(slots), latent.device)
+        rotated, rows = torch.empty_like(latent[: len(slots)]), torch.arange(len(slots), device=latent.device)
         compressor.rope_quant_insert(
             latent, positions, rotary_emb.cos_sin_cache, rotated[:, None], rows, self.compress_ratio
         )

@@ -99,4 +99,8 @@ class Entries(Adapted):
         """The cache as one request, whose positions are therefore slots."""
         cache, device = self.caches.of(pages, as_entries), pages.device
         slots = cache.num_pages * cache.page_size
-        return cache, progression(0, 1, cache.num_pages, device, 0), progression(slots, 0, 1, device)
+        return (
+            cache,
+            progression(0, 1, cache.num_pages, device, 0, lasting=True),
+            progression(slots, 0, 1, device),
+        )
