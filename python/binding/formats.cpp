@@ -17,7 +17,8 @@ void define_formats(nanobind::module_& module) {
       .def_ro("bits", &FormatTraits::bits)
       .def_ro("block", &FormatTraits::block)
       .def_prop_ro("scale_dtype", dtype_name(&FormatTraits::scale_dtype))
-      .def_ro("keys_only", &FormatTraits::keys_only);
+      .def_ro("keys_only", &FormatTraits::keys_only)
+      .def_ro("index_only", &FormatTraits::index_only);
   nanobind::list formats;
   for (int i = 0; i < kNamedFormatCount; ++i) formats.append(traits_of(static_cast<Format>(i)));
   module.attr("formats") = formats;

@@ -15,6 +15,7 @@ class FormatTraits:
     block: int
     scale_dtype: str
     keys_only: bool
+    index_only: bool
 
 formats: list[FormatTraits]
 

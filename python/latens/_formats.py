@@ -13,6 +13,7 @@ class Traits(NamedTuple):
     block: int
     scale_dtype: torch.dtype
     keys_only: bool
+    index_only: bool
 
     @property
     def packing(self) -> int:
@@ -26,12 +27,16 @@ class Traits(NamedTuple):
 
 FORMATS = {
     row.name: Traits(
-        getattr(torch, row.dtype), row.bits, row.block, getattr(torch, row.scale_dtype), row.keys_only
+        getattr(torch, row.dtype),
+        row.bits,
+        row.block,
+        getattr(torch, row.scale_dtype),
+        row.keys_only,
+        row.index_only,
     )
     for row in _core.formats
 }
-# Those in which a model's cache, per-head or latent, can be. The other is for index keys.
-CACHE_FORMATS = [name for name in FORMATS if name != "mxfp4"]
+CACHE_FORMATS = [name for name, traits in FORMATS.items() if not traits.index_only]
 # What a tensor of another library holds, where its type alone tells.
 FORMAT_OF = {
     row.dtype: name for name, row in FORMATS.items() if row.dtype.is_floating_point and not row.block
