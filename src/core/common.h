@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define LATENS_HD __host__ __device__ __forceinline__
@@ -38,6 +39,16 @@ LATENS_HD constexpr T round_up(T a, T b) {
 // Given a kernel's parameter, std::min and std::max can make nvcc choose between addresses, on the stack.
 LATENS_HD constexpr int smaller(int a, int b) { return a < b ? a : b; }
 LATENS_HD constexpr int larger(int a, int b) { return a < b ? b : a; }
+
+// Anything that an int cannot hold would be cut short in silence.
+template <class T>
+concept WiderThanInt = std::is_floating_point_v<T> || sizeof(T) > sizeof(int);
+template <class A, class B>
+  requires WiderThanInt<A> || WiderThanInt<B>
+int smaller(A, B) = delete;
+template <class A, class B>
+  requires WiderThanInt<A> || WiderThanInt<B>
+int larger(A, B) = delete;
 
 LATENS_HD constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t jobs = grid.tokens * spans * runs;
   for (int64_t base = int64_t{blockIdx.x} * kThreads; base < jobs; base += int64_t{gridDim.x} * kThreads) {
     // A spare thread repeats the last one's job, but for `store`.
-    const int64_t job = smaller(base + threadIdx.x, jobs - 1);
+    const int64_t job = std::min<int64_t>(base + threadIdx.x, jobs - 1);
     const auto index = static_cast<int>(job / runs);
     transform::RunAt at{index / spans, index % spans * span, second,
                         static_cast<int>(job - int64_t{index} * runs) * kRun};

@@ -21,7 +21,7 @@ struct Ring {
     uint8_t scales[kThreads][larger(step_scales(kEncoding), 1)];  // a row for each feature
   };
 
-  static constexpr int kStages = smaller(kRingBytes / sizeof(Stage), 8);
+  static constexpr int kStages = smaller(kRingBytes / int{sizeof(Stage)}, 8);
   static_assert(kStages >= 3 && kStages * sizeof(Stage) >= sizeof(float) * kTokens * kThreads);
 
   Stage stages[kStages];

@@ -100,7 +100,7 @@ struct MlaShared {
   static constexpr int kHeldSteps = kQuantized ? 28 - larger(kRopeTerms, 1) : 31;
   using Queries = common::Operand<kMlaRows, kLatent + kRopeTerms * kRope - 16 * kHeldSteps>;
   static constexpr int kCodeStages =
-      smaller(2, (common::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / kCodeBytes);
+      std::min<int>(2, (common::kSharedBytes - kStages * sizeof(KeyTile) - sizeof(Queries)) / kCodeBytes);
   static constexpr int kDequantizingWarps = kQuantized ? kPvWarps : 1;
   // A thread's queries and outputs come in runs of this many pairs of channels.
   static constexpr int kRunPairs = kSpread ? 4 : 1;
