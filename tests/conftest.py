@@ -88,7 +88,7 @@ def gpu_backend(request):
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
-    return request.param
+    return GPU if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(params=[CUDA])

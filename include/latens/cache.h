@@ -21,11 +21,12 @@ struct Scale {
   Tensor tensor{};  // [1], or [kv_heads]
 };
 
-// A cache with one holds its keys centred, scaled and rotated, which FP8 and NVFP4 round far better. Both are
+// A cache with one holds its keys centred, scaled and rotated, which FP8 and NVFP4 round far better. Each is
 // contiguous float32 [kv_heads, key dim]. Without `scales` there is no transform.
 struct KeyTransform {
   Tensor scales{};
-  Tensor mean{};  // may be left out
+  Tensor mean{};   // may be left out
+  Tensor query{};  // the mean query, scaled and rotated; with it, NVFP4's rounding is score-aware
 };
 
 struct MLACache {

@@ -78,8 +78,9 @@ Scale Arguments::scale(Name name, nb::handle object) const {
 
 KeyTransform Arguments::key_transform(Name name, nb::handle object) const {
   if (object.is_none()) return {};
-  if (!is_pair(object)) refuse_type(name, "a KeyTransform", object);
-  return {tensor("transform.scales", object[0]), optional_tensor("transform.mean", object[1])};
+  if (!nb::isinstance<nb::tuple>(object) || nb::len(object) != 3) refuse_type(name, "a KeyTransform", object);
+  return {tensor("transform.scales", object[0]), optional_tensor("transform.mean", object[1]),
+          optional_tensor("transform.query", object[2])};
 }
 
 // Where a drop-in's tensor has one more axis than `rank`, joins `axis` with the next.

@@ -19,10 +19,14 @@ def _zeros(rows: tuple[int, ...], width: int, dtype: torch.dtype, device: torch.
 
 
 class KeyTransform(NamedTuple):
-    """A cache with one holds `(key - mean) / scales`, rotated. Both are float32 [kv_heads, key dim]."""
+    """A cache with one holds `(key - mean) / scales`, rotated. Each is float32 [kv_heads, key dim].
+
+    `query` is the mean query, scaled and rotated. With it, NVFP4 keys are rounded so that scores err least.
+    """
 
     scales: Tensor
     mean: Tensor | None = None
+    query: Tensor | None = None
 
 
 class Cache:

@@ -59,7 +59,8 @@ def _either(arguments: _Arguments) -> Any:
 
 _CACHE_REST = (
     "Tensor? k_scale_tensor, float? k_scale, Tensor? v_scale_tensor, float? v_scale, str kind, str? format, "
-    "int[]? mla_dims, bool interleaved_v_scales, Tensor? transform_scales, Tensor? transform_mean"
+    "int[]? mla_dims, bool interleaved_v_scales, Tensor? transform_scales, Tensor? transform_mean, "
+    "Tensor? transform_query"
 )
 _CACHE = (
     f"Tensor k, Tensor? v, Tensor? k_block_scales, Tensor? v_block_scales, Tensor? residuals, {_CACHE_REST}"
@@ -71,7 +72,7 @@ _WRITTEN_CACHE = (
 
 
 def _flat_cache(cache: Any) -> tuple[Any, ...]:
-    transform = cache.transform or (None, None)
+    transform = cache.transform or (None, None, None)
     if cache._kind == "EntryCache":  # its record's size gives the format, so that place has its layout
         return cache.data, *[None] * 8, cache._kind, cache.scales_after, None, False, *transform
     if cache._kind == "MLACache":
@@ -96,7 +97,7 @@ def _cache(arguments: _Arguments) -> SimpleNamespace:
     cache.k, cache.v, cache.k_block_scales, cache.v_block_scales, cache.residuals = _take(arguments, 5)
     cache.k_scale, cache.v_scale = _either(arguments), _either(arguments)
     cache._kind, cache.format, dims, cache.interleaved_v_scales = _take(arguments, 4)
-    transform = _take(arguments, 2)
+    transform = _take(arguments, 3)
     cache.transform = None if transform[0] is None else transform
     if cache._kind == "EntryCache":
         cache.data, cache.scales_after = cache.k, cache.format

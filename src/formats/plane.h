@@ -56,6 +56,11 @@ LATENS_HD Run decode_nvfp4_run(const Plane& plane, Place place, int first) {
                        static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock)));
 }
 
+LATENS_HD void store_nvfp4_run(const Plane& plane, Place place, int first, const Run& values, uint8_t scale) {
+  nvfp4::encode(values, scale, plane.global.of(place.head)).store(codes_at(plane, place) + first / 2);
+  *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
+}
+
 // code * block scale for the run that starts at `first`. The global scale is left to the caller.
 LATENS_HD Run decode_run(const Plane& plane, Place place, int first) {
   const std::byte* row = codes_at(plane, place);
@@ -121,12 +126,8 @@ LATENS_HD void encode_run(const Plane& plane, Place place, int first, const Run&
       if (first % plane.block == 0) scale.store(fp8_scale_at(plane, place, first / plane.block));
       return store_run<E4M3>(values / block_scale, row, first, count);
     }
-    case Format::kNVFP4: {
-      const uint8_t scale = nvfp4::choose_scale(values, global, method);
-      nvfp4::encode(values, scale, global).store(row + first / 2);
-      *nvfp4_scale_at(plane, place, first / nvfp4::kBlock) = std::byte{scale};
-      return;
-    }
+    case Format::kNVFP4:
+      return store_nvfp4_run(plane, place, first, values, nvfp4::choose_scale(values, global, method));
     case Format::kMXFP8:
       if (first % plane.block == 0)
         *mxfp8_scale_at(plane, place, first) = std::byte{mxfp8::encode_scale(block_scale)};

@@ -19,6 +19,13 @@
 #define LATENS_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
+// And before one whose code must stay short on a GPU.
+#ifdef __CUDA_ARCH__
+#define LATENS_ROLLED _Pragma("unroll 1")
+#else
+#define LATENS_ROLLED
+#endif
+
 namespace latens {
 
 inline constexpr int kRun = 16;
@@ -112,6 +119,20 @@ LATENS_HD float dot(const Run& a, const Run& b) {
   float quarters[4] = {};  // which vectorize
   for (int i = 0; i < kRun; ++i) quarters[i % 4] += a.at[i] * b.at[i];
   return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
+// Adds the second half to the first, until one value is left. Host, device and a warp's lanes can all keep
+// that order.
+template <int kCount>
+LATENS_HD float tree_sum(const Pack<float, kCount>& values) {
+  if constexpr (kCount == 1) {
+    return values.at[0];
+  } else {
+    Pack<float, kCount / 2> sums;
+    LATENS_UNROLLED
+    for (int i = 0; i < kCount / 2; ++i) sums.at[i] = values.at[i] + values.at[i + kCount / 2];
+    return tree_sum(sums);
+  }
 }
 
 // Returns `sums` plus `values` times `factor`, with the same bits on host and device.

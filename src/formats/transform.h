@@ -4,27 +4,48 @@
 
 #include "formats/hadamard.h"
 #include "formats/plane.h"
+#include "formats/score_aware.h"
 
 namespace latens {
 
 // These are the steps on the near side of the rotation. `channel` counts through a whole key.
 struct Transform {
-  const float* scales =
-      nullptr;                  // [kv_heads, key_dim], aligned to 16 bytes; null where there is no transform
-  const float* mean = nullptr;  // the same; null for zeros
+  // Each is [kv_heads, key_dim], and aligned to 16 bytes.
+  const float* scales = nullptr;  // null where there is no transform
+  const float* mean = nullptr;    // null for zeros
+  const float* query = nullptr;   // on the far side; null where rounding is not score-aware
   int key_dim = 0;
+  float tilt = 0;  // how far the queries that attend to a key lean towards it
 
   LATENS_HD explicit operator bool() const { return scales != nullptr; }
 
   // For channels that count from this one.
-  [[nodiscard]] Transform from(int channel) const {
+  [[nodiscard]] LATENS_HD Transform from(int channel) const {
     const auto moved = [&](const float* array) { return array != nullptr ? array + channel : nullptr; };
-    return {moved(scales), moved(mean), key_dim};
+    return {moved(scales), moved(mean), moved(query), key_dim, tilt};
   }
 
   [[nodiscard]] LATENS_HD Run scales_at(int head, int channel) const { return read(scales, head, channel); }
   [[nodiscard]] LATENS_HD Run mean_at(int head, int channel) const {
     return mean != nullptr ? read(mean, head, channel) : Run{};
+  }
+
+  template <int kCount = kRun, int kStep = 1>
+  [[nodiscard]] LATENS_HD Pack<float, kCount> query_at(int head, int channel) const {
+    return read<kCount, kStep>(query, head, channel);
+  }
+
+  // The usual query among those that attend to a rotated key.
+  template <int kCount>
+  [[nodiscard]] LATENS_HD Pack<float, kCount> tilted(Pack<float, kCount> mean_query,
+                                                     const Pack<float, kCount>& key) const {
+    LATENS_LANES
+    for (int i = 0; i < kCount; ++i) mean_query.at[i] += rounded_product(key.at[i], tilt);
+    return mean_query;
+  }
+
+  [[nodiscard]] LATENS_HD bool is_score_aware(Method method) const {
+    return query != nullptr && method == Method::kSearch;
   }
 
   // Of every kStep-th channel. The bound is far past what any format holds. It keeps an infinity from making
@@ -87,11 +108,27 @@ struct Residuals {
 // transformed cache's are first enlarged by this share.
 inline constexpr float kNvfp4Excess = 0x1p-7F;
 
-// `residual` may have no memory.
-LATENS_HD void encode_refined(const Plane& plane, const Plane& residual, Place place, int first,
-                              const Run& values, Method method) {
-  encode_run(plane, place, first,
-             plane.format == Format::kNVFP4 ? add_scaled(values, values, kNvfp4Excess) : values, method);
+LATENS_HD void encode_nvfp4(const Plane& plane, const Transform& transform, Place place, int first,
+                            Run values, Method method) {
+  const float global = plane.global.of(place.head);
+  const bool is_aware = transform.is_score_aware(method);
+  uint8_t scale = nvfp4::choose_scale(values, global, is_aware ? Method::kNearest : method);
+  if (is_aware && scale != 0 && scale != E4M3::kNaN) {
+    const nvfp4::ScoreAwareSearch<nvfp4::OneThread> search(
+        {}, values / global, transform.tilted(transform.query_at(place.head, first), values));
+    scale = static_cast<uint8_t>(search.run(scale, values, global));
+  }
+  store_nvfp4_run(plane, place, first, values, scale);
+}
+
+// `transform` is that of the plane's channels, or none for values. `residual` may have no memory.
+LATENS_HD void encode_refined(const Plane& plane, const Plane& residual, const Transform& transform,
+                              Place place, int first, const Run& values, Method method) {
+  if (plane.format == Format::kNVFP4) {
+    encode_nvfp4(plane, transform, place, first, add_scaled(values, values, kNvfp4Excess), method);
+  } else {
+    encode_run(plane, place, first, values, method);
+  }
   if (residual.codes.data == nullptr || place.offset != 0) return;
   const Run error = add_scaled(values, decode_run(plane, place, first), -plane.global.of(place.head));
   encode_run(residual, place, first, error, method);
@@ -106,6 +143,10 @@ struct TransformedCache {
   [[nodiscard]] LATENS_HD bool is_key(bool second) const { return !second || view.is_latent(); }
   [[nodiscard]] LATENS_HD int channel(bool second, int first) const {
     return (second ? view.a.dim : 0) + first;
+  }
+
+  [[nodiscard]] LATENS_HD Transform transform_of(bool second) const {
+    return is_key(second) ? transform.from(channel(second, 0)) : Transform{};
   }
 
   // In the transformed basis, with the global scale. `refines` adds the residual of a page's first token.
@@ -124,8 +165,8 @@ struct TransformedCache {
   }
 
   LATENS_HD void encode(bool second, Place place, int first, const Run& values, Method method) const {
-    encode_refined(second ? view.b : view.a, second ? residuals.b : residuals.a, place, first, values,
-                   method);
+    encode_refined(second ? view.b : view.a, second ? residuals.b : residuals.a, transform_of(second), place,
+                   first, values, method);
   }
 };
 

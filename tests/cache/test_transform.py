@@ -165,6 +165,7 @@ ONES = torch.ones(2, 64)
         ({"transform": ONES}, ["transform", "KeyTransform"]),
         ({"transform": latens.KeyTransform(ONES[:1])}, ["transform.scales", "2, 64"]),
         ({"transform": latens.KeyTransform(ONES, ONES.half())}, ["transform.mean", "float32"]),
+        ({"transform": latens.KeyTransform(ONES, query=ONES[:1])}, ["transform.query", "2, 64"]),
         ({"transform": latens.KeyTransform(torch.ones(2, 128)[:, :64])}, ["contiguous"]),
         ({"transform": None, "residuals": True}, ["residuals", "transform"]),
         ({"residuals": 1}, ["residuals", "bool"]),
@@ -177,7 +178,8 @@ def test_what_a_cache_refuses(options, words):
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("scales", 0), ("scales", -1), ("scales", math.inf), ("mean", math.nan)]
+    ("field", "value"),
+    [("scales", 0), ("scales", -1), ("scales", math.inf), ("mean", math.nan), ("query", math.inf)],
 )
 def test_values_that_are_not_finite_are_refused(field, value):
     case = case_on("cpu", gqa("fp8"))

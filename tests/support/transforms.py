@@ -40,7 +40,7 @@ def restored(cache, slots, refined):
     is_mla = isinstance(cache, latens.MLACache)
     parts = [plane[:, None] for plane in planes if plane.shape[1]] if is_mla else planes[:1]
     keys = torch.cat([part @ rotation(part.shape[2]).to(part.device) for part in parts], 2)
-    scales, mean = cache.transform
+    scales, mean, _ = cache.transform
     keys = keys * scales + (0 if mean is None else mean)
     return keys, keys[..., : cache.latent_dim] if is_mla else planes[1]
 
@@ -59,7 +59,8 @@ class TransformedCase(Case):
         self.k[~self.firsts] += centre
         self.q = (self.q / loudness.repeat_interleave(self.shape.heads // size[0], 0)).to(self.q.dtype)
         fill(self.cache)
-        self.cache.transform = latens.KeyTransform(loudness / 4, centre if mean else None)
+        query = self.gaussian(*size) / 2 if mean else None
+        self.cache.transform = latens.KeyTransform(loudness / 4, centre if mean else None, query)
         if residuals:
             shape = self.cache.num_pages, self.cache.bytes_per_token
             self.cache.residuals = torch.full(shape, 0xFF, dtype=torch.uint8, device=self.device)

@@ -1,5 +1,6 @@
 """One layer's statistics, and the transform and scale that follow from them."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +13,29 @@ from latens._checks import require_sizes, require_tensor
 _KEY_RMS = 4
 _LARGEST_VALUE = 28
 _DIM_MULTIPLE = 16
+_LARGEST_ROTATION = 128
 
 
 def can_transform(format: str | None, *dims: int) -> bool:
     return format in ("fp8", "nvfp4") and not any(dim % _DIM_MULTIPLE for dim in dims)
 
 
+def _rotated(rows: Tensor) -> Tensor:
+    """As a cache rotates its keys."""
+    block = math.gcd(rows.shape[1], _LARGEST_ROTATION)
+    for distance in (2**level for level in range(block.bit_length() - 1)):
+        low, high = torch.unflatten(rows, 1, (rows.shape[1] // (2 * distance), 2, distance)).unbind(2)
+        rows = torch.stack([low + high, low - high], 2).flatten(1)
+    return rows / math.sqrt(block)
+
+
 class LayerStatistics(NamedTuple):
-    """Float32, on the CPU. The first three are [kv_heads, key dim]. An MLA key is a whole record."""
+    """Float32, on the CPU. All but the last are [kv_heads, key dim]. An MLA key is a whole record."""
 
     key_mean: Tensor
+    query_mean: Tensor  # of queries times the softmax's scale
     key_variance: Tensor
-    query_power: Tensor  # the mean square of queries times the softmax's scale
+    query_power: Tensor  # their mean square
     value_max: Tensor  # [kv_heads]
 
     def variance(self, centred: bool = True) -> Tensor:
@@ -45,8 +57,17 @@ class LayerStatistics(NamedTuple):
         shares[:, :latent_dim] += 1 / max(latent_dim, 1)
         parts = shares.sqrt().tensor_split([latent_dim], 1)  # each is rotated on its own
         targets = torch.cat([part / part.mean(1, keepdim=True) for part in parts], 1) * _KEY_RMS**2
-        scales = (variance / targets).sqrt().clamp(2.0**-100, 2.0**100).to(device, torch.float32)
-        return KeyTransform(scales, self.key_mean.to(device).contiguous() if centred else None)
+        scales = (variance / targets).sqrt().clamp(2.0**-100, 2.0**100)
+        # The mean query, in units of what an error costs in the average channel.
+        queries = (self.query_mean * scales).tensor_split([latent_dim], 1)
+        costs = (shares / targets).tensor_split([latent_dim], 1)
+        rotated = [
+            _rotated(q / cost.mean(1, keepdim=True).sqrt()) for q, cost in zip(queries, costs, strict=True)
+        ]
+        mean = self.key_mean.to(device).contiguous() if centred else None
+        return KeyTransform(
+            scales.to(device, torch.float32), mean, torch.cat(rotated, 1).to(device, torch.float32)
+        )
 
     def cache_options(self, latent_dim: int, softcap: bool, device: torch.device) -> dict[str, Any]:
         """For a cache's constructor or `wrap`. The tuned kernels have no softcap for centred keys."""
@@ -69,8 +90,9 @@ class Recorder:
         largest = v.abs().amax((0, 2)).float()
         keys = k[1:] if begins and len(k) > 1 else k
         variance, mean = torch.var_mean(keys.float(), 0, correction=0)
-        power = (q.float() * scale).square().mean(0).view(k.shape[1], -1, k.shape[2]).mean(1)
-        self._parts.append((len(keys), LayerStatistics(*(x.cpu() for x in (mean, variance, power, largest)))))
+        queries = torch.unflatten(q.float(), 1, (k.shape[1], -1)) * scale
+        fields = mean, queries.mean((0, 2)), variance, queries.square().mean((0, 2)), largest
+        self._parts.append((len(keys), LayerStatistics(*(field.cpu() for field in fields))))
 
     def statistics(self) -> LayerStatistics:
         counts, parts = zip(*self._parts, strict=True)
@@ -78,11 +100,14 @@ class Recorder:
 
 
 def pooled(parts: "tuple[LayerStatistics, ...]", counts: tuple[int, ...]) -> LayerStatistics:
-    means, variances, powers, maxes = (torch.stack(field).double() for field in zip(*parts, strict=True))
+    means, queries, variances, powers, maxes = (
+        torch.stack(field).double() for field in zip(*parts, strict=True)
+    )
     weights = means.new_tensor(counts)[:, None, None] / sum(counts)
     mean = (weights * means).sum(0)
     variance = (weights * (variances + (means - mean).square())).sum(0)
-    return LayerStatistics(*(x.float() for x in (mean, variance, (weights * powers).sum(0), maxes.amax(0))))
+    fields = mean, (weights * queries).sum(0), variance, (weights * powers).sum(0), maxes.amax(0)
+    return LayerStatistics(*(field.float() for field in fields))
 
 
 def fit_transform(

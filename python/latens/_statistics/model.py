@@ -68,7 +68,7 @@ def serialized(statistics: Statistics) -> bytes:
 
 def _finite(whose: str, statistics: Statistics) -> Statistics:
     for layer, own in statistics.items():
-        if not all(field.isfinite().all() for field in own) or any((field < 0).any() for field in own[1:]):
+        if not all(field.isfinite().all() for field in own) or any((field < 0).any() for field in own[2:]):
             raise ValueError(f"{whose} cache statistics must be finite sizes, but are not in layer {layer}")
     return statistics
 

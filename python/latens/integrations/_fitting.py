@@ -39,9 +39,8 @@ def digest(statistics: Statistics) -> str:
 
 def neutral(kv_heads: int, key_dim: int, device: torch.device) -> dict[str, Any]:
     """For random weights, which real ones may replace later. It takes as long as any other transform."""
-    return {
-        "transform": latens.KeyTransform(torch.ones(kv_heads, key_dim, dtype=torch.float32, device=device))
-    }
+    ones = torch.ones(kv_heads, key_dim, dtype=torch.float32, device=device)
+    return {"transform": latens.KeyTransform(ones, query=torch.zeros_like(ones))}
 
 
 class Sample:

@@ -1,9 +1,14 @@
 #include "ops/cache/transform.h"
 
+#include <cmath>
+
 #include "formats/mla_record.h"
 
 namespace latens {
 namespace {
+
+// A key wins a softmax when the query lies some 2.6 deviations along it. Fitted keys' channels are about 4.
+constexpr float kTilt = 2.6F / 4;
 
 const float* array_of(const Checks& checks, const char* name, const Tensor& tensor, const CacheView& view) {
   checks.input(name, tensor, kFloat32Only, {view.heads, view.key_dim()});
@@ -46,8 +51,8 @@ TransformedCache transformed_view_of(const Checks& checks, const Cache& cache, c
   const auto* mla = std::get_if<MLACache>(&cache);
   const auto [given, residuals] = mla != nullptr ? fields(*mla) : fields(std::get<KVCache>(cache));
   if (!given->scales) {
-    checks.require(!given->mean && !*residuals,
-                   "transform.mean and residuals need transform.scales, got none");
+    checks.require(!given->mean && !given->query && !*residuals,
+                   "transform.mean, transform.query and residuals need transform.scales, got none");
     return result;
   }
   checks.require(traits_of(view.format()).has_global_scale, "transform needs format fp8 or nvfp4, got ",
@@ -57,7 +62,8 @@ TransformedCache transformed_view_of(const Checks& checks, const Cache& cache, c
                  view.b.dim);
   result.transform = {array_of(checks, "transform.scales", given->scales, view),
                       given->mean ? array_of(checks, "transform.mean", given->mean, view) : nullptr,
-                      view.key_dim()};
+                      given->query ? array_of(checks, "transform.query", given->query, view) : nullptr,
+                      view.key_dim(), kTilt / std::sqrt(static_cast<float>(view.key_dim()))};
   if (*residuals) result.residuals = residuals_of(checks, *residuals, view);
   return result;
 }

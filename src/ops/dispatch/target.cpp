@@ -111,8 +111,9 @@ void Target::check_transform(const Transform& transform, int heads) const {
   };
   check(transform.scales, "transform.scales must be positive and finite",
         [](float value) { return std::isnormal(value) && value > 0; });
-  if (transform.mean != nullptr)
-    check(transform.mean, "transform.mean must be finite", [](float value) { return std::isfinite(value); });
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  if (transform.mean != nullptr) check(transform.mean, "transform.mean must be finite", is_finite);
+  if (transform.query != nullptr) check(transform.query, "transform.query must be finite", is_finite);
 }
 
 bool Target::runs(Backend backend) const {

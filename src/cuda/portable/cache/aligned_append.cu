@@ -63,9 +63,14 @@ class Worker {
   [[nodiscard]] __device__ const std::byte* row() const { return side_.rows.at(token_, head_); }
 
   // Values `first`, `first + kStep` and so on, or past the row's end its first ones. The members below need
-  // this.
+  // this. `load_more(head)` joins the same trip to memory.
   template <class Number, int kCount, int kStep = 1, bool kTransforms = false>
   __device__ Pack<float, kCount> load(int first) {
+    return load<Number, kCount, kStep, kTransforms>(first, [](int /*head*/) {});
+  }
+
+  template <class Number, int kCount, int kStep, bool kTransforms, class LoadMore>
+  __device__ Pack<float, kCount> load(int first, LoadMore load_more) {
     using Bits = typename Number::Bits;
     inside_ = has_row_ && first < plane().dim;
     const Bits* from = reinterpret_cast<const Bits*>(row()) + (inside_ ? first : 0);
@@ -83,6 +88,7 @@ class Worker {
     slot_ = slot[0];
     slot_high_ = job_.slots.dtype == DType::kInt64 ? slot[1] : 0;
     global_ = plane().global.of(head_);
+    load_more(head_);
     Pack<float, kCount> values;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values.at[i] = Number::decode(bits.at[i]);
@@ -204,20 +210,7 @@ __device__ __noinline__ void append_rare_block(const Plane& plane, Place place, 
 
 __device__ __noinline__ void append_rare_block(const Job::Side& side, Place place, int first, Run values,
                                                Method method) {
-  encode_refined(side.plane, side.residual, place, first, values, method);
-}
-
-// Adds the second half to the first, until one value is left.
-template <int kCount>
-__device__ __forceinline__ float tree_sum(const Pack<float, kCount>& values) {
-  if constexpr (kCount == 1) {
-    return values.at[0];
-  } else {
-    Pack<float, kCount / 2> sums;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) sums.at[i] = values.at[i] + values.at[i + kCount / 2];
-    return tree_sum(sums);
-  }
+  encode_refined(side.plane, side.residual, side.transform, place, first, values, method);
 }
 
 // A searcher of 1 or 4 lanes holds an NVFP4 block, and lane i has every kLanes-th value from i on. So 4 lanes
@@ -229,12 +222,25 @@ struct Nvfp4Searcher {
   static constexpr int kUnrolled = kLanes == 1 ? nvfp4::kSearchBelow + 1 + nvfp4::kSearchAbove : 1;
   using Values = Pack<float, kValues>;
 
+  int searcher;
+  int searchers;  // neighbours, each of which tries some of the candidates
+
   template <class T, class Combine>
   __device__ static T reduce(T value, Combine combine) {
 #pragma unroll
     for (int distance = kLanes / 2; distance > 0; distance /= 2)
       value = combine(value, __shfl_xor_sync(~0U, value, distance));
     return value;
+  }
+
+  __device__ static float sum(const Values& values) { return reduce(tree_sum(values), std::plus{}); }
+  __device__ static float inverse(float scale) { return ptx::FloatDivisor(scale).inverse(); }
+
+  [[nodiscard]] __device__ uint64_t least(uint64_t key) const {
+#pragma unroll 1
+    for (int distance = kLanes; distance < kLanes * searchers; distance *= 2)
+      key = min(key, __shfl_xor_sync(~0U, key, distance));
+    return key;
   }
 
   // Moved to the low end of float32's exponent, a small float's bits are its value times a power of two.
@@ -247,47 +253,54 @@ struct Nvfp4Searcher {
   }
 
   __device__ static float squared_error(const Values& magnitudes, float scale, bool may_saturate) {
-    const float inverse = ptx::FloatDivisor(scale).inverse();
+    const float factor = inverse(scale);
     Values errors;
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      const float scaled = rounded_product(magnitudes.at[i], inverse);
+      const float scaled = rounded_product(magnitudes.at[i], factor);
       const float code = E2M1::round(may_saturate ? fminf(scaled, E2M1::kMax) : scaled);
       const float error = fmaf(-code, scale, magnitudes.at[i]);
       errors.at[i] = rounded_product(error, error);
     }
-    return reduce(tree_sum(errors), std::plus{});
+    return sum(errors);
   }
 
-  // Each of `searchers` neighbours tries some of the candidates.
-  __device__ static int search(Values values, float global, int nearest, int searcher, int searchers) {
+  __device__ static Values in_units(Values values, float global) {
     const ptx::FloatDivisor divisor(global);
 #pragma unroll
-    for (float& value : values.at) value = divisor.divide(fabsf(value));
-    uint64_t least = ~uint64_t{0};  // an error's bits, then 0 for the nearest scale and else the scale
+    for (float& value : values.at) value = divisor.divide(value);
+    return values;
+  }
+
+  [[nodiscard]] __device__ int search(Values values, int nearest) const {
+#pragma unroll
+    for (float& value : values.at) value = fabsf(value);
+    uint64_t best = ~uint64_t{0};  // an error's bits, then 0 for the nearest scale and else the scale
 #pragma unroll kUnrolled
     for (int first = -nvfp4::kSearchBelow; first <= nvfp4::kSearchAbove; first += searchers) {
       const int offset = first + searcher;
       const int scale = nearest + offset;
       const float error = squared_error(values, decode_scale(scale), kLanes > 1 || offset <= 0);
       const uint64_t key = uint64_t{bits_of(error)} << 32 | static_cast<uint32_t>(offset == 0 ? 0 : scale);
-      if (offset <= nvfp4::kSearchAbove && scale >= 1 && scale <= E4M3::kMaxCode) least = min(least, key);
+      if (offset <= nvfp4::kSearchAbove && scale >= 1 && scale <= E4M3::kMaxCode) best = min(best, key);
     }
-#pragma unroll 1
-    for (int distance = kLanes; distance < kLanes * searchers; distance *= 2)
-      least = min(least, __shfl_xor_sync(~0U, least, distance));
-    return static_cast<int>(least) == 0 ? nearest : static_cast<int>(least);
+    best = least(best);
+    return static_cast<int>(best) == 0 ? nearest : static_cast<int>(best);
   }
 
   // Where searchers share a block, a warp has too few to rotate. So each searcher loads another, and then
-  // takes its own from its neighbour.
+  // takes its own from its neighbour. `query` gets the block's part of the transform's, if that has one.
   template <class Number>
-  __device__ static Values load_transformed(Worker& worker, int block) {
+  __device__ static Values load_transformed(Worker& worker, int block, Values& query) {
     const int others = hadamard::block_runs(worker.plane().dim) - 1;
     const auto lane = static_cast<int>(threadIdx.x % 32);
     const int moved = (block ^ lane / kLanes) & others;
-    Values values =
-        worker.load<Number, kValues, kLanes, true>((block ^ moved) * nvfp4::kBlock + lane % kLanes);
+    const auto first = [&](int of) { return of * nvfp4::kBlock + lane % kLanes; };
+    Values values = worker.load<Number, kValues, kLanes, true>(first(block ^ moved), [&](int head) {
+      const Transform& transform = worker.side().transform;
+      if (transform.query != nullptr && first(block) < worker.plane().dim)
+        query = transform.query_at<kValues, kLanes>(head, first(block));
+    });
     if constexpr (kLanes > 1) {
 #pragma unroll
       for (float& value : values.at) value = __shfl_xor_sync(~0U, value, moved * kLanes);
@@ -309,7 +322,9 @@ struct Nvfp4Searcher {
     const auto searcher = static_cast<int>(worker.rank() / kLanes & ((1U << searcher_bits) - 1));
     const auto block = static_cast<int>(worker.rank() / kLanes >> searcher_bits);
     const int first = block * nvfp4::kBlock;
-    Values values = kTransforms ? load_transformed<Number>(worker, block)
+    const Nvfp4Searcher team{searcher, 1 << searcher_bits};
+    Values query{};
+    Values values = kTransforms ? load_transformed<Number>(worker, block, query)
                                 : worker.load<Number, kValues, kLanes>(first + lane);
     const float global = worker.global();
     const auto writes = [&] { return lane == 0 && searcher == 0 && worker.writes(); };
@@ -323,11 +338,18 @@ struct Nvfp4Searcher {
 #pragma unroll
       for (float& value : values.at) value += rounded_product(value, kNvfp4Excess);
     }
+    const Transform& transform = worker.side().transform;
 #pragma unroll 1
-    while (true) {
+    for (bool is_aware = kTransforms && transform.is_score_aware(job.method);; is_aware = false) {
       const int largest = reduce(largest_bits(values), [](int a, int b) { return max(a, b); });
       int scale = max(1, +e4m3_pair(ptx::FloatDivisor(E2M1::kMax * global).divide(float_of(largest)), 0));
-      if (job.method == Method::kSearch) scale = search(values, global, scale, searcher, 1 << searcher_bits);
+      if (is_aware) {
+        const nvfp4::ScoreAwareSearch<Nvfp4Searcher> search(team, in_units(values, global),
+                                                            transform.tilted(query, values));
+        scale = search.run(scale, values, global);
+      } else if (job.method == Method::kSearch) {
+        scale = team.search(in_units(values, global), scale);
+      }
 
       const ptx::FloatDivisor divisor(decode_scale(scale) * global);
       Pack<uint32_t, 2> codes{};
