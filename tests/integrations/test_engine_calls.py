@@ -204,16 +204,22 @@ from latens.compat import flash_attn, flash_mla, msa, vllm
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize(("setting", "wanted"), [("", False), ("0", False), ("1", True)])
-def test_fp8_products_are_asked_for_by_a_setting(device, monkeypatch, setting, wanted):
+@pytest.mark.parametrize(
+    ("setting", "wanted"), [("", [True, True, True, False]), ("0", [False] * 4), ("1", [True] * 4)]
+)
+def test_fitted_caches_get_fp8_products_where_those_are_accurate(device, monkeypatch, setting, wanted):
     monkeypatch.setenv("LATENS_FP8_PRODUCTS", setting)
-    asked, plan = [], latens.plan
+    asked, plan, backend = [], latens.plan, Backend("auto", device)
     monkeypatch.setattr(latens, "plan", lambda *a, **k: asked.append(k["fp8_products"]) or plan(*a, **k))
-    for kind in Case, TransformedCase:
-        case = kind(Backend("auto", device), gqa("nvfp4"), [100, 7])
+    fitted = [
+        TransformedCase(backend, gqa(format), [100, 7], residuals=residuals)
+        for format in ("nvfp4", "fp8")
+        for residuals in (True, False)
+    ]
+    for case in Case(backend, gqa("nvfp4"), [100, 7]), *fitted:
         result = Step(*case.batch, 1).attend(None, case.q, case.cache, scale=case.scale)
         case.expected(eight_bits="qkvp" * asked[-1]).check(*result)
-    assert asked == [False, wanted]
+    assert asked == [False, *wanted]
     monkeypatch.setenv("LATENS_FP8_PRODUCTS", "yes")
     with pytest.raises(ValueError, match="LATENS_FP8_PRODUCTS must be 0 or 1"):
         Plans()

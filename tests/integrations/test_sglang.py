@@ -180,6 +180,22 @@ def test_a_pool_stores_and_moves_tokens_with_their_scales(runner, monkeypatch, m
         )
 
 
+@pytest.mark.parametrize(
+    ("page", "changes", "wanted"),
+    [(32, {}, 3300), (8, {}, 3200), (32, {"disaggregation_mode": "decode"}, 3200)],
+)
+def test_an_fp8_pool_leaves_room_for_residuals_where_it_has_them(sglang, page, changes, wanted):
+    from sglang.srt.runtime_context import get_context
+
+    from latens.integrations.sglang import _pools
+
+    builder = SimpleNamespace(
+        kv_cache_dtype=TYPES["fp8"], model_config=None, is_draft_worker=False, page_size=page
+    )
+    with get_context().override_server_args(device="cpu", attention_backend="latens", **changes):
+        assert _pools._token_bytes(lambda *_: 3200, None, builder, 7) == wanted
+
+
 def test_a_layer_that_shares_keys_is_measured_on_its_owners(sglang):
     from latens.integrations import _fitting
     from latens.integrations.sglang import _calibration
@@ -211,6 +227,7 @@ def test_the_defaults_suit_latens_and_nothing_else(sglang, tmp_path):
     args = resolved(folder, kv_cache_dtype="nvfp4", speculative_algorithm="NGRAM")
     assert (args.page_size, args.prefill_attention_backend, args.speculative_eagle_topk) == (32, None, 10)
     assert resolved(folder).page_size == 16
+    assert resolved(folder, kv_cache_dtype="fp8_e4m3").page_size == 32
     assert resolved(folder, chunked_prefill_size=1000).page_size == 1
     assert resolved(folder, attention_backend="torch_native").page_size == 1
 

@@ -145,10 +145,11 @@ def test_a_quantized_cache_is_fitted_to_the_model(vllm, tmp_path, monkeypatch, k
             answers(file)
 
 
-def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cache_type", ["fp8", "nvfp4"])
+def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypatch, cache_type):
     """Random weights are not measured, as real ones may replace them."""
     calls = engines.spy(monkeypatch, _layers.PerHead, "forward")
-    options = {"attention_backend": "LATENS", "kv_cache_dtype": "nvfp4", "load_format": "dummy"}
+    options = {"attention_backend": "LATENS", "kv_cache_dtype": cache_type, "load_format": "dummy"}
     with started(vllm, engines.hard_model(tmp_path, "biased"), **options) as llm:
         answer(vllm, llm, [[[5, 6, 7]]], 1)
     impl, layer, *_, buffer = calls[-1][:6]

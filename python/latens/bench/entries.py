@@ -142,7 +142,11 @@ def _planned(x: _Layer) -> tuple[list[str], _Calls]:
     """The kernels, and the calls. A selection is planned within each call."""
     window, compressed, slots = x.copies[0]
     extra = latens.Extra(
-        compressed, *x.compressed.whole, causal=False, tokens=slots, fp8_products=wants_fp8_products()
+        compressed,
+        *x.compressed.whole,
+        causal=False,
+        tokens=slots,
+        fp8_products=wants_fp8_products(default=False),
     )
     plan = latens.plan(x.q, window, *x.window.whole, causal=False, tokens=x.window_slots, extra=[extra])
     attend = partial(

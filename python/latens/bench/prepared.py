@@ -41,7 +41,7 @@ class Prepared:
             *empty,
             causal=w.causal,
             max_query_len=w.queries,
-            fp8_products=w.fitted and wants_fp8_products(),
+            fp8_products=w.fitted and wants_fp8_products(default=True),
             backend=backend,
         )
         if x.q.is_cuda:

@@ -46,7 +46,7 @@ class Workload:
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
     fp8_queries: bool = False
-    fitted: bool = False  # as in the engines: with a key transform, and NVFP4's residuals
+    fitted: bool = False  # as in the engines: with a key transform and residuals
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
@@ -149,8 +149,8 @@ class Inputs:
         options: dict[str, Any] = {"format": w.format, "device": self.device}
         if w.fitted:
             scales = torch.full((w.kv_heads, w.key_dim), 0.25, device=self.device)
-            options["transform"] = latens.KeyTransform(scales, scales / 16)
-            options["residuals"] = w.format == "nvfp4"
+            options["transform"] = latens.KeyTransform(scales, scales / 16, scales)
+            options["residuals"] = True
         if w.mla:
             options |= {"latent_dim": w.value_dim, "rope_dim": w.key_dim - w.value_dim}
             latents = latens.MLACache(pages, w.page_size, **options)

@@ -57,12 +57,12 @@ def require_interface(engine: str, interface: Mapping[str, Sequence[str]]) -> No
         raise ImportError(f"{engine} {version(engine)} lacks {', '.join(missing)}. {_releases(engine)}")
 
 
-def wants_fp8_products() -> bool:
-    """On a fitted cache or 4-bit entries. They are not the default, as they take SmolLM2's KL past 0.015."""
-    setting = os.environ.get("LATENS_FP8_PRODUCTS") or "0"
-    if setting not in {"0", "1"}:
+def wants_fp8_products(default: bool) -> bool:
+    """On a fitted cache or 4-bit entries."""
+    setting = os.environ.get("LATENS_FP8_PRODUCTS", "")
+    if setting not in {"", "0", "1"}:
         raise ValueError(f"LATENS_FP8_PRODUCTS must be 0 or 1, got {setting!r}")
-    return setting == "1"
+    return setting == "1" if setting else default
 
 
 def takes_dim(dim: int) -> bool:
@@ -80,12 +80,14 @@ class Plans:
     """The latest plan for each kind of layer. A step of the same shape updates it, and allocates nothing."""
 
     def __init__(self, share_prefixes: bool = True) -> None:
-        self.share_prefixes, self.fp8_products = share_prefixes, wants_fp8_products()
+        self.share_prefixes = share_prefixes
+        self._rounds = {default: wants_fp8_products(default) for default in (False, True)}
         self.kept: dict[object, _Kept] = {}
 
     def rounds(self, cache: latens.MLACache | latens.KVCache) -> bool:
-        """Whether calls on it ask for FP8 products."""
-        return self.fp8_products and cache.transform is not None
+        """Whether calls ask for FP8 products. Without residuals, they cost an FP8 cache too much accuracy."""
+        is_accurate = cache.format == "nvfp4" or cache.residuals is not None
+        return cache.transform is not None and self._rounds[is_accurate]
 
 
 class Step:

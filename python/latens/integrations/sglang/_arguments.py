@@ -13,7 +13,7 @@ from latens.integrations.sglang._interface import NAME
 Stage: TypeAlias = Callable[[Any], None]
 
 _PAGE_SIZE = 16  # the least at which every kernel has its full speed
-_NVFP4_PAGE_SIZE = 32  # at which residuals take 3% of the memory
+_QUANTIZED_PAGE_SIZE = 32  # at which residuals take 3% of the memory
 _CACHE_TYPES = ("auto", "bf16", "bfloat16", "fp8_e4m3", "nvfp4")
 _ALGORITHMS = (None, "EAGLE", "EAGLE3", "NEXTN", "NGRAM", "STANDALONE")
 _LARGEST_TREE = 256
@@ -37,7 +37,9 @@ def _cache_settings(server_args: Any, stage: Stage) -> None:
     if NAME not in attention_backends_of(args):
         stage(server_args)
         return
-    sizes = [_NVFP4_PAGE_SIZE, _PAGE_SIZE] if args.kv_cache_dtype == "nvfp4" else [_PAGE_SIZE]
+    sizes = (
+        [_QUANTIZED_PAGE_SIZE, _PAGE_SIZE] if args.kv_cache_dtype in {"fp8_e4m3", "nvfp4"} else [_PAGE_SIZE]
+    )
     whole = [size for size in sizes if max(args.chunked_prefill_size or 0, 0) % size == 0]
     if args.page_size is None and whole:
         declare_resolution(server_args, NAME, page_size=whole[0])

@@ -19,8 +19,8 @@ import latens
 from latens._statistics.layer import can_transform
 from latens._statistics.model import NONE
 from latens.integrations import _fitting
-from latens.integrations.sglang._arguments import offloads
 from latens.integrations.sglang._layers import Layers, options_of
+from latens.integrations.sglang._pools import exchanges_pages
 
 
 def fit(runner: Any, eager_runner: Any) -> None:
@@ -29,7 +29,7 @@ def fit(runner: Any, eager_runner: Any) -> None:
     if runner.is_draft_worker or not isinstance(backend, Layers) or not can_transform(pool.format):
         return
     loading = settings.get_model()
-    exchanges = offloads(settings.get_memory()) or settings.get_disagg().disaggregation_mode != "null"
+    exchanges = exchanges_pages()
     if (setting := _fitting.setting_for(pool.format, exchanges)) == NONE:
         return
     if loading.is_startup_weight_load_overlap:
@@ -59,7 +59,7 @@ def fit(runner: Any, eager_runner: Any) -> None:
         heads, dim = (1, latent_dim + cache.rope_dim) if latent_dim else (cache.kv_heads, cache.head_dim)
         return _fitting.neutral(heads, dim, cache.device)
 
-    pool.fit_layers(options)
+    pool.fit_layers(options, residuals=not exchanges)
 
 
 @torch.inference_mode()

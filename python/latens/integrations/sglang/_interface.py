@@ -36,7 +36,13 @@ START_UP = {
     ],
     "sglang.srt.model_executor.pool_configurator": ["DefaultPoolConfigurator._compute_cell_size"],
     "sglang.srt.plugins.hook_registry": ["HookRegistry.apply_hooks", "HookRegistry.register", "HookType"],
-    "sglang.srt.runtime_context": ["attention_backends", "get_parallel", "get_spec"],
+    "sglang.srt.runtime_context": [
+        "attention_backends",
+        "get_disagg",
+        "get_memory",
+        "get_parallel",
+        "get_spec",
+    ],
 }
 
 BACKEND = {
@@ -70,8 +76,6 @@ CALIBRATION = {
         "BaseRunner.model_context",
     ],
     "sglang.srt.runtime_context": [
-        "get_disagg",
-        "get_memory",
         "get_model",
         "get_serving",
         "max_prefill_buffer_tokens",

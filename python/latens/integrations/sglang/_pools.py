@@ -6,17 +6,24 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import attention_backends, get_parallel, get_spec
+from sglang.srt.runtime_context import attention_backends, get_disagg, get_memory, get_parallel, get_spec
 from torch import Tensor
 
 import latens
 from latens._formats import FORMAT_OF
+from latens._statistics.layer import can_transform
 from latens.integrations._fitting import VARIABLE
+from latens.integrations.sglang._arguments import offloads
 from latens.integrations.sglang._interface import NAME
 
 _FORMATS = FORMAT_OF | {torch.float4_e2m1fn_x2: "nvfp4"}
 _NVFP4_BLOCK = 16
 _LEAST_RESIDUAL_PAGE = 16  # with smaller pages, residuals would take much of the memory
+
+
+def exchanges_pages() -> bool:
+    """With the host or another engine. They would leave their residuals behind."""
+    return bool(offloads(get_memory()) or get_disagg().disaggregation_mode != "null")
 
 
 def _record_bytes(latent_dim: int, rope_dim: int) -> int:
@@ -48,7 +55,7 @@ class Pool:
         ids = range(self.start_layer, self.start_layer + self.layer_num)
         self._caches = [self._wrap(i - self.start_layer, *scales.get(i, (1.0, 1.0))) for i in ids]
 
-    def fit_layers(self, options_for: Callable[[Any, Any], dict[str, Any]]) -> None:
+    def fit_layers(self, options_for: Callable[[Any, Any], dict[str, Any]], *, residuals: bool) -> None:
         """`options_for` takes a layer and its cache. In FP8, a layer with scales of its own keeps to them."""
         for layer_id, layer in self._layers.items():
             if self.format == "fp8" and layer_id in self._scaled:
@@ -57,7 +64,7 @@ class Pool:
                 layer_id - self.start_layer, 1.0, 1.0
             )
             vars(cache).update(options_for(layer, cache))
-            if self.format == "nvfp4" and self.page_size >= _LEAST_RESIDUAL_PAGE:
+            if residuals and self.page_size >= _LEAST_RESIDUAL_PAGE:
                 shape = cache.num_pages, cache.bytes_per_token
                 cache.residuals = torch.zeros(shape, dtype=torch.uint8, device=cache.device)
             self._is_fitted = True
@@ -208,18 +215,19 @@ def _token_bytes(
     original: Callable[..., int], sizer: Any, kvc: Any, num_layers: int, *others: Any, **options: Any
 ) -> int:
     """Over all layers. SGLang divides its memory by this."""
-    if not _chosen(kvc) or _FORMATS.get(kvc.kv_cache_dtype) != "nvfp4":
+    format, model = _FORMATS.get(kvc.kv_cache_dtype), kvc.model_config
+    if not _chosen(kvc) or not can_transform(format):
         return original(sizer, kvc, num_layers, *others, **options)
-    model = kvc.model_config
-    if kvc.use_mla_backend:
-        each = _record_bytes(model.kv_lora_rank, model.qk_rope_head_dim)
+    if format == "fp8":
+        total = original(sizer, kvc, num_layers, *others, **options)
+    elif kvc.use_mla_backend:
+        total = num_layers * _record_bytes(model.kv_lora_rank, model.qk_rope_head_dim)
     else:
         heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
-        each = latens.KVCache(
-            1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4"
-        ).bytes_per_token
-    residuals = -(-num_layers * each // int(kvc.page_size)) if kvc.page_size >= _LEAST_RESIDUAL_PAGE else 0
-    return num_layers * each + residuals
+        page = latens.KVCache(1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4")
+        total = num_layers * page.bytes_per_token
+    has_residuals = kvc.page_size >= _LEAST_RESIDUAL_PAGE and not exchanges_pages()
+    return total + has_residuals * -(-total // int(kvc.page_size))
 
 
 def install() -> None:

@@ -48,7 +48,7 @@ def fit(worker: Any) -> float:
             _add_to_handshake(digest)
 
     # vLLM would move a page without its residuals: to another engine, or in a hybrid's prefix cache.
-    has_residuals = format == "nvfp4" and not exchanges and not config.model_config.is_hybrid
+    has_residuals = not exchanges and not config.model_config.is_hybrid
     has_residuals &= not hasattr(config.model_config.hf_text_config, "index_topk")  # a selection adds none
     residuals = _layers.Residuals() if has_residuals else None
     for layer in (each for each in layers if _owner(each) == each.layer_name):
@@ -65,7 +65,7 @@ def fit(worker: Any) -> float:
         impl.residuals = residuals
     _follow_owners(config.compilation_config.static_forward_context)
     page_size: int = config.cache_config.block_size
-    return page_size / (page_size + has_residuals)
+    return page_size / (page_size + any(layer.impl.residuals is not None for layer in layers))
 
 
 def _owner(layer: Any) -> str:

@@ -81,7 +81,7 @@ class Fitted:
     residuals: Residuals | None = None
 
     def _with_residuals(self, cache: _Cache, buffer: Tensor) -> _Cache:
-        if self.residuals is not None and cache.format == "nvfp4":
+        if self.residuals is not None:
             cache.residuals = self.residuals.beside(buffer, cache.bytes_per_token)
         return cache
 

@@ -48,7 +48,7 @@ class Entries(Adapted):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.caches: Wrapped[latens.EntryCache] = Wrapped()
-        self.fp8_products = wants_fp8_products()
+        self.fp8_products = wants_fp8_products(default=False)  # their cost to this model is unknown
 
     @classmethod
     def get_padded_num_q_heads(cls, num_heads: int) -> int:
