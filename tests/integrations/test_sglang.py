@@ -180,20 +180,24 @@ def test_a_pool_stores_and_moves_tokens_with_their_scales(runner, monkeypatch, m
         )
 
 
-@pytest.mark.parametrize(
-    ("page", "changes", "wanted"),
-    [(32, {}, 3300), (8, {}, 3200), (32, {"disaggregation_mode": "decode"}, 3200)],
-)
-def test_an_fp8_pool_leaves_room_for_residuals_where_it_has_them(sglang, page, changes, wanted):
+@pytest.mark.parametrize("case", ["fitted", "small_pages", "exchanged", "own_scales", "no_statistics"])
+def test_an_fp8_pool_leaves_room_for_residuals_only_if_it_gets_them(sglang, monkeypatch, case):
+    from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.runtime_context import get_context
 
     from latens.integrations.sglang import _pools
 
+    monkeypatch.setenv("LATENS_STATISTICS", "none" if case == "no_statistics" else "")
+    layer = RadixAttention(4, 64, 0.125, 2, 0)
+    layer.k_scale = 0.5 if case == "own_scales" else None
     builder = SimpleNamespace(
-        kv_cache_dtype=TYPES["fp8"], model_config=None, is_draft_worker=False, page_size=page
+        kv_cache_dtype=TYPES["fp8"], model=layer, model_config=None, is_draft_worker=False
     )
-    with get_context().override_server_args(device="cpu", attention_backend="latens", **changes):
-        assert _pools._token_bytes(lambda *_: 3200, None, builder, 7) == wanted
+    builder.page_size, mode = 8 if case == "small_pages" else 32, "decode" if case == "exchanged" else "null"
+    with get_context().override_server_args(
+        device="cpu", attention_backend="latens", disaggregation_mode=mode
+    ):
+        assert _pools._token_bytes(lambda *_: 3200, None, builder, 7) == (3300 if case == "fitted" else 3200)
 
 
 def test_a_layer_that_shares_keys_is_measured_on_its_owners(sglang):

@@ -40,6 +40,7 @@ START_UP = {
         "attention_backends",
         "get_disagg",
         "get_memory",
+        "get_model",
         "get_parallel",
         "get_spec",
     ],
@@ -76,7 +77,6 @@ CALIBRATION = {
         "BaseRunner.model_context",
     ],
     "sglang.srt.runtime_context": [
-        "get_model",
         "get_serving",
         "max_prefill_buffer_tokens",
     ],

@@ -1,17 +1,27 @@
 """SGLang's pools of keys and values, with Latens behind the methods that write them, and in NVFP4 too."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import attention_backends, get_disagg, get_memory, get_parallel, get_spec
+from sglang.srt.runtime_context import (
+    attention_backends,
+    get_disagg,
+    get_memory,
+    get_model,
+    get_parallel,
+    get_spec,
+)
 from torch import Tensor
 
 import latens
 from latens._formats import FORMAT_OF
 from latens._statistics.layer import can_transform
+from latens._statistics.model import NONE
 from latens.integrations._fitting import VARIABLE
 from latens.integrations.sglang._arguments import offloads
 from latens.integrations.sglang._interface import NAME
@@ -24,6 +34,24 @@ _LEAST_RESIDUAL_PAGE = 16  # with smaller pages, residuals would take much of th
 def exchanges_pages() -> bool:
     """With the host or another engine. They would leave their residuals behind."""
     return bool(offloads(get_memory()) or get_disagg().disaggregation_mode != "null")
+
+
+def _own_scales(layers: Sequence[Any]) -> dict[int, tuple[float, float]]:
+    """By id. Layers with one id share a buffer, as MLA's two forms do, and only one may have scales."""
+    pairs = [(layer.layer_id, (float(layer.k_scale or 1), float(layer.v_scale or 1))) for layer in layers]
+    # A checkpoint with no scales leaves -1 or 1.
+    return {layer_id: pair for layer_id, pair in pairs if min(pair) > 0 and pair != (1, 1)}
+
+
+def _will_have_residuals(kvc: Any, format: str) -> bool:
+    """SGLang sizes its pool before the model is measured."""
+    if kvc.page_size < _LEAST_RESIDUAL_PAGE or exchanges_pages() or os.environ.get(VARIABLE) == NONE:
+        return False
+    if format == "nvfp4":
+        return True
+    layers = [module for module in kvc.model.modules() if isinstance(module, RadixAttention)]
+    is_scaled = _own_scales(layers).keys() == {layer.layer_id for layer in layers}
+    return not (is_scaled or get_model().is_startup_weight_load_overlap)
 
 
 def _record_bytes(latent_dim: int, rope_dim: int) -> int:
@@ -45,12 +73,8 @@ class Pool:
         return _FORMATS.get(self.dtype)
 
     def wrap_layers(self, layers: Sequence[Any]) -> None:
-        """Layers with one id share a buffer, as MLA's two forms do, and only one of them may have scales."""
-        scales, self._layers = {}, {layer.layer_id: layer for layer in layers}
-        for layer in layers if self.dtype.itemsize == 1 else ():
-            pair = float(layer.k_scale or 1), float(layer.v_scale or 1)
-            if min(pair) > 0 and pair != (1, 1):  # a checkpoint with no scales leaves -1 or 1
-                scales[layer.layer_id] = pair
+        self._layers = {layer.layer_id: layer for layer in layers}
+        scales = _own_scales(layers) if self.dtype.itemsize == 1 else {}
         self._scaled = set(scales)
         ids = range(self.start_layer, self.start_layer + self.layer_num)
         self._caches = [self._wrap(i - self.start_layer, *scales.get(i, (1.0, 1.0))) for i in ids]
@@ -226,8 +250,7 @@ def _token_bytes(
         heads = model.get_num_kv_heads(get_parallel().attn_tp_size)
         page = latens.KVCache(1, 1, heads, model.head_dim, v_dim=model.v_head_dim, format="nvfp4")
         total = num_layers * page.bytes_per_token
-    has_residuals = kvc.page_size >= _LEAST_RESIDUAL_PAGE and not exchanges_pages()
-    return total + has_residuals * -(-total // int(kvc.page_size))
+    return total + _will_have_residuals(kvc, str(format)) * -(-total // int(kvc.page_size))
 
 
 def install() -> None:
