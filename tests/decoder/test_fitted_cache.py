@@ -41,7 +41,8 @@ def test_against_a_simulation(tmp_path, backend, name, format):
     )
     weights, share, rounding = ("fp32", 0.05, 0) if backend.device == "cpu" else ("fp16", 0.5, 3e-3)
     model = latens.Model.load(folder, weights, format, backend.device, statistics=file)
-    expected, exact = fitted.simulated(theirs(folder), IDS, format, file), their_logits(folder, IDS)
+    expected = fitted.simulated(theirs(folder), IDS, format, file, score_aware=False)
+    exact = their_logits(folder, IDS)
     got, lone = in_steps(model, STEPS), torch.tensor(STEPS).repeat_interleave(torch.tensor(STEPS)) == 1
     for rows in lone, ~lone:
         assert distance(got[rows], expected[rows]) < share * distance(expected[rows], exact[rows]) + rounding

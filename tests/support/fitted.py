@@ -11,12 +11,14 @@ from latens._statistics.model import _read
 RECENT = 16
 
 
-def simulated(model, ids, format, file):
+def simulated(model, ids, format, file, score_aware=True):
     """Float32 logits. A query reads the first token and its last 16 exactly, and the others rounded."""
     statistics = _read(file)
 
     def attention(module, q, k, v, mask, scaling, sliding_window=None, **_):
         options = statistics[str(module.layer_idx)].cache_options(0, False, q.device)
+        if not score_aware:
+            options["transform"] = options["transform"]._replace(query=None)
         at = torch.arange(q.shape[2])
         cache = latens.KVCache(1, len(at), k.shape[1], k.shape[3], format=format, **options)
         cache.append(k[0].transpose(0, 1).contiguous(), v[0].transpose(0, 1).contiguous(), at)

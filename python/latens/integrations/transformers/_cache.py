@@ -199,6 +199,8 @@ class Layer(CacheLayerMixin):
         keeps_exact = bool(fitted) and index_keys is None  # a selection cannot be split between two caches
         options: dict[str, Any] = common | fitted | {"residuals": keeps_exact}
         if is_latent:
+            if keeps_exact:  # latents are values too, and lose as much by score-aware rounding as they gain
+                options["transform"] = fitted["transform"]._replace(query=None)
             self.pages = latens.MLACache(batch, PAGE, latent_dim=dim, rope_dim=values.shape[3], **options)
         else:
             self.pages = latens.KVCache(batch, PAGE, kv_heads, dim, v_dim=values.shape[3], **options)
