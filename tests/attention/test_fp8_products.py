@@ -1,4 +1,4 @@
-"""`fp8_products=True`: Hopper's decode kernels multiply in E4M3, and apply a transform themselves."""
+"""`fp8_products=True`: Hopper's kernels multiply in E4M3, and apply a transform themselves."""
 
 import math
 from functools import partial
@@ -26,6 +26,7 @@ SHAPES += [
 SHAPES += [mla("nvfp4", heads, rope=0) for heads in (16, 64, 100)]
 SHAPES += [mla("nvfp4", heads, latent=256) for heads in (32, 40)]
 SHAPES += [gqa("nvfp4", 16, 2, 512), gqa("nvfp4", 3, 1, 512, page=5)]
+PROMPT_SHAPES = [gqa(format, 6, 2, dim) for format in FORMATS for dim in (64, 128, 256)]
 some_shapes = pytest.mark.parametrize(
     "shape", [gqa("nvfp4", page=5), gqa("fp8", dtype=FP16), mla("nvfp4", 4), mla("fp8", 8, page=16)], ids=str
 )
@@ -50,6 +51,40 @@ def test_each_kernel(gpu_backend, shape, kind):
     check(case, splits=(None, 1, 3))
     if gpu_backend.name == "sm90":
         assert case.plan(fp8_products=True).kernels[1:] == ["merge_splits"]
+
+
+@both_kinds
+@pytest.mark.parametrize("shape", PROMPT_SHAPES, ids=str)
+@pytest.mark.parametrize("names", ["", "window sinks", "tree_mask window"])
+def test_prompts_among_decodes(gpu_backend, shape, kind, names):
+    new = [1, 60, 50, 1, 64, 3] if "tree" in names else [1, 300, 50, 1, 129, 3]
+    case = kind(gpu_backend, shape, [1, 300, 700, 0, 135, 1500], new, scales=(0.3, 2.0))
+    check(case, splits=(None, 3), **case.options(*names.split()))
+    if gpu_backend.name == "sm90":
+        assert case.plan(fp8_products=True, max_query_len=max(new)).kernels[0].startswith("sm90_prefill_q8")
+
+
+@both_kinds
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("fp8_products", [False, True])
+def test_a_large_mixed_batch_has_a_kernel_for_its_decodes(gpu_backend, format, kind, fp8_products):
+    case = kind(gpu_backend, gqa(format, 32, 8), [3000, 300, 700, 0, 135, 1500, 9], [1, 300, 2, 1, 3, 0, 1])
+    case.q = torch.cat([case.q, case.q[:2]])  # padding
+    plan, results = case.plan(fp8_products=fp8_products), case.outputs()
+    plan(case.q, case.cache, scale=case.scale, **results, **(options := case.options("sinks")))
+    if gpu_backend.name == "sm90":
+        assert [name.split("_")[1] for name in plan.kernels if "sm90" in name] == ["prefill", "decode"]
+    case.q = case.q[:-2]
+    expected = case.expected(**options, eight_bits="qkvp" * (fp8_products and gpu_backend.name == "sm90"))
+    expected.check(*(result[:-2] for result in results.values()))
+    assert not results["out"][-2:].any()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_prompt_with_a_softcap_and_a_negative_scale(gpu_backend, format):
+    case = TransformedCase(gpu_backend, gqa(format), [90, 200], 80, mean=False)
+    case.scale *= -1
+    check(case, splits=(None, 2), **case.options("softcap", "sinks"))
 
 
 @both_kinds

@@ -275,9 +275,9 @@ TEST_F(Sm90Dispatch, PerHead) {
       EXPECT_EQ(ladder(kBackend, problem), decode + name("prefill", dim, 128));
       if (is_16_bit) continue;
       std::string in_fp8 = name("decode_q8", dim, 8) + from(9) + name("decode_q8", dim, 32) + from(33);
-      if (dim < 256) in_fp8 += name("decode_q8", dim, 64) + from(65);
+      if (dim < (format == kFP8 ? 256 : 128)) in_fp8 += name("decode_q8", dim, 64) + from(65);
       EXPECT_EQ(ladder(kBackend, with_queries(problem.cache, DType::kE4M3)),
-                in_fp8 + name(format == kFP8 ? "prefill_q8" : "prefill", dim, 128));
+                in_fp8 + name("prefill_q8", dim, 128));
     }
     EXPECT_EQ(ladder(kBackend, per_head(format, 192, 128)),
               "sm90_prefill_d192v128_" + std::string(traits_of(format).name) + "_rows128");

@@ -5,11 +5,12 @@ from support import sparse_cases
 from support.cases import Case, gqa, mla
 from support.gemm_cases import operands
 from support.indexers import IndexCase, index
+from support.transforms import TransformedCase
 
 
-def attending(shape, kv_lens, query_lens=1, sparse=False, fp8_products=False):
+def attending(shape, kv_lens, query_lens=1, sparse=False, fp8_products=False, kind=Case):
     def prepare(backend):
-        case = Case(backend, shape, kv_lens, query_lens)
+        case = kind(backend, shape, kv_lens, query_lens)
         case.share(1, 0, 32)
         options = {"scale": case.scale, "backend": backend.name, "fp8_products": fp8_products}
         options |= sparse_cases.draw(case, 4, 64) if sparse else {}
@@ -38,6 +39,9 @@ WORK = {
     "mla_in_fp8": attending(mla("nvfp4"), [3000, 700, 1], fp8_products=True),
     "wide_mla_in_fp8": attending(mla("fp8", 128), [900, 130], fp8_products=True),
     "gqa_in_fp8": attending(gqa("nvfp4"), [3000, 700, 1], fp8_products=True),
+    "fitted_gqa_in_fp8": attending(gqa("nvfp4"), [3000, 1], fp8_products=True, kind=TransformedCase),
+    "fitted_mla_in_fp8": attending(mla("nvfp4", 64), [900, 130], fp8_products=True, kind=TransformedCase),
+    "mixed_in_fp8": attending(gqa("nvfp4"), [1700, 900], [300, 1], fp8_products=True, kind=TransformedCase),
     "mixed": attending(gqa("nvfp4"), [700, 900], [300, 1]),
     "sparse": attending(gqa(), [700, 600], [500, 1], sparse=True),
     "selection": selecting,

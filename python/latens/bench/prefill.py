@@ -6,7 +6,7 @@ import torch
 
 from latens.bench.prepared import Prepared
 from latens.bench.suite import Row
-from latens.bench.workload import BATCH, CACHE, FORMAT, SIZES, Workload
+from latens.bench.workload import BATCH, CACHE, FORMAT, SIZES, Workload, is_fitted
 
 _NAME = re.compile(
     f"(?P<kind>prefill|chunk|mixed|shared-prefix)(?P<full>-full)?(-{FORMAT})?{CACHE}{SIZES}(-{BATCH})?"
@@ -39,7 +39,7 @@ def rows(device: torch.device) -> list[str]:
 
 
 def parse(name: str) -> Workload | None:
-    """Reads `KIND[-full][-FORMAT][-fitted][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE][-BATCHxLENGTH]`.
+    """Reads `KIND[-full][-FORMAT][-plain|-fitted][-hH][-kvH][-dD][-qQ][-pP][-BATCHxLENGTH]`.
 
     A `prefill` row has pages only if it says `-p` or is quantized, and in `fp8` its queries have 8 bits too.
     `-d192` is expanded MLA: every head has its own keys, and values of 128.
@@ -72,7 +72,7 @@ def parse(name: str) -> Workload | None:
         paged=paged,
         shared_pages=length // page_size if kind == "shared-prefix" else 0,
         fp8_queries=(kind, format) == ("prefill", "fp8"),
-        fitted=match["cache"] == "fitted",
+        fitted=is_fitted(match, by_default=kind != "prefill"),
     )
 
 

@@ -10,7 +10,6 @@ from latens.bench import timing
 from latens.bench.peers import attention
 from latens.bench.suite import Row
 from latens.bench.workload import Inputs, Workload
-from latens.integrations._serving import wants_fp8_products
 
 TOLERANCE = 1e-2  # BF16's own rounding gives about 3e-3
 FP8_TOLERANCE = 1e-1  # the peers' too. Each operand in E4M3 adds about 2.6e-2
@@ -41,7 +40,8 @@ class Prepared:
             *empty,
             causal=w.causal,
             max_query_len=w.queries,
-            fp8_products=w.fitted and wants_fp8_products(default=True),
+            share_prefixes=not w.mla,  # as in the engines
+            fp8_products=x.fp8_products,
             backend=backend,
         )
         if x.q.is_cuda:

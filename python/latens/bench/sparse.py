@@ -13,12 +13,22 @@ from torch import Tensor
 import latens
 from latens.bench import timing
 from latens.bench.peers import Peer, attention, time_peers, usable
-from latens.bench.prepared import TOLERANCE, Prepared
+from latens.bench.prepared import FP8_TOLERANCE, TOLERANCE, Prepared
 from latens.bench.suite import DENSE, Row, WrongResultError
-from latens.bench.workload import FORMAT, LATENT_DIM, NUMBER, ROPE_DIM, SIZES, Inputs, Workload
+from latens.bench.workload import (
+    CACHE,
+    FORMAT,
+    LATENT_DIM,
+    NUMBER,
+    ROPE_DIM,
+    SIZES,
+    Inputs,
+    Workload,
+    is_fitted,
+)
 
 _NAME = re.compile(
-    f"(?P<scheme>msa|dsa)-(?P<kind>prefill|chunk|decode)(-{FORMAT})?{SIZES}(-k(?P<k>{NUMBER}))?"
+    f"(?P<scheme>msa|dsa)-(?P<kind>prefill|chunk|decode)(-{FORMAT})?{CACHE}{SIZES}(-k(?P<k>{NUMBER}))?"
     f"-((?P<count>{NUMBER})(?P<joint>x|-at-|-of-))?(?P<length>{NUMBER})"
 )
 _BLOCK = 128
@@ -47,7 +57,7 @@ class SparseWorkload(Workload):
     @property
     def index(self) -> Workload:
         """One index head for each KV head, on one key."""
-        return replace(self, heads=self.kv_heads, kv_heads=1, value_dim=0)
+        return replace(self, heads=self.kv_heads, kv_heads=1, value_dim=0, fitted=False)
 
 
 def rows(device: torch.device) -> list[str]:
@@ -55,7 +65,7 @@ def rows(device: torch.device) -> list[str]:
 
 
 def parse(name: str) -> SparseWorkload | None:
-    """Reads `msa|dsa-KIND[-FORMAT][-hHEADS][-kvHEADS][-dDIM][-qQUERIES][-pPAGE][-kK]-SIZE`.
+    """Reads `msa|dsa-KIND[-FORMAT][-plain|-fitted][-hH][-kvH][-dD][-qQ][-pP][-kK]-SIZE`.
 
     SIZE is a prompt's LENGTH, QUERIES-at-LENGTH or QUERIES-of-LENGTH for its last tokens, or BATCHxLENGTH.
     """
@@ -79,6 +89,8 @@ def parse(name: str) -> SparseWorkload | None:
         page_size=int(match["p"] or (64 if mla else _BLOCK)),
         query_lens=(queries,) * batch,
         lengths=(length,) * batch,
+        fitted=is_fitted(match, by_default=mla),
+        residuals=False,
         k=int(match["k"] or (2048 if mla else 16)),
     )
 
@@ -99,9 +111,8 @@ class _Sparse(Inputs):
         drawn = [self._draw(seed) for seed in range(timing.copies_for(self.read_bytes) if w.mla else 0)]
         self.drawn = drawn
         self.entries = drawn[0] if w.mla else self._select(0)
-        self.plan = latens.plan(
-            self.q, self.caches[0], self.page_table, self.kv_lens, backend=backend, **self._keywords()
-        )
+        options = self._keywords() | {"backend": backend, "fp8_products": self.fp8_products}
+        self.plan = latens.plan(self.q, self.caches[0], self.page_table, self.kv_lens, **options)
         self.calls = [partial(self._call, copy, drawn) for copy in range(max(self.copies, len(drawn)))]
 
     def _draw(self, seed: int) -> Tensor:
@@ -166,11 +177,12 @@ def measure(name: str, device: torch.device, *, peers: bool, backend: str = "aut
     x.out.fill_(torch.nan)
     x.calls[-1]()
     x.check_selection()
-    error = x.check(x.out, TOLERANCE)
+    in_fp8 = any("q8" in kernel for kernel in x.plan.kernels)
+    error = x.check(x.out, FP8_TOLERANCE if in_fp8 else TOLERANCE)
     us = timing.microseconds(x.calls, device)
     moved = x.read_bytes + x.q.nbytes + x.out.nbytes + (x.index.cache_bytes if x.index else 0)
     flops = 2 * x.pairs * w.heads * (w.key_dim + w.value_dim) + (w.index.flops if x.index else 0)
-    row = Row(us, moved / us / 1e3, flops / us / 1e6, error, x.plan.kernels)
+    row = Row(us, moved / us / 1e3, flops / us / 1e6, error, x.plan.kernels, fp8_products=in_fp8)
     if peers:
         row.peers, row.refusals = time_peers(_peers(name, w, device, backend), device)
     return row
@@ -178,12 +190,12 @@ def measure(name: str, device: torch.device, *, peers: bool, backend: str = "aut
 
 def _peers(name: str, w: SparseWorkload, device: torch.device, backend: str) -> Iterator[Peer]:
     def dense() -> Sequence[timing.Call]:
-        ready = Prepared(name, replace(w, format="bf16"), device, backend)
+        ready = Prepared(name, replace(w, format="bf16", fitted=False), device, backend)
         ready.check()
         return ready.calls
 
     def flash_mla(format: str) -> Sequence[timing.Call]:
-        x = _Sparse(replace(w, format=format), device, backend)
+        x = _Sparse(replace(w, format=format, fitted=False), device, backend)
         requests = torch.arange(len(x.q), device=device)[:, None] // w.queries
         slots = [x.slot_table[requests, tokens].int().where(tokens >= 0, -1) for tokens in x.drawn]
         calls = attention.flash_mla_sparse(x, slots)

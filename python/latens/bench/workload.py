@@ -14,6 +14,7 @@ import latens
 from latens._formats import FORMATS
 from latens.bench import timing
 from latens.bench.suite import WrongResultError
+from latens.integrations._serving import Plans
 
 LATENT_DIM = 512
 ROPE_DIM = 64
@@ -31,6 +32,10 @@ _LATENT = f"(-l(?P<latent>{NUMBER}))?(-r(?P<rope>0|{NUMBER}))?"
 _NAME = re.compile(f"(?P<kind>mla|gqa)-{FORMAT}{CACHE}{SIZES}{_LATENT}-({BATCH}|ragged)")
 
 
+def is_fitted(name: re.Match[str], by_default: bool = True) -> bool:
+    return name["cache"] == "fitted" if name["cache"] else by_default and name["format"] in {"fp8", "nvfp4"}
+
+
 @dataclass(frozen=True)
 class Workload:
     mla: bool
@@ -46,7 +51,8 @@ class Workload:
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
     fp8_queries: bool = False
-    fitted: bool = False  # as in the engines: with a key transform and residuals
+    fitted: bool = False  # with a key transform, as in the engines
+    residuals: bool = True  # of a fitted cache
 
     @staticmethod
     def parse(name: str) -> "Workload | None":
@@ -78,7 +84,7 @@ class Workload:
             page_size=int(match["p"] or (64 if mla else 16)),
             query_lens=(queries,) * len(lengths),
             lengths=tuple(lengths),
-            fitted=match["cache"] == "fitted" if match["cache"] else match["format"] in {"fp8", "nvfp4"},
+            fitted=is_fitted(match),
         )
 
     @property
@@ -144,13 +150,18 @@ class Inputs:
         self.copies = timing.copies_for(self.cache_bytes)
         self.caches += [self._filled_cache() for _ in range(1, self.copies) if w.paged]
 
+    @property
+    def fp8_products(self) -> bool:
+        """Whether an engine would ask for them."""
+        return Plans().rounds(self.caches[0])
+
     def _filled_cache(self) -> latens.MLACache | latens.KVCache:
         w, pages = self.workload, len(self.pages)
         options: dict[str, Any] = {"format": w.format, "device": self.device}
         if w.fitted:
             scales = torch.full((w.kv_heads, w.key_dim), 0.25, device=self.device)
             options["transform"] = latens.KeyTransform(scales, scales / 16, scales)
-            options["residuals"] = True
+            options["residuals"] = w.residuals
         if w.mla:
             options |= {"latent_dim": w.value_dim, "rope_dim": w.key_dim - w.value_dim}
             latents = latens.MLACache(pages, w.page_size, **options)

@@ -37,13 +37,19 @@ __device__ __forceinline__ Pack<float, kCount> rotate_across_lanes(Pack<float, k
   return values;
 }
 
+// A lane's pair of an 8 x 8 Hadamard matrix, as an operand of mma.sync.
+template <DType kType>
+__device__ __forceinline__ uint32_t hadamard_fragment(int lane) {
+  const float sign = __popc(lane / 8 & lane) % 2 == 0 ? 1 : -1;
+  return pack<kType>(sign, lane / 4 % 2 == 0 ? sign : -sign);
+}
+
 // A block of 128 on the tensor cores, not normalized, and rounded to kType twice. Lane i has values 4 i to
 // 4 i + 3. As 8 runs of 16, they are multiplied by one Hadamard matrix from each side, and each product
 // transposes them. Zeros in the upper lanes give a block of 64, in both halves.
 template <DType kType>
 __device__ __forceinline__ void rotate_by_mma(float (&values)[4], int lane) {
-  const float sign = __popc(lane / 8 & lane) % 2 == 0 ? 1 : -1;
-  const uint32_t eight = pack<kType>(sign, lane / 4 % 2 == 0 ? sign : -sign);
+  const uint32_t eight = hadamard_fragment<kType>(lane);
   float between[4] = {};
   ptx::mma_16x8x16<kType>(between, {eight, eight, eight, eight ^ 0x80008000},
                           pack<kType>(values[0], values[1]), pack<kType>(values[2], values[3]));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cuda/device.h"
 #include "ops/attention/scratch.h"
@@ -22,6 +23,10 @@ void require_runnable(const Checks& checks, const Operands& operands) {
 int max_keys_of(const Batch& batch, const CacheView& cache) {
   if (cache.unpaged) return cache.a.codes.data != nullptr ? cache.page_size : 0;
   return static_cast<int>(std::min(batch.page_table.shape[1] * cache.page_size, limits::kCount));
+}
+
+int64_t key_bytes(const CacheView& cache) {
+  return int64_t{cache.heads} * (code_bytes(cache.a) + code_bytes(cache.b));
 }
 
 int columns_of(const Batch& batch) {
@@ -97,9 +102,13 @@ Schedule::Schedule(Use use, const Operands& operands, const Batch& batch, const 
   const int expected_tokens = options.max_query_len ? max_query_len_ : largest_.tokens_per_request;
   const int rows = planned_.group * (options.invariant ? 1 : std::max(expected_tokens, 1));
   if (planned_cache_.transform) {
-    wraps_ = !target.choose(backend_, inner, rows).transforms;
+    const AttentionKernel& kernel = target.choose(backend_, inner, rows);
+    // A prompt's selected blocks may go KV-major, in a kernel that does not transform.
+    const bool selects_for_prompt = selection && !inner.cache.is_latent() && rows > kernel.tile_rows;
+    wraps_ = !kernel.transforms || selects_for_prompt;
     inner = posed(planned_, planned_cache_);
   }
+  is_mixed_ = batch.query_starts && requests > 1;
   if (use == Use::kPlan || !selection) prepare_dense(checks, target, inner, rows, options.share_prefixes);
   if (use == Use::kPlan || selection) {
     const Sparse& sparse = sparse_.emplace(target, backend_, inner, largest_);
@@ -123,11 +132,21 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, const P
   const Configuration configuration = kernel_->configure(problem, rows);
   occupancy_ = configuration.occupancy;
   work_.tiling = configuration.tiling;
-
   capacity_ = capacity_for(largest_, work_.tiling);
+  if (const AttentionKernel& shortest = target.choose(backend_, problem, planned_.group);
+      sets_prompts_apart(problem, shortest)) {
+    prompt_kernel_ = std::exchange(kernel_, &shortest);
+    prompt_work_.tiling = std::exchange(work_.tiling, shortest.configure(problem, planned_.group).tiling);
+    decode_tokens_ = work_.tiling.unit_rows() / planned_.group;
+    Step decodes = largest_;
+    decodes.tokens =
+        static_cast<int>(std::min<int64_t>(decodes.tokens, (decodes.requests + int64_t{1}) * decode_tokens_));
+    prompt_capacity_ = std::exchange(capacity_, capacity_for(decodes, work_.tiling));
+  }
   if (share_prefixes) prepare_sharing(target, problem);
   capacity_.slices += group_capacity_.slices;
   capacity_.partial_rows += group_capacity_.partial_rows;
+  capacity_.partial_rows = std::max(capacity_.partial_rows, prompt_capacity_.partial_rows);
   const int64_t max_rows = limits::kCount / planned_.cache.heads;
   checks.require(capacity_.partial_rows <= max_rows && capacity_.items < std::numeric_limits<int>::max(),
                  "splits must leave at most ", max_rows, " rows of partial results, got ",
@@ -135,12 +154,27 @@ void Schedule::prepare_dense(const Checks& checks, const Target& target, const P
   call_scratch_.bytes = lay_out_dense_call(nullptr);
 }
 
+// The prefill kernel has too few warps to dequantize at the memory's rate. So on a quantized cache, a mixed
+// batch's decodes are worth a list and a kernel of their own.
+bool Schedule::sets_prompts_apart(const Problem& problem, const AttentionKernel& for_decodes) const {
+  constexpr int64_t kLeastStepBytes = 16 << 20;
+  const CacheView& cache = problem.cache;
+  if (use_ != Use::kPlan || !is_mixed_ || largest_.mode != SplitMode::kBalanced || largest_.mask.has_window())
+    return false;
+  return work_.tiling.queued && &for_decodes != kernel_ && traits_of(cache.format()).has_global_scale &&
+         for_decodes.takes_fp8_queries == kernel_->takes_fp8_queries &&
+         int64_t{largest_.requests} * largest_.max_keys >= kLeastStepBytes / key_bytes(cache);
+}
+
 std::size_t Schedule::lay_out_dense_call(void* base) {
   Arena arena(base);
   lay_out_partials(arena, planned_.cache, capacity_, work_);
-  // The groups' kernel has ended before the requests' begins.
-  const int64_t floats = std::max(work_.tiling.flush_floats, sharing_.work.tiling.flush_floats);
-  work_.flushed = sharing_.work.flushed = lay_out_flushed(arena, largest_, floats);
+  prompt_work_.partial_out = work_.partial_out;
+  prompt_work_.partial_lse = work_.partial_lse;
+  // Each kernel has ended before the next begins.
+  const int64_t floats = std::max(
+      {work_.tiling.flush_floats, sharing_.work.tiling.flush_floats, prompt_work_.tiling.flush_floats});
+  work_.flushed = sharing_.work.flushed = prompt_work_.flushed = lay_out_flushed(arena, largest_, floats);
   return arena.used();
 }
 
@@ -154,9 +188,8 @@ void Schedule::prepare_sharing(const Target& target, const Problem& problem) {
   if (largest_.requests < 2 || largest_.requests > kMaxSharingRequests || largest_.max_keys < kLeastPrefix)
     return;
   if (!target.on_cpu()) {
-    const int64_t key_bytes = int64_t{cache.heads} * (code_bytes(cache.a) + code_bytes(cache.b));
-    if (int64_t{largest_.requests} * largest_.max_keys < kLeastStepBytes / key_bytes) return;
-    sharing_.least_saving = kLeastSavedBytes / key_bytes;
+    if (int64_t{largest_.requests} * largest_.max_keys < kLeastStepBytes / key_bytes(cache)) return;
+    sharing_.least_saving = kLeastSavedBytes / key_bytes(cache);
   }
   const AttentionKernel& tallest = target.choose(backend_, problem, kAnyRows);
   const int most_rows = static_cast<int>(std::min<int64_t>(
@@ -179,6 +212,7 @@ std::vector<std::string> Schedule::kernels() const {
   std::vector<std::string> names = sparse_kernels_;
   if (names.empty()) {
     if (widens()) names.emplace_back("widen_queries");
+    if (prompt_kernel_ != nullptr) names.emplace_back(prompt_kernel_->name);
     names.emplace_back(kernel_->name);
     if (group_kernel_ != nullptr) names.push_back(std::string(group_kernel_->name) + "_on_shared_prefixes");
     if (backend_ != Backend::kCpu && work_.max_slices > 0) names.emplace_back("merge_splits");
@@ -231,9 +265,10 @@ std::size_t Schedule::lay_out(void* base) {
   if (kernel_ == nullptr) return arena.used();
   lay_out_dense_call(call_scratch_.data);
   lay_out_list(arena, capacity_, work_);
-  const Capacity either{std::max(capacity_.units, group_capacity_.units),
-                        std::max(capacity_.items, group_capacity_.items), 0, 0};
+  const Capacity either{std::max({capacity_.units, group_capacity_.units, prompt_capacity_.units}),
+                        std::max({capacity_.items, group_capacity_.items, prompt_capacity_.items}), 0, 0};
   scratch_ = lay_out_planner(arena, largest_.requests, either);
+  if (prompt_kernel_ != nullptr) lay_out_list(arena, prompt_capacity_, prompt_work_);
   if (group_kernel_ != nullptr) {
     lay_out_list(arena, {0, group_capacity_.items, 0, 0}, sharing_.work);
     sharing_.work.partial_out = work_.partial_out;
@@ -293,7 +328,14 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
   step.request_splits = splits_;
   sharing_.pages = table_of(batch);
   if (step.tokens > 0 && kernel_ != nullptr) {
-    target.plan(step, scratch_, work_, sharing_,
+    Step own = step;
+    if (prompt_kernel_ != nullptr) {
+      Step prompts = step;
+      own.most_tokens = decode_tokens_;
+      prompts.least_tokens = decode_tokens_ + 1;
+      target.plan(prompts, scratch_, prompt_work_, {}, {});
+    }
+    target.plan(own, scratch_, work_, sharing_,
                 {table_of(batch), columns_of(batch), table_, max_pages_, largest_.requests, kv_lens_,
                  query_starts_, reuse});
   }
@@ -391,6 +433,7 @@ Problem Schedule::posed(Problem problem, const TransformedCache& cache) const {
 void Schedule::attend_densely(const Target& target, const Problem& problem) const {
   const Problem wide = widens() ? widen(target, problem, widened_) : problem;
   const Pass requests{*kernel_, kernel_->takes_fp8_queries ? problem : wide, work_};
+  if (prompt_kernel_ != nullptr) target.attend({*prompt_kernel_, requests.problem, prompt_work_}, nullptr);
   if (group_kernel_ == nullptr) return target.attend(requests, nullptr);
   Problem shared = group_kernel_->takes_fp8_queries ? problem : wide;
   shared.gathered = sharing_.gathered;

@@ -58,6 +58,7 @@ class Schedule {
   }
   void prepare_dense(const Checks& checks, const Target& target, const Problem& problem, int rows,
                      bool share_prefixes);
+  [[nodiscard]] bool sets_prompts_apart(const Problem& problem, const AttentionKernel& for_decodes) const;
   void prepare_sharing(const Target& target, const Problem& problem);
   [[nodiscard]] bool widens() const;
   std::size_t lay_out_dense_call(void* base);
@@ -79,10 +80,13 @@ class Schedule {
   Device device_;
   Problem planned_;
   TransformedCache planned_cache_;
-  bool wraps_ = false;  // whether kernels before and after attention apply the transform
+  bool is_mixed_ = false;  // whether requests may differ in their new tokens
+  bool wraps_ = false;     // whether kernels before and after attention apply the transform
   Backend backend_ = Backend::kAuto;
-  const AttentionKernel* kernel_ = nullptr;        // null for a single call with a selection
-  const AttentionKernel* group_kernel_ = nullptr;  // null where no prefix is looked for
+  const AttentionKernel* kernel_ = nullptr;         // null for a single call with a selection
+  const AttentionKernel* group_kernel_ = nullptr;   // null where no prefix is looked for
+  const AttentionKernel* prompt_kernel_ = nullptr;  // null unless `kernel_` takes only the decodes
+  int decode_tokens_ = 0;                           // the most that those then have
   Occupancy occupancy_;
   std::optional<Sparse> sparse_;
   std::vector<std::string> sparse_kernels_;  // of the selection that a plan was made with
@@ -93,10 +97,12 @@ class Schedule {
   std::vector<int> request_splits_;
   Capacity capacity_{};
   Capacity group_capacity_{};
+  Capacity prompt_capacity_{};
   std::size_t workspace_size_ = 0;
 
   // In the workspace.
   WorkList work_;
+  WorkList prompt_work_;
   PlannerScratch scratch_;
   Sharing sharing_;
   uint16_t* widened_ = nullptr;

@@ -19,7 +19,7 @@ constexpr int kMaxKvMajorK = 2048;
 // One block plans a slice.
 constexpr int kMaxSliceTokens = 1 << 16;
 
-// So that no kernel is chosen for long prompts of E4M3 queries.
+// As the KV-major kernel gets it.
 Problem with_wide_queries(Problem problem) {
   if (problem.q.dtype == DType::kE4M3) problem.q = {.dtype = DType::kFloat16};
   return problem;
@@ -40,7 +40,7 @@ Problem slice_of(Problem problem, const Selection& selection) {
 Sparse::Sparse(const Target& target, Backend backend, const Problem& problem, const Step& largest)
     : largest_(largest),
       on_cpu_(target.on_cpu()),
-      kernel_(&target.choose(backend, with_wide_queries(problem), problem.group)),
+      kernel_(&target.choose(backend, problem, problem.group)),
       configuration_(kernel_->configure(problem, problem.group)) {
   if constexpr (kHasSm90) {
     if (backend == Backend::kSm90) kv_major_kernel_ = &sm90::sparse_prefill_kernel();

@@ -112,6 +112,7 @@ class Planner {
     groups.mode = SplitMode::kForced;
     groups.request_splits = sharing.splits;
     groups.of_groups = true;
+    groups.most_tokens = groups.tokens;
     Planner planner(groups, scratch_, sharing.work);
     planner.list_requests();
     planner.list_work();
@@ -142,6 +143,7 @@ class Planner {
         request.first_token = step_.token_start(index);
         request.tokens = std::max(0, step_.token_start(index + 1) - request.first_token);
         if (step_.token_start(index + 1) < request.first_token) overlaps = 1;
+        if (request.tokens < step_.least_tokens || request.tokens > step_.most_tokens) request.tokens = 0;
         if (index < step_.requests) request.length = step_.length_of(index);
       }
       // Query starts that fall and rise again could ask for more units than there is room for.

@@ -1,6 +1,8 @@
 // What planning starts from, and the threads that do it.
 #pragma once
 
+#include <limits>
+
 #include "problems/attention/mask.h"
 #include "problems/attention/work_list.h"
 
@@ -36,6 +38,9 @@ struct Step {
   const int* request_splits = nullptr;  // when forced: one for each request, or null
   bool of_groups = false;
   int lens_per_request = 1;  // in `kv_lens`, of which the largest counts
+  // Where two lists share a step's requests, this one has those with so many new tokens.
+  int least_tokens = 0;
+  int most_tokens = std::numeric_limits<int>::max();
 
   [[nodiscard]] LATENS_HD int token_start(int request) const {
     if (request > requests) return tokens;

@@ -80,6 +80,13 @@ class Fetch {
     }
   }
 
+  // For keys that all come by TMA, and whose places the caller has looked up. Each lane gives its row's.
+  __device__ Fetch(const TensorMaps& tma, Place place) : tma_(&tma), by_tma_(true) {
+    static_assert(kPasses == 1);
+    pages_[0] = place.page;
+    offsets_[0] = place.offset;
+  }
+
   // `to` is the address of the first row.
   template <class Layout>
   __device__ void rows(uint32_t to, const Paged& from, int plane, int head, ptx::Barrier& done,

@@ -13,6 +13,7 @@
 #include "core/divisor.h"
 #include "cuda/common/hadamard.cuh"
 #include "cuda/ptx/division.cuh"
+#include "cuda/ptx/load_store.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/runtime.h"
 
@@ -75,6 +76,12 @@ class Worker {
     inside_ = has_row_ && first < plane().dim;
     const Bits* from = reinterpret_cast<const Bits*>(row()) + (inside_ ? first : 0);
     const auto* slot = reinterpret_cast<const uint32_t*>(job_.slots.data + token_ * job_.slots.stride);
+    if (kTransforms && side_.transform) {  // these are cold, and would be asked for only once the values came
+      for (const float* array : {side_.transform.scales, side_.transform.mean}) {
+        if (array != nullptr)
+          ptx::prefetch_to_l2(array + head_ * side_.transform.key_dim + (inside_ ? first : 0));
+      }
+    }
     ptx::wait_for_prior_kernel();
     ptx::let_next_kernel_start();
     Pack<Bits, kCount> bits;

@@ -12,8 +12,8 @@ std::span<const AttentionKernel> attention_kernels() {
     for (const auto part :
          {fp8_decode_mla_kernels, fp8_decode_per_head_kernels, fp8_decode_other_kernels, decode_mla_kernels,
           decode_other_latent_kernels, decode_other_head_kernels, mla_kernels, mla_no_rope_kernels,
-          per_head_16_bit_kernels, per_head_quantized_kernels, prefill_16_bit_kernels,
-          prefill_fp8_query_kernels, prefill_quantized_kernels}) {
+          per_head_16_bit_kernels, per_head_quantized_kernels, prefill_16_bit_kernels, prefill_fp8_kernels,
+          prefill_quantized_kernels}) {
       std::ranges::copy(part(), std::back_inserter(all));
     }
     return all;

@@ -20,6 +20,6 @@ std::vector<AttentionKernel> per_head_16_bit_kernels();
 std::vector<AttentionKernel> per_head_quantized_kernels();
 std::vector<AttentionKernel> prefill_16_bit_kernels();
 std::vector<AttentionKernel> prefill_quantized_kernels();
-std::vector<AttentionKernel> prefill_fp8_query_kernels();
+std::vector<AttentionKernel> prefill_fp8_kernels();
 
 }  // namespace latens::sm90

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/attention/decode/stage.cuh"
+#include "cuda/sm90/attention/lookup.cuh"
 
 namespace latens::sm90 {
 
@@ -34,8 +35,7 @@ struct Fp8DecodeConfig {
   static constexpr bool kTransposesSums = kRows < 64;
   static constexpr int kMostStages = 8;
 
-  // NVFP4 values are multiplied in this unit, as a block scale times 6 must fit E4M3.
-  static constexpr float kUnit = kFormat == Format::kNVFP4 ? 8 : 1;
+  static constexpr float kUnit = e4m3_unit(kFormat);
 
   // Rows are numbered within the task. Scores are in base 2, and lack the offset.
   struct Squad {
@@ -63,18 +63,15 @@ struct Fp8DecodeConfig {
     float4 first_token[(kMla ? kKeyDim : kKeyDim + kValueDim) / 4];  // with its residual
   };
 
-  // For each byte of block scale, the magnitudes of its eight codes.
-  using Tables = uint2[kFormat == Format::kNVFP4 ? 256 : 1];
-
   static constexpr int kStages =
-      std::min<int>(kMostStages, ((common::kSharedBytes - sizeof(Tables)) / kCrews - sizeof(Crew)) / kSquads /
-                                     sizeof(Stage));
+      std::min<int>(kMostStages, ((common::kSharedBytes - sizeof(Tables<kFormat>)) / kCrews - sizeof(Crew)) /
+                                     kSquads / sizeof(Stage));
   static_assert(kStages >= kRoundTiles);
 
   struct Shared {
     Stage stages[kCrews][kSquads][kStages];
     Crew crews[kCrews];
-    Tables tables;
+    Tables<kFormat> tables;
   };
 };
 
@@ -112,7 +109,9 @@ struct CrewThread {
     return (Config::kTransposesSums ? i : i / 2) % 2 == 0 ? pair.x : pair.y;
   }
 
-  [[nodiscard]] __device__ int own_row(int i) const { return 32 * i + lane % std::min(Config::kRows, 32); }
+  [[nodiscard]] __device__ int own_row(int i) const {
+    return lane % std::min(Config::kRows, 32) * kOwnRows + i;
+  }
   // For code that seldom runs, whose addresses should not hold registers through the mainloop.
   [[nodiscard]] __device__ CrewThread fresh() const { return {crew, warp}; }
   __device__ void sync_squad() const {

@@ -1,6 +1,7 @@
 // The FP8 decode kernel, which sets its crews and their producers going, and its row of the kernel table.
 #pragma once
 
+#include "cuda/sm90/attention/decode_fp8/fetch.cuh"
 #include "cuda/sm90/attention/decode_fp8/mainloop.cuh"
 #include "cuda/sm90/attention/table.h"
 
@@ -28,7 +29,7 @@ __global__ void __launch_bounds__((Config::kCrews * Config::kCrew + 1) * ptx::kW
     if (tma.box_tokens > 1 && threadIdx.x % 32 < (Config::kMla ? 1 : 2))
       ptx::prefetch_tensor_map(&tma.maps[threadIdx.x % 32]);
   }
-  fill_tables<Config>(shared.tables);
+  shared.tables.fill();
   __syncthreads();
   common::start_kernel();
 
@@ -52,11 +53,9 @@ __global__ void __launch_bounds__((Config::kCrews * Config::kCrew + 1) * ptx::kW
            key += Config::kSquads * Config::kRoundKeys) {
 #pragma unroll 1
         for (int tile = first_tile; tile < first_tile + Config::kTiles; ++tile) {
-          const common::Fetch<common::kTileKeys> fetch(problem, tma, task.item,
-                                                       key + tile * common::kTileKeys);
-          barriers.empty[ring.stage].wait(ring.phase ^ 1);
-          shared.stages[crew][squad][ring.stage].fill(fetch, problem.cache, task.kv_head,
-                                                      barriers.full[ring.stage]);
+          fetch_tile(problem, tma, task, key + tile * common::kTileKeys,
+                     shared.stages[crew][squad][ring.stage], barriers.full[ring.stage],
+                     [&] { barriers.empty[ring.stage].wait(ring.phase ^ 1); });
           ring.advance(1, Config::kStages);
         }
         ring.advance(Config::kRoundTiles - Config::kTiles, Config::kStages);

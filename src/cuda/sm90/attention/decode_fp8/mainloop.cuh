@@ -16,6 +16,8 @@ class Fp8DecodeConsumer {
   using Sums = Fp8Sums<Config>;
   static constexpr int kRows = Config::kRows;
   static constexpr int kTiles = Config::kTiles;
+  // Whether there are registers to load and to multiply further ahead.
+  static constexpr bool kHasRoom = kRows < 64 || Config::kMla;
   using Scores = float[kTiles][kRows / 2];
   using Totals = Pack<uint32_t, kRows / 8>;  // of a thread's probabilities in a round, as FP16 pairs
 
@@ -25,7 +27,7 @@ class Fp8DecodeConsumer {
         stages_(shared.stages[thread.crew][thread.squad()]),
         crew_(shared.crews[thread.crew]),
         squad_(crew_.squads[thread.squad()]),
-        tables_(shared.tables),
+        tables_(&shared.tables),
         thread_(thread) {
     ring_.advance(kTiles * thread.member(), Config::kStages);
   }
@@ -53,7 +55,9 @@ class Fp8DecodeConsumer {
       if constexpr (Config::kMla) free_stages();
       choose_references(sums);
       if constexpr (!Config::kMla) transpose_values();
-      const Totals totals = write_probs(scores);
+      Totals totals = write_probs(scores);
+      if (kRows == 64)
+        totals.at[0] = thread_.reduce(totals, common::plus).at[0];  // or they delay the product
       ptx::fence_proxy_async();
       thread_.sync_squad();
       if constexpr (!Config::kMla) free_stages();
@@ -99,7 +103,7 @@ class Fp8DecodeConsumer {
       readers[tile] = Reader(stages_[cursor(tile).stage], of_values, tables_,
                              Reader::key_of(thread_.warp, thread_.lane), thread_.lane % 4);
     }
-    constexpr int kAhead = kRows < 64 ? 2 : 1;
+    constexpr int kAhead = kHasRoom ? 2 : 1;
     typename Reader::Coded coded[kTiles * kSteps];
 #pragma unroll
     for (int i = -kAhead; i < kTiles * kSteps; ++i) {
@@ -202,17 +206,27 @@ class Fp8DecodeConsumer {
   __device__ void choose_references(Sums& sums) const {
     constexpr float kTop = 8;
     constexpr float kMostBelow = 40;  // which bounds the sums
+    using Own = Pack<float, Thread::kOwnRows>;
+    const auto own_of = [&](float* by_row) -> Own& {
+      return reinterpret_cast<Own&>(by_row[thread_.own_row(0)]);
+    };
+    Own maxes[4 * Config::kSquad];
+#pragma unroll
+    for (int warp = 0; warp < 4 * Config::kSquad; ++warp) maxes[warp] = own_of(squad_.by_warp[warp]);
+    Own references;
+    Own rescales;
 #pragma unroll
     for (int i = 0; i < Thread::kOwnRows; ++i) {
       auto& own = sums.own[i];
       float largest = own.max_logit - kMostBelow;
 #pragma unroll
-      for (const auto& maxes : squad_.by_warp) largest = fmaxf(largest, maxes[thread_.own_row(i)]);
-      const float reference = __fadd_ru(largest, -kTop);
-      squad_.references[thread_.own_row(i)] = reference;
-      squad_.rescales[thread_.own_row(i)] = ptx::exp2(own.reference - reference);
-      own = {reference, fmaxf(own.max_logit, largest)};
+      for (const Own& of_warp : maxes) largest = fmaxf(largest, of_warp.at[i]);
+      references.at[i] = __fadd_ru(largest, -kTop);
+      rescales.at[i] = ptx::exp2(own.reference - references.at[i]);
+      own = {references.at[i], fmaxf(own.max_logit, largest)};
     }
+    own_of(squad_.references) = references;
+    own_of(squad_.rescales) = rescales;
     __syncwarp();
   }
 
@@ -248,17 +262,18 @@ class Fp8DecodeConsumer {
   }
 
   __device__ void add_totals(Sums& sums, const Totals& totals) const {
-    const float2 round = common::unpack<DType::kFloat16>(thread_.reduce(totals, common::plus).at[0]);
+    const float2 round = common::unpack<DType::kFloat16>(
+        kRows == 64 ? totals.at[0] : thread_.reduce(totals, common::plus).at[0]);
     const float2 two = thread_.pair_of(squad_.rescales, thread_.summed_octet());
     sums.totals = {fmaf(sums.totals.x, two.x, round.x), fmaf(sums.totals.y, two.y, round.y)};
   }
 
-  // Each batch of channels is added to the sums while the tensor cores work on the next, if registers allow.
+  // Each batch of channels is added to the sums while the tensor cores work on the next, as registers allow.
   __device__ void multiply_values(Sums& sums, const Totals& totals) const {
     constexpr int kAtOnce = std::clamp(32 / kRows, 1, Config::kBlocks);
     constexpr int kBatches = Config::kBlocks / kAtOnce;
     constexpr int kSteps = Config::kRoundKeys / 32;
-    constexpr int kLag = kRows < 64 ? 1 : 0;
+    constexpr int kLag = kHasRoom ? 1 : 0;
     const auto& round = squad_.round;
     const ptx::Matrix values = round.values.columns(0).from_row(64 * Config::kBlocks * thread_.member());
     const auto rescales = thread_.for_sums(squad_.rescales);
@@ -315,7 +330,7 @@ class Fp8DecodeConsumer {
   typename Config::Stage* stages_;
   typename Config::Crew& crew_;
   typename Config::Squad& squad_;
-  const uint2* tables_;
+  const Tables<Config::kFormat>* tables_;
   const Thread thread_;
   common::RingCursor<> ring_;  // at the warpgroup's first tile of the round
 };

@@ -5,13 +5,9 @@
 #include "cuda/common/attention/rows.cuh"
 #include "cuda/common/hadamard.cuh"
 #include "cuda/sm90/attention/decode_fp8/config.cuh"
+#include "cuda/sm90/attention/fp8_operands.cuh"
 
 namespace latens::sm90 {
-
-// Whether the task holds a first key with a residual. It is then kept out of the mainloop.
-__device__ __forceinline__ bool refines_first_key(const Problem& problem, const Item& item) {
-  return problem.residuals && item.key_begin == 0 && item.key_end > 0 && problem.first_used_key(item) <= 0;
-}
 
 template <class Config>
 class QueryStager {
@@ -19,7 +15,8 @@ class QueryStager {
   static constexpr int kChunks = Chunks::kCount;
   static constexpr int kNopeDim = Config::Stage::kDim;
   // A warp's rows at a time, enough to hide their instructions' latency.
-  static constexpr int kBatch = std::clamp(4 / kChunks, 1, Config::kRows / Config::kWarps);
+  static constexpr int kBatch =
+      std::clamp(4 / kChunks, Config::kRows < 64 ? 1 : 2, Config::kRows / Config::kWarps);
   using Raw = uint2[kBatch][kChunks];
   using Values = float[kChunks][4];
 
@@ -57,11 +54,6 @@ class QueryStager {
     return common::across_lanes<1, 32>(value, std::plus{});
   }
 
-  __device__ static float dot(const float (&values)[4], float4 others, float sum) {
-    return fmaf(values[0], others.x,
-                fmaf(values[1], others.y, fmaf(values[2], others.z, fmaf(values[3], others.w, sum))));
-  }
-
   __device__ void load(Raw& raw, int first_row) const {
     const int size = problem_.q.dtype == DType::kE4M3 ? 1 : 2;
     const auto load_with = [&](auto read) {
@@ -91,23 +83,14 @@ class QueryStager {
   }
 
   __device__ void unpack(Values (&values)[kBatch], const Raw& raw) const {
-    const auto unpack_with = [&](auto pair_of) {
+    with_query_type(problem_.q.dtype, [&](auto pair_of) {
 #pragma unroll
       for (int i = 0; i < kBatch * kChunks * 2; ++i) {
         const float2 pair = pair_of(raw[i / 2 / kChunks][i / 2 % kChunks], i % 2);
         values[i / 2 / kChunks][i / 2 % kChunks][i % 2 * 2] = pair.x;
         values[i / 2 / kChunks][i / 2 % kChunks][i % 2 * 2 + 1] = pair.y;
       }
-    };
-    if (problem_.q.dtype == DType::kBFloat16) {
-      unpack_with(
-          [](uint2 bits, int i) { return common::unpack<DType::kBFloat16>(i == 0 ? bits.x : bits.y); });
-    } else if (problem_.q.dtype == DType::kFloat16) {
-      unpack_with(
-          [](uint2 bits, int i) { return common::unpack<DType::kFloat16>(i == 0 ? bits.x : bits.y); });
-    } else {
-      unpack_with([](uint2 bits, int i) { return __half22float2(common::e4m3_pair(bits.x, i)); });
-    }
+    });
   }
 
   // Both parts of a latent's key meet in one accumulator, so its RoPE queries make up for the difference in
@@ -134,34 +117,18 @@ class QueryStager {
     }
   }
 
-  // In the units that the tensor cores have for the other keys.
-  template <Format kPart>
-  __device__ static float4 decode_four(const Plane& plane, Place place, int first) {
-    const auto* codes = reinterpret_cast<const uint8_t*>(codes_at(plane, place));
-    const auto at = [&](int i) {
-      if constexpr (kPart == Format::kFP8) return __low2float(common::e4m3_pair(codes[first + i], 0));
-      const auto scale = static_cast<uint8_t>(*nvfp4_scale_at(plane, place, first / nvfp4::kBlock));
-      return E2M1::decode(codes[first / 2 + i / 2] >> i % 2 * 4 & 15U) *
-             (__low2float(common::e4m3_pair(scale, 0)) / Config::kUnit);
-    };
-    return {at(0), at(1), at(2), at(3)};
-  }
-
   __device__ void read_first_token() const {
     static_assert(sizeof(crew_.first_token) / sizeof(float4) <= 32 * Config::kWarps);
     const int index = 32 * thread_.warp + thread_.lane;
     const bool second = 4 * index >= kNopeDim;
-    const Place place{problem_.place_of(task_.item.request, 0).page, 0, task_.kv_head};
-    const auto refined = [&]<Format kPart>() {
-      const int first = 4 * index % kNopeDim;
-      const float4 held = decode_four<kPart>(second ? problem_.cache.b : problem_.cache.a, place, first);
-      const float4 rest =
-          decode_four<kPart>(second ? problem_.residuals.b : problem_.residuals.a, place, first);
-      return float4{held.x + rest.x, held.y + rest.y, held.z + rest.z, held.w + rest.w};
-    };
+    const int page = problem_.place_of(task_.item.request, 0).page;
+    constexpr int kQuarter = Config::Stage::kIsRecord ? Config::Stage::kQuarter : 0;
+    const int first = 4 * index % kNopeDim;
     if (index < int{sizeof(crew_.first_token) / sizeof(float4)}) {
-      crew_.first_token[index] = Config::kMla && second ? refined.template operator()<Format::kFP8>()
-                                                        : refined.template operator()<Config::kFormat>();
+      crew_.first_token[index] =
+          Config::kMla && second
+              ? refined_four<Format::kFP8>(problem_, true, page, task_.kv_head, first)
+              : refined_four<Config::kFormat, kQuarter>(problem_, second, page, task_.kv_head, first);
     }
     thread_.sync_crew();
   }
@@ -200,13 +167,11 @@ class QueryStager {
     }
   }
 
-  // A power of two brings the row's largest value above 224, so E4M3 queries stay exact.
   __device__ void quantize(const Values& values, int row) const {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < 4 * kChunks; ++i) largest = fmaxf(largest, fabsf(values[i / 4][i % 4]));
-    const uint32_t biased = (__reduce_max_sync(~0U, __float_as_uint(largest)) + 0x1FFFFF) >> 23;
-    const int exponent = smaller(135 - static_cast<int>(biased), 120);
+    const int exponent = e4m3_headroom(__reduce_max_sync(~0U, __float_as_uint(largest)));
     crew_.factors[row] = factor_ * power_of_two(-exponent);
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {

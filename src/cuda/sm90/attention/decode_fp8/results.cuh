@@ -150,7 +150,7 @@ class ResultWriter {
       float values[kChunks][4];
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) {
-        // Of 64 channels, 16 a + 4 b + 2 c + d lies at 16 b + 8 c + 2 a + d.
+        // As `store_transposed` left them.
         const int at = Chunks::channel(i / 2, lane);
         const int place = at / 64 * 32 + at / 4 % 4 * 8 + i % 2 * 4 + at / 16 % 4;
         uint32_t sum = crew_.squads[0].result[row][place];

@@ -1,7 +1,7 @@
 // A consumer warp of the prefill kernel, but for its mainloop: tasks, queries, scores and results.
 #pragma once
 
-#include "cuda/sm90/attention/prefill/stage.cuh"
+#include "cuda/sm90/attention/prefill/queries_fp8.cuh"
 
 namespace latens::sm90 {
 
@@ -10,7 +10,7 @@ class PrefillConsumer {
   using QueryLayout = typename Config::QueryLayout;
   static constexpr Format kFormat = Config::kFormat;
   static constexpr int kKeys = Config::kKeys;
-  static constexpr int kSteps = QueryLayout::kRowBytes / 32;
+  static constexpr int kSteps = Config::kDim * size_of(Config::kType) / 32;
   static constexpr int kTurns = 2;    // these two named barriers
   static constexpr int kQueries = 4;  // and these two
 
@@ -72,7 +72,7 @@ class PrefillConsumer {
 
   // After a task's last scores.
   __device__ void release_queries() const {
-    if constexpr (!Config::kHoldsQueries) release(shared_.queries_empty);
+    if constexpr (!Config::kFreesQueries) release(shared_.queries_empty);
   }
 
   // Brings this warp's rows to the keys' type and order, in place. The factors come out positive, so that a
@@ -93,21 +93,27 @@ class PrefillConsumer {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
         ptx::load_matrices(queries[step], QueryLayout::moved(first, 0, 32 * step));
-      release(shared_.queries_empty);
-    } else {
-      ptx::fence_proxy_async();
-      ptx::warpgroup_sync(kQueries + warp_ / 4);
     }
+    finish_queries();
+  }
+
+  // The same for FP8 products. Where the first key has a residual, calls start(scores, values) with it.
+  template <class Start>
+  __device__ void round_queries(Queries& queries, Start start) {
+    QueryRounder<Config>(problem_, task(), shared_, warp_).run(queries, factors_, start);
+    finish_queries();
   }
 
   __device__ void multiply_keys(Scores& scores, Queries& queries) const {
     const auto multiply = [&]<bool kFresh>(int step) {
-      const ptx::Matrix keys = columns<kKeys>(shared_.keys.tiles[tile % 2], step);
+      const ptx::Matrix keys = columns<typename Config::Keys::Layout>(shared_.keys.tiles[tile % 2], step);
       if constexpr (Config::kHoldsQueries) {
         ptx::wgmma<Config::kType, false, kFresh>(scores, queries[step], keys);
       } else {
-        const std::byte* own = shared_.queries + warp_ / 4 * 64 * QueryLayout::kSpan;
-        ptx::wgmma<Config::kType, false, kFresh>(scores, columns<kPrefillRows>(own, step), keys);
+        using Layout = std::conditional_t<Config::kFp8Products, typename Config::RoundedLayout, QueryLayout>;
+        const std::byte* own =
+            (Config::kFp8Products ? shared_.rounded : shared_.queries) + warp_ / 4 * 64 * Layout::kSpan;
+        ptx::wgmma<Config::kType, false, kFresh>(scores, columns<Layout>(own, step), keys);
       }
     };
     ptx::wgmma_fence();
@@ -121,7 +127,7 @@ class PrefillConsumer {
   template <class BeforeCap>
   __device__ void adjust(Scores& scores, int key, float (&factors)[2], BeforeCap before_cap) const {
     factors[0] = factors_[0];
-    factors[1] = factors_[Config::kDequantizes ? 1 : 0];
+    factors[1] = factors_[is_16_bit(kFormat) ? 0 : 1];
     if (problem_.softcap != 0) [[unlikely]] {
       before_cap();
 #pragma unroll
@@ -131,6 +137,11 @@ class PrefillConsumer {
     }
     if (!unmasked_.holds(key, kKeys)) [[unlikely]]
       mask(scores, key);
+  }
+
+  // After `adjust`, on a tile that may be the first.
+  __device__ void hide_first_key(Scores& scores, int key) const {
+    if (problem_.residuals && key == 0 && ptx::fresh_lane() % 4 == 0) scores[0] = scores[2] = -kInfinity;
   }
 
   [[nodiscard]] __device__ bool must_flush(int key) const { return clock_.is_due(key); }
@@ -172,10 +183,11 @@ class PrefillConsumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const PrefillRow described = describe(thread, i);
-      const float rescale = rows[i].add_sink(described.sink);
+      const float offset = Config::kFp8Products ? shared_.offsets[16 * warp_ + thread.row + 8 * i] : -0.0F;
+      const float rescale = rows[i].add_sink(described.sink - offset);
       ending.outs[i] = described.out;
       ending.factors[i] = rescale * rows[i].normalizer() * task().out_factor;
-      if (thread.quad == 0) described.destination(ending.dtype).write_lse(rows[i].lse());
+      if (thread.quad == 0) described.destination(ending.dtype).write_lse(rows[i].lse() + offset);
     }
     return ending;
   }
@@ -186,15 +198,13 @@ class PrefillConsumer {
       const bool aligned = common::is_aligned(ending.outs[0], 16) && common::is_aligned(ending.outs[1], 16);
       if (__all_sync(~0U, aligned && ending.dtype != DType::kFloat32)) return store_sectors(out, ending);
     }
-    constexpr int kRun = Config::kDequantizes ? 8 : Config::kFp8Queries ? 4 : 2;
+    constexpr int kRun = Config::Values::kRun;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (ending.outs[i] != nullptr) {
         common::store_runs<Config::kValueDim / 4 / kRun, kRun>(
             {ending.outs[i], nullptr, ending.dtype}, kRun * thread.quad, 4 * kRun, [&](int run, int channel) {
-              const int index = Config::kFp8Queries ? 8 * run + channel % 2 * 4 + channel / 2
-                                                    : common::spread_accumulator<kFormat>(run, channel);
-              return out[index + 2 * i] * ending.factors[i];
+              return out[Config::Values::accumulator(run, channel) + 2 * i] * ending.factors[i];
             });
       }
       __syncwarp();
@@ -205,6 +215,14 @@ class PrefillConsumer {
 
  private:
   [[nodiscard]] __device__ const PrefillTask& task() const { return shared_.tasks[count_ % 4]; }
+
+  __device__ void finish_queries() const {
+    if constexpr (Config::kFreesQueries) release(shared_.queries_empty);
+    if constexpr (!Config::kHoldsQueries) {
+      ptx::fence_proxy_async();
+      ptx::warpgroup_sync(kQueries + warp_ / 4);
+    }
+  }
 
   [[nodiscard]] __device__ int last_tile() const { return ptx::uniform(task().keys.end) - kKeys; }
 
@@ -219,12 +237,12 @@ class PrefillConsumer {
     if (ptx::elect_one()) barrier.arrive();
   }
 
-  // The 32 bytes from 32 * step on, of rows that lie in panels of kRows.
-  template <int kRows>
+  // The 32 bytes from 32 * step on.
+  template <class Layout>
   __device__ static ptx::Matrix columns(const std::byte* rows, int step) {
-    constexpr int kSpan = QueryLayout::kSpan;
+    constexpr int kSpan = Layout::kSpan;
     return ptx::Matrix(ptx::shared_address(rows), 16, 8 * kSpan, true, kSpan) +
-           (32 * step / kSpan * kRows * kSpan + 32 * step % kSpan);
+           (32 * step / kSpan * Layout::kRows * kSpan + 32 * step % kSpan);
   }
 
   // Returns the exponent of the power of two by which the row was scaled.
@@ -240,7 +258,7 @@ class PrefillConsumer {
     if (Config::kDequantizes && problem_.q.dtype == DType::kBFloat16)
       headroom =
           common::fp16_headroom(common::across_lanes<1, 4>(common::largest_bf16(runs), common::Larger{}));
-    const uint32_t signs = !negate ? 0 : Config::kFp8Queries ? 0x80808080 : 0x80008000;
+    const uint32_t signs = negate ? 0x80008000 : 0;
 #pragma unroll
     for (int j = 0; j < kSteps / 2; ++j) {
       if constexpr (Config::kDequantizes) common::match_keys<kFormat>(runs[j], problem_.q.dtype, headroom);

@@ -23,7 +23,11 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                      : shared.queries_empty.init(8);
     if (tma.box_tokens != 0) ptx::prefetch_tensor_map(&tma.maps[threadIdx.x]);
   }
-  if constexpr (Config::kFp8Queries) {
+  if constexpr (Config::kLooksUp) {
+    shared.keys.tables.fill();
+    shared.values.tables.fill();
+  }
+  if constexpr (Config::kFp8Products) {
     if (threadIdx.x < 64)
       shared.values.ones.pairs[threadIdx.x / 32][threadIdx.x / 4 % 8][threadIdx.x % 4] = 0x38383838;
   }
@@ -34,7 +38,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   if (warp < 8) {
     ptx::grow_registers<Config::kConsumerRegisters>();
     PrefillConsumer<Config> self(problem, work, shared, warp);
-    std::conditional_t<Config::kFp8Queries, PrefillMainloopFp8<Config>, PrefillMainloop<Config>> mainloop(
+    std::conditional_t<Config::kFp8Products, PrefillMainloopFp8<Config>, PrefillMainloop<Config>> mainloop(
         self, shared.values);
     self.for_each_task([&](const KeyRange& keys) { mainloop.run(keys); });
   } else {
@@ -43,15 +47,15 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
   }
 }
 
-template <Format kFormat, class Shape, bool kFp8Queries = false>
+template <Format kFormat, class Shape, bool kFp8Products = false>
 AttentionKernel prefill_kernel() {
-  using Config = PrefillConfig<kFormat, Shape, kFp8Queries>;
+  using Config = PrefillConfig<kFormat, Shape, kFp8Products>;
   constexpr int kBytes = sizeof(typename Config::Shared);
   static constexpr common::CacheKind kKind{kFormat, Shape::kGeometry};
   static const std::string name =
-      kKind.kernel_name(kFp8Queries ? "sm90_prefill_q8" : "sm90_prefill", kPrefillRows);
+      kKind.kernel_name(kFp8Products ? "sm90_prefill_q8" : "sm90_prefill", kPrefillRows);
   const auto supports = [](const Problem& problem) {
-    return kKind.takes(problem.cache) && (!kFp8Queries || problem.q.dtype == DType::kE4M3);
+    return kKind.takes(problem.cache) && (!kFp8Products || problem.fp8_products);
   };
   const auto configure = [](const Problem& problem, int) {
     const int blocks = cuda::sm_count();
@@ -73,7 +77,13 @@ AttentionKernel prefill_kernel() {
     cuda::launch(prefill_attention<Config>, {blocks, Config::kThreads, kBytes, stream, true}, problem, work,
                  tma);
   };
-  return {name.c_str(), kPrefillRows, supports, configure, run, kFp8Queries};
+  return {.name = name.c_str(),
+          .tile_rows = kPrefillRows,
+          .suits = supports,
+          .configure = configure,
+          .run = run,
+          .takes_fp8_queries = kFp8Products,
+          .transforms = kFp8Products};
 }
 
 }  // namespace latens::sm90

@@ -18,7 +18,8 @@ class PrefillMainloopFp8 {
   static constexpr bool kSerial = kChunks > 2;  // nor then for a chunk beside the scores
   static_assert(kStretchKeys % kKeys == 0);
   using Warp = PrefillConsumer<Config>;
-  using Row = common::SoftmaxRow<DType::kE4M3, true>;
+  // lse comes from a second sum, of unrounded probabilities, unless the keys' own rounding would drown that.
+  using Row = common::SoftmaxRow<DType::kE4M3, !Config::kLooksUp>;
   using Scores = typename Warp::Scores;
 
   struct State {
@@ -38,15 +39,15 @@ class PrefillMainloopFp8 {
 
   __device__ void run(const KeyRange& keys) {
     typename Warp::Queries queries;
-    warp_.take_queries(queries);
     State state;
+    warp_.round_queries(
+        queries, [&](const float (&scores)[2], const float4* values) { start(state, scores, values); });
     // The pipeline drains for a flush. A branch for it inside the loop would keep the compiler from
     // interleaving the exponentials with the additions before them.
     int begin = ptx::uniform(keys.begin);
-    if (begin >= ptx::uniform(keys.end)) warp_.release_queries();
     while (begin < ptx::uniform(keys.end)) {
       const int end = begin + smaller(ptx::uniform(keys.end) - begin, kStretchKeys);
-      run_stretch(state, queries, begin, end, end == ptx::uniform(keys.end));
+      run_stretch(state, queries, begin, end);
       if (ptx::uniform(keys.end - keys.begin) > kStretchKeys) {
         // A flush at a key from the last tile on brings the flushed sums back.
         const int key = end == ptx::uniform(keys.end) ? end : ptx::uniform(keys.begin);
@@ -62,8 +63,32 @@ class PrefillMainloopFp8 {
   }
 
  private:
-  __device__ void run_stretch(State& state, typename Warp::Queries& queries, int begin, int end,
-                              bool is_last) {
+  // The sums begin with the request's first token.
+  __device__ static void start(State& state, const float (&scores)[2], const float4* values) {
+    using Values = typename Config::Values;
+    const int quad = ptx::fresh_lane() % 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      Row& row = state.rows[i];
+      state.max_logits[i] = fmaxf(state.max_logits[i], scores[i]);
+      row.running_max = __fadd_ru(state.max_logits[i], -kTop);
+      row.total = row.prob(scores[i]);
+      row.exact_total = row.total / 4;  // its lanes are summed at the end
+    }
+#pragma unroll
+    for (int own = 0; own < Config::kValueDim / 4; own += 4) {
+      const int run = own / Values::kRun;
+      const int first = own % Values::kRun;
+      const auto four =
+          reinterpret_cast<const Pack<float, 4>*>(values)[((4 * run + quad) * Values::kRun + first) / 4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        state.out[Values::accumulator(run, first + i / 2) + i % 2 * 2] =
+            four.at[i / 2] * state.rows[i % 2].total;
+    }
+  }
+
+  __device__ void run_stretch(State& state, typename Warp::Queries& queries, int begin, int end) {
     unsigned& tile = warp_.tile;
     Scores own = {};
     Scores& scores = *reinterpret_cast<Scores*>(kSerial ? state.sums : own);
@@ -86,7 +111,6 @@ class PrefillMainloopFp8 {
       await<kChunks == 2 ? 1 : 0>(scores);
       softmax<!kSerial>(state, scores, key);
     }
-    if (is_last) warp_.release_queries();
     warp_.wait_for(1, tile++);
     start_chunk(state, 0);
     later_chunks<0>(state);
@@ -143,6 +167,7 @@ class PrefillMainloopFp8 {
     warp_.release(0, warp_.tile);
     float factors[2];
     warp_.adjust(scores, key, factors, [] {});
+    if constexpr (!kLater) warp_.hide_first_key(scores, key);
     float largest[2];
     const auto find_largest = [&](auto of_row) {
 #pragma unroll

@@ -1,6 +1,7 @@
 // The prefill kernel's producer warpgroups, which claim its tasks and fill its shared memory.
 #pragma once
 
+#include "cuda/sm90/attention/prefill/places.cuh"
 #include "cuda/sm90/attention/prefill/stage.cuh"
 
 namespace latens::sm90 {
@@ -60,8 +61,10 @@ class PrefillProducer {
       const PrefillTask& task = shared_.tasks[place];
       if (ptx::uniform(task.kv_head) == kNoTask) return;
       const KeyRange keys = uniform(task.keys);
+      TilePlaces<kKeys> places(problem_, tma_, task.item, shared_.runs[kSharers == 1 ? 0 : producer_][warp_]);
       Fetch fetch(tma_);
-      for (int key = keys.begin, end = end_of(keys); key < end; key += kKeys) step(task, keys, key, fetch);
+      for (int key = keys.begin, end = end_of(keys); key < end; key += kKeys)
+        step(task, keys, key, places, fetch);
     }
   }
 
@@ -76,13 +79,14 @@ class PrefillProducer {
       // The next task is set up in two halves, each while a stage is still in use. The second needs the
       // place of the queries.
       const int first_half = smaller(end, keys.begin + kKeys + kLead);
-      const int second_half = Config::kHoldsQueries ? smaller(end, first_half + kKeys) : end;
+      const int second_half = Config::kFreesQueries ? smaller(end, first_half + kKeys) : end;
+      TilePlaces<kKeys> places(problem_, tma_, task.item, shared_.runs[kSharers == 1 ? 0 : producer_][warp_]);
       Fetch fetch(tma_);
       for (int key = keys.begin;; key += kKeys) {
         if (key == first_half) find_task(claim(count), count + 1);
         if (key == second_half) start_task(count + 1);
         if (key == end) break;
-        step(task, keys, key, fetch);
+        step(task, keys, key, places, fetch);
       }
     }
   }
@@ -127,9 +131,11 @@ class PrefillProducer {
     task.gathers = tma_.box_tokens == 0 || (problem_.first_used_key(item) | item.key_end) % kKeys != 0;
     task.out_dtype = item.partial == kWhole ? problem_.out.dtype : DType::kFloat32;
     const common::Factors factors = common::factors_for<Config::kFormat, false>(problem_, kv_head);
+    constexpr float kUnit =
+        Config::kFp8Products ? e4m3_unit(Config::kFormat) / common::dequantize_factor(Config::kFormat) : 1;
     task.negates = factors.score < 0;
-    task.score_factor = fmaxf(fabsf(factors.score), 0x1p-126F);
-    task.out_factor = factors.out;
+    task.score_factor = fmaxf(fabsf(factors.score * kUnit), 0x1p-126F);
+    task.out_factor = factors.out * kUnit;
     return true;
   }
 
@@ -166,6 +172,8 @@ class PrefillProducer {
     const QueryRow query =
         problem_.source_row(item, task.kv_head, smaller(item.row_begin + 32 * warp_ + me, item.row_end - 1));
     const auto mine = reinterpret_cast<uintptr_t>(problem_.q.at(query.token, query.head));
+    const int row_bytes =
+        Layout::kRowBytes / (Config::kFp8Products && problem_.q.dtype == DType::kE4M3 ? 2 : 1);
     const auto copy_rows = [&](auto copy) {
 #pragma unroll 1
       for (int first = 0; first < 32; first += 32 / kLanes) {
@@ -173,8 +181,10 @@ class PrefillProducer {
         const auto* from = reinterpret_cast<const std::byte*>(__shfl_sync(~0U, mine, row)) + me % kLanes * 16;
         const uint32_t to = Layout::at(32 * warp_ + row, me % kLanes * 16);
 #pragma unroll
-        for (int byte = 0; byte < Layout::kRowBytes; byte += Layout::kSpan)
-          copy(shared_.queries + Layout::moved(to, 0, byte), from + byte);
+        for (int byte = 0; byte < Layout::kRowBytes; byte += Layout::kSpan) {
+          if (!Config::kFp8Products || byte + me % kLanes * 16 < row_bytes)
+            copy(shared_.queries + Layout::moved(to, 0, byte), from + byte);
+        }
         __syncwarp();
       }
     };
@@ -187,18 +197,22 @@ class PrefillProducer {
     }
   }
 
-  __device__ void step(const PrefillTask& task, KeyRange keys, int key, Fetch& fetch) {
+  __device__ void step(const PrefillTask& task, KeyRange keys, int key, TilePlaces<kKeys>& places,
+                       Fetch& fetch) {
     const bool fills = key >= keys.begin + kLead;
     const bool fetches = key < keys.end;
     const Fetch before = fetch;
-    if (fetches || !kPlain) fetch = Fetch(problem_, tma_, task.item, key + kWarpKeys * warp_);
+    if (const int own = key + kWarpKeys * warp_; fetches)
+      fetch = Config::kHasRoomForRows ? places.fetch(own, key == keys.begin)
+                                      : Fetch(problem_, tma_, task.item, own);
     const auto load_keys = [&] {
       if (is_first()) load<0>(shared_.keys, problem_.cache.a, fetch, task.kv_head, fills, fetches);
     };
-    if constexpr (!Config::kFp8Queries) load_keys();
+    constexpr bool kValuesFirst = Config::kFp8Products && !Config::kLooksUp;
+    if constexpr (!kValuesFirst) load_keys();
     if (is_last())
       load<1>(shared_.values, problem_.cache.b, kPlain ? before : fetch, task.kv_head, fills, fetches);
-    if constexpr (Config::kFp8Queries) load_keys();  // which are needed after the values just filled
+    if constexpr (kValuesFirst) load_keys();  // which are needed after the values just filled
     __syncwarp();
     if (fills) ++filled_;
     if (fetches) ++fetched_;
