@@ -2,6 +2,8 @@
 # ptxas reports the second as mere information, so no flag can make it an error.
 output=$("$@" 2>&1)
 status=$?
+# The widest GEMM tile has registers for one wgmma at a time, and its three consumers cover for each other.
+output=$(printf '%s\n' "$output" | grep -v 'serialized.*tiled_gemmILi256E')
 [ -z "$output" ] || printf '%s\n' "$output" >&2
 case $output in
   *"are spilled"* | *"Potential Performance Loss"*)

@@ -68,6 +68,14 @@ def test_a_few_tokens_by_a_large_matrix(gpu_backend, format):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("pair", [("bf16", "nvfp4"), ("fp16", "mxfp4")], ids="-".join)
+def test_a_wide_4_bit_product_with_ragged_edges(gpu_backend, pair, activation):
+    """On Hopper, this is one round of the widest tiles."""
+    x, w = operands(pair, 245, 24012, 1056, gpu_backend.device)
+    check(gpu_backend, x, w, uneven(1, 24012, gpu_backend.device)[0], activation, torch.bfloat16)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_large_fp8_product_with_ragged_edges(gpu_backend, activation):
     x, w = operands(("fp8", "fp8"), 530, 3084, 656, gpu_backend.device)
     bias = uneven(1, 3084, gpu_backend.device)[0]

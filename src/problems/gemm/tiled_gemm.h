@@ -84,6 +84,6 @@ struct TiledKernel {
   bool pairs_steps = false;  // whether a pass must have an even number, the last of which may lie past K
 };
 
-inline constexpr int kMaxTileTokens = 128;
+inline constexpr int kMaxTileTokens = 256;
 
 }  // namespace latens

@@ -58,6 +58,24 @@ class Epilogue {
     }
   }
 
+  // The usual case, which then needs none of `write`'s branches.
+  [[nodiscard]] __device__ bool is_plain() const {
+    return packs_ && gemm_.activation == Activation::kNone && gemm_.residual.rows == 0 &&
+           gemm_.out.encoding != Encoding::kFP32 && !is_quantized(gemm_.x.encoding);
+  }
+
+  __device__ void write_plain(int token, float4 sums) const {
+    const auto pair = [&](float low, float high, int row) {
+      low = __fmul_rn(low, scales_[row]) + biases_[row];
+      high = __fmul_rn(high, scales_[row + 1]) + biases_[row + 1];
+      return gemm_.out.encoding == Encoding::kBF16 ? pack<DType::kBFloat16>(low, high)
+                                                   : pack<DType::kFloat16>(low, high);
+    };
+    if (token < gemm_.x.rows)
+      reinterpret_cast<uint2*>(gemm_.out.codes_of(token))[column_ / 4] = {pair(sums.x, sums.y, 0),
+                                                                          pair(sums.z, sums.w, 2)};
+  }
+
  private:
   [[nodiscard]] __device__ int width() const { return gemm_.gated() ? 2 : 4; }
 

@@ -21,10 +21,17 @@ namespace {
 
 constexpr int kRows = 64;  // of a warpgroup
 constexpr int kWarpgroups = 4;
-constexpr int kThreads = (kWarpgroups + 1) * ptx::kWarpgroup;
+constexpr int kWgmmaTokens = 128;  // ptxas refuses a wider wgmma in so large a block
 constexpr int kMaxStages = 16;
 constexpr int kMaxCluster = 8;
 constexpr int kScaleSpan = 16;  // the narrowest box
+
+// Only 4-bit weights take long enough to dequantize for the widest tile to gain.
+constexpr int most_tokens(Encoding w) { return is_4_bit(w) ? kMaxTileTokens : kWgmmaTokens; }
+
+// The widest tile of tokens leaves registers for one consumer fewer.
+constexpr int most_consumers(int tokens) { return kWarpgroups - (tokens > kWgmmaTokens ? 1 : 0); }
+constexpr int most_threads(int tokens) { return (most_consumers(tokens) + 1) * ptx::kWarpgroup; }
 
 struct Shared {
   std::byte ring[224 * 1024];  // which leaves room for the next staging kernel's block
@@ -41,7 +48,7 @@ struct StageShape {
 
   // Lines of 128 bytes suit the memory best, but their tokens can be too many for a ring.
   constexpr StageShape(int tokens, Encoding w)
-      : steps(tokens == kMaxTileTokens && is_4_bit(w) ? 1 : 2),
+      : steps(tokens >= kWgmmaTokens && is_4_bit(w) ? 1 : 2),
         span(steps * kStepBytes),
         scale_span(is_4_bit(w) ? kScaleSpan : 0),
         token_bytes(2 * tokens * steps * step_values(w)) {}
@@ -78,14 +85,16 @@ class Tiles {
   static constexpr int kSteps = kShape.steps;
   static constexpr int kSpan = kShape.span;
   static constexpr int kScales = step_scales(kEncoding);
-  static constexpr int kFours = kTokens / 8;  // tokens for which a thread ends with a group's sums
+  static constexpr int kWidth = smaller(kTokens, kWgmmaTokens);  // of a wgmma
+  static constexpr int kWgmmas = kTokens / kWidth;               // that share a slice of weights
+  static constexpr int kFours = kWidth / 8;  // tokens for which one leaves a thread with a group's sums
   using Tokens = common::Operand<kTokens, kSteps * step_values(kEncoding)>;
 
  public:
   __device__ Tiles(const Job& job, Shared& shared)
       : job_(job),
         shared_(shared),
-        features_(job.tiled.tile_features),
+        features_(kWgmmas > 1 ? most_consumers(kTokens) * kRows : job.tiled.tile_features),
         split_(static_cast<int>(blockIdx.x % job.tiled.splits)) {
     const int all = job.tiled.all_steps() / kSteps;
     begin_ = all * split_ / job.tiled.splits * kSteps;
@@ -153,7 +162,7 @@ class Tiles {
   // `warp` counts among those that multiply.
   __device__ void multiply(int warp) const {
     const common::Thread thread{warp % (features_ / 16)};
-    const int partition = warp / (features_ / 16);
+    const int partition = kWgmmas > 1 ? 0 : warp / (features_ / 16);
     // Two quads, 8 lanes apart, share a group. This choice of rows keeps their loads free of bank conflicts.
     const bool gated = job_.tiled.gemm.gated();
     const int half = thread.row / 2 % 2;
@@ -167,7 +176,7 @@ class Tiles {
         return common::Epilogue(job_.tiled.gemm, place.feature_tile * (features_ / 4) + group,
                                 Weights::kFactor);
       };
-      float sums[kTokens / 2] = {};
+      float sums[kWgmmas][kWidth / 2] = {};
       const auto add_all = [&] {
 #pragma unroll 1
         for (int step = begin_ + partition * kSteps; step < end_; step += job_.partitions * kSteps) {
@@ -182,10 +191,13 @@ class Tiles {
       if constexpr (kTokens <= 64) {
         const common::Epilogue epilogue = make_epilogue();
         add_all();
-        write(epilogue, sums, place.token_tile, thread, partition);
+        write(epilogue, sums[0], place.token_tile * kTokens, thread, partition);
+      } else if constexpr (kWgmmas == 1) {
+        add_all();
+        write(make_epilogue(), sums[0], place.token_tile * kTokens, thread, partition);
       } else {
         add_all();
-        write(make_epilogue(), sums, place.token_tile, thread, partition);
+        write_wide(make_epilogue, sums, place.token_tile * kTokens, thread);
       }
     });
   }
@@ -250,9 +262,10 @@ class Tiles {
   }
 
   // Each batch of slices is dequantized while the one before it multiplies.
-  __device__ void add_stage(float (&sums)[kTokens / 2], int stage, int step, int row, int quad) const {
+  __device__ void add_stage(float (&sums)[kWgmmas][kWidth / 2], int stage, int step, int row,
+                            int quad) const {
     constexpr int kSlices = 2 * Weights::kOctets;  // of 16 columns, in a step
-    constexpr int kBatch = smaller(kSlices, 128 / larger(kTokens, 32));
+    constexpr int kBatch = smaller(kSlices, 128 / larger(kWidth, 32));
     alignas(16) uint32_t chunks[kSteps][2][4];
     uint32_t factors[kSteps][2];
     const auto load = [&](int part) {
@@ -280,27 +293,64 @@ class Tiles {
       ptx::pin(pairs);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        ptx::wgmma<Weights::kType>(sums, pairs[i], tokens + (first + i) * 32 * kTokens);
+      for (int i = 0; i < kBatch * kWgmmas; ++i) {
+        ptx::wgmma<Weights::kType>(sums[i % kWgmmas], pairs[i / kWgmmas],
+                                   tokens + (first + i / kWgmmas) * 32 * kTokens + i % kWgmmas * 16 * kWidth);
+      }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
+      ptx::wgmma_wait<kWgmmas == 1 ? 1 : 0>();  // the widest tile has no registers for a second batch
     }
     ptx::wgmma_wait<0>();  // ptxas would let the next stage write registers that a wgmma still reads
     ptx::pin(sums);
   }
 
-  __device__ void write(const common::Epilogue& epilogue, const float (&sums)[kTokens / 2], int token_tile,
+  // A thread has two features of two tokens, and trades with its partner for four of one.
+  __device__ static float4 traded(const float* own, int half) {
+    const float low = __shfl_xor_sync(~0U, half == 0 ? own[1] : own[0], 8);
+    const float high = __shfl_xor_sync(~0U, half == 0 ? own[3] : own[2], 8);
+    return half == 0 ? float4{own[0], own[2], low, high} : float4{low, high, own[1], own[3]};
+  }
+
+  // The widest tile's sums pass through the room behind its two stages, a quarter at a time. That frees the
+  // epilogue's registers, and gives its loop addresses.
+  template <class MakeEpilogue>
+  __device__ void write_wide(MakeEpilogue make_epilogue, const float (&sums)[kWgmmas][kWidth / 2],
+                             int first_token, const common::Thread& thread) const {
+    constexpr int kParked = kFours / 2;
+    constexpr int kThreads = most_threads(kTokens) - ptx::kWarpgroup;
+    constexpr int kUsed = 2 * StageShape(kTokens, kEncoding).bytes(kThreads / 2);
+    static_assert(kUsed + sizeof(float4) * kParked * kThreads <= sizeof(Shared::ring));
+    auto* parked = reinterpret_cast<float4*>(shared_.ring + kUsed) + 32 * thread.warp + thread.lane;
+    const int half = thread.row / 2 % 2;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+#pragma unroll
+      for (int i = 0; i < kParked; ++i)
+        parked[kThreads * i] = traded(sums[quarter / 2] + 4 * (quarter % 2 * kParked + i), half);
+      const common::Epilogue epilogue = make_epilogue();
+      const auto token = [&](int i) {
+        return first_token + 8 * (kParked * quarter + i) + 2 * thread.quad + half;
+      };
+      if (epilogue.is_plain()) {
+#pragma unroll 4
+        for (int i = 0; i < kParked; ++i) epilogue.write_plain(token(i), parked[kThreads * i]);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < kParked; ++i) {
+          float4 taken[] = {parked[kThreads * i]};
+          epilogue.write({token(i)}, taken);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  __device__ void write(const common::Epilogue& epilogue, const float (&sums)[kWidth / 2], int first_token,
                         const common::Thread& thread, int partition) const {
-    // A thread has two features of two tokens, and trades with its partner for four of one.
     const int half = thread.row / 2 % 2;
     float4 fours[kFours];
 #pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const float* own = sums + 4 * i;
-      const float low = __shfl_xor_sync(~0U, half == 0 ? own[1] : own[0], 8);
-      const float high = __shfl_xor_sync(~0U, half == 0 ? own[3] : own[2], 8);
-      fours[i] = half == 0 ? float4{own[0], own[2], low, high} : float4{low, high, own[1], own[3]};
-    }
+    for (int i = 0; i < kFours; ++i) fours[i] = traded(sums + 4 * i, half);
     const int parts = job_.tiled.splits * job_.partitions;
     const int members = 2 * features_;  // of a partition
     auto* parked = reinterpret_cast<float4*>(shared_.ring) + 32 * thread.warp + thread.lane;
@@ -312,7 +362,7 @@ class Tiles {
       ptx::cluster_meet();
     }
     constexpr int kAtOnce = kTokens < 64 ? 1 : 2;
-    const int count = min(kFours, ceil_div(job_.tiled.gemm.x.rows - token_tile * kTokens, 8));
+    const int count = min(kFours, ceil_div(job_.tiled.gemm.x.rows - first_token, 8));
 #pragma unroll 1
     for (int first = (partition * job_.tiled.splits + split_) * kAtOnce; first < count;
          first += parts * kAtOnce) {
@@ -320,7 +370,7 @@ class Tiles {
       float4 taken[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        tokens[i] = token_tile * kTokens + 8 * (first + i) + 2 * thread.quad + half;
+        tokens[i] = first_token + 8 * (first + i) + 2 * thread.quad + half;
         taken[i] = parts == 1 ? fours[i] : common::sum_parts(parts, [&](int part) {
           const int shift = job_.partitions / 2;  // there are 1, 2 or 4
           return ptx::load_from_block(
@@ -345,7 +395,7 @@ class Tiles {
 };
 
 template <int kTokens, class Weights>
-__global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(most_threads(kTokens), 1) tiled_gemm(const __grid_constant__ Job job) {
   Shared& shared = common::shared_memory<Shared>();
   const bool scales_apart = is_4_bit(Weights::kEncoding) && !job.scales_by_tma;
   if (threadIdx.x % 32 == 0 && threadIdx.x / 32 < kMaxStages) {  // a warp would take its lanes one by one
@@ -357,14 +407,14 @@ __global__ void __launch_bounds__(kThreads, 1) tiled_gemm(const __grid_constant_
   const int warp = ptx::warp_index();
   const Tiles<kTokens, Weights> tiles(job, shared);
   if (warp < 4) {
-    if constexpr (kTokens == kMaxTileTokens) ptx::shrink_registers<32>();
+    if constexpr (kTokens >= kWgmmaTokens) ptx::shrink_registers<32>();
     if (warp == 0 && ptx::elect_one()) tiles.fetch_weights();
     if (warp == 1 && ptx::elect_one()) tiles.fetch_tokens();
     if constexpr (is_4_bit(Weights::kEncoding)) {
       if (warp >= 2 && scales_apart) tiles.fetch_scales();
     }
   } else {
-    if constexpr (kTokens == kMaxTileTokens) ptx::grow_registers<112>();
+    if constexpr (kTokens >= kWgmmaTokens) ptx::grow_registers<kTokens == kWgmmaTokens ? 112 : 160>();
     tiles.multiply(warp - 4);
   }
 }
@@ -376,6 +426,7 @@ const std::array<int, kMaxCluster + 1>& resident_clusters() {
   cuda::check(cudaGetDevice(&device), "cudaGetDevice");
   if (known.contains(device)) return known[device];
   const auto kernel = tiled_gemm<16, common::WeightDequantizer<Encoding::kBF16, DType::kBFloat16>>;
+  constexpr int kThreads = most_threads(16);
   cuda::prepare(kernel, kThreads, sizeof(Shared));
   std::array<int, kMaxCluster + 1> counts{};
   for (unsigned size = 1; size <= kMaxCluster; ++size) {
@@ -420,10 +471,12 @@ int64_t cost_of(const Gemm& gemm, const GemmTiling& tiling) {
 GemmTiling best_tiling(const Gemm& gemm) {
   GemmTiling best{};
   int64_t least = INT64_MAX;
-  for (int tokens = 16; tokens <= kMaxTileTokens; tokens *= 2) {
+  for (int tokens = 16; tokens <= most_tokens(gemm.w.encoding); tokens *= 2) {
     for (int features = kWarpgroups * kRows; features > 0; features -= kRows) {
       if (stages_for(tokens, features, gemm.w.encoding) < 2 * partitions_for(features)) continue;
-      for (int splits = 1; splits <= kMaxCluster && resident_clusters()[splits] > 0; ++splits) {
+      if (partitions_for(features) * features > most_consumers(tokens) * kRows) continue;
+      const int most_splits = tokens > kWgmmaTokens ? 1 : kMaxCluster;
+      for (int splits = 1; splits <= most_splits && resident_clusters()[splits] > 0; ++splits) {
         const GemmTiling tiling{tokens, features, splits};
         const int64_t cost = cost_of(gemm, tiling);
         if (cost < least) best = tiling;
@@ -463,7 +516,8 @@ void run(const TiledGemm& tiled, Stream stream) {
 TiledKernel tiled_kernel(const Gemm& gemm) {
   const GemmTiling tiling = best_tiling(gemm);
   return common::with_dequantizer(gemm, [&]<class Weights>(Weights) {
-    const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<kMaxTileTokens, Weights>};
+    const std::array runs{run<16, Weights>, run<32, Weights>, run<64, Weights>, run<128, Weights>,
+                          run<most_tokens(Weights::kEncoding), Weights>};
     return TiledKernel{tiling.tokens,
                        tiling.features,
                        resident_clusters()[1],
