@@ -3,7 +3,6 @@
 import importlib.util
 import itertools
 import json
-import os
 import shutil
 import time
 from pathlib import Path
@@ -75,12 +74,10 @@ def answers_on_the_cpu(folder, backend, *flags, prefix=40, rest=30, **environmen
     # What the wheel's lack of CPU kernels needs, with that worker.
     flags += ["--compilation-config", '{"custom_ops": ["none"]}']
     flags += ["--kernel-config", '{"enable_jit_warmup": false}']
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     cpu = {
         "VLLM_TARGET_DEVICE": "cpu",
         "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": path,
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
     }
@@ -151,13 +148,13 @@ def test_a_bf16_cache_matches_vllms_own_backend(serve, model, kind, record_prope
 @pytest.mark.parametrize(
     ("kind", "cache"),
     [
-        *itertools.product(["deepseek_v32", "glm5"], ["auto", "fp8_ds_mla", "nvfp4_ds_mla"]),
+        *itertools.product(["deepseek_v32", "glm5", "kimi"], ["auto", "fp8_ds_mla", "nvfp4_ds_mla"]),
         *itertools.product(["minimax_m3"], ["auto", "fp8", "nvfp4"]),
     ],
 )
 def test_a_sparse_model_with_its_indexer(gpu, tmp_path, kind, cache, record_property):
     """Rounding changes a few of a token's 256 selected keys, so the bound is on the median."""
-    served, reference = sparse_models.checkpoints_of(tmp_path, kind, selected=256)
+    served, reference = sparse_models.checkpoints_of(tmp_path, kind, selected=256, recurrent=True)
     flags = ["--attention-backend", "LATENS" if kind == "minimax_m3" else "LATENS_MLA"]
     flags += ["--kv-cache-dtype", cache, "--dtype", "bfloat16", "--skip-tokenizer-init"]
     flags += ["--max-num-seqs", 8, "--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 2**29]
@@ -167,6 +164,31 @@ def test_a_sparse_model_with_its_indexer(gpu, tmp_path, kind, cache, record_prop
         assert_healthy(server)
     record_property("error", error := engines.errors_of(reference, answers, "cuda").median().item())
     assert error < BOUNDS[cache]
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("deepseek_v41", "nvfp4_ds_mla"), ("deepseek_v4", "fp8_ds_mla")])
+def test_compressed_entries_match_vllms_own_backend(gpu, tmp_path, kind, bound, record_property):
+    """On Hopper vLLM's own holds V4.1's entries in 8 bits. It is made to give each of our tokens in turn."""
+    folder = sparse_models.entry_config(tmp_path, kind)
+    flags = ["--load-format", "seeded", "--worker-extension-cls", "support.vllm_seeded_loader.Extension"]
+    flags += ["--dtype", "bfloat16", "--skip-tokenizer-init", "--language-model-only", "--max-num-seqs", 4]
+    flags += ["--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 2**29]
+    flags += ["--kernel-config", '{"enable_jit_warmup": false}']  # it compiles mHC for minutes
+    with (
+        Server(folder, [*flags, "--attention-backend", "LATENS_MLA"], tmp_path / "ours.log") as server,
+        Server(folder, [*flags, "--kv-cache-dtype", "fp8"], tmp_path / "theirs.log") as peer,
+    ):
+        server.wait()
+        answers = [server.complete(ids, 12) for ids in itertools.chain(*engines.rounds_of_prompts(300, 400))]
+        assert_healthy(server)
+        peer.wait()
+        differences = [
+            abs(logprob - peer.complete(prompt + tokens[:i], 1, allowed_token_ids=[tokens[i]])[2][0])
+            for prompt, tokens, logprobs in answers
+            for i, logprob in enumerate(logprobs)
+        ]
+    record_property("difference", difference := torch.tensor(differences).mean().item())
+    assert difference < BOUNDS[bound]
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("real", "fp8"), ("mla", "fp8"), ("mla", "fp8_ds_mla")])

@@ -4,7 +4,6 @@ vLLM lays out and pages their caches, and builds their metadata. The projections
 compressor and the indexer are CUDA kernels, so tables and a drawn selection stand in for them.
 """
 
-import json
 from types import SimpleNamespace
 from unittest import mock
 
@@ -18,9 +17,9 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
 import latens
 from support import entries, sparse_models
+from support.sparse_models import RATIOS
 
 VOCABULARY, HEADS, WINDOW, SELECTED = 512, 4, 32, 16
-RATIOS = {"deepseek_v4": [0, 4, 128], "deepseek_v41": [0, 2, 2, 1]}
 _draw = torch.Generator().manual_seed(0)
 _BY_TOKEN = torch.randn(3, VOCABULARY, 512, generator=_draw)
 _BY_POSITION = torch.randn(3, sparse_models.CONTEXT, 512, generator=_draw)
@@ -30,18 +29,14 @@ _HEAD = torch.randn(HEADS * 512, VOCABULARY, generator=_draw) / 40
 
 
 def checkpoint(folder, kind):
-    sizes = {"vocab_size": VOCABULARY, "hidden_size": HEADS * 512, "num_hidden_layers": len(RATIOS[kind])}
-    sizes |= {"num_attention_heads": HEADS, "num_key_value_heads": 1, "head_dim": 512, "qk_rope_head_dim": 64}
-    sizes |= {"q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 1, "rms_norm_eps": 1e-6}
-    sizes |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": SELECTED, "sliding_window": WINDOW}
-    sizes |= {"compress_ratios": RATIOS[kind], "max_position_embeddings": sparse_models.CONTEXT}
-    sizes |= {"rope_theta": 1e4, "compress_rope_theta": 1e4, "num_nextn_predict_layers": 0}
-    if kind == "deepseek_v41":  # its third layer reads the second one's entries
-        sources = {"kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 3]}
-        sizes = {"text_config": sizes | sources | {"rope_scaling": {"rope_type": "default"}}}
-    name = kind.replace("deepseek_v", "DeepseekV") + "ForCausalLM"
-    (folder / "config.json").write_text(json.dumps(sizes | {"model_type": kind, "architectures": [name]}))
-    return str(folder)
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": HEADS * 512,
+        "num_attention_heads": HEADS,
+        "o_groups": 1,
+    }
+    sizes |= {"q_lora_rank": 32, "o_lora_rank": 32, "index_topk": SELECTED, "sliding_window": WINDOW}
+    return sparse_models.entry_config(folder, kind, **sizes)
 
 
 def _operands(layer, ids, positions):

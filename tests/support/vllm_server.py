@@ -13,6 +13,7 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 _LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _WORDS = "river stone market winter engine garden letter bridge signal harbour forest candle".split()  # noqa: SIM905
@@ -25,10 +26,13 @@ class Server:
             port = free.getsockname()[1]
         self.url, self._log = f"http://127.0.0.1:{port}", log
         command = [sys.executable, "-m", main, "serve", str(model), *map(str, flags)]
+        path = os.pathsep.join(
+            [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        )
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*command, "--host", "127.0.0.1", "--port", str(port)],
-                env=os.environ | _LOOPBACK | (environment or {}),
+                env=os.environ | _LOOPBACK | {"PYTHONPATH": path} | (environment or {}),
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -69,10 +73,10 @@ class Server:
         headers = {"Content-Type": "application/json"}
         return _open(urllib.request.Request(self.url + path, json.dumps(body).encode(), headers), timeout=600)
 
-    def complete(self, prompt, count):
+    def complete(self, prompt, count, **options):
         """(prompt, tokens, logprobs), for a prompt of token ids."""
         body = {"prompt": prompt, "max_tokens": count, "logprobs": 0, "return_tokens_as_token_ids": True}
-        with self._post("/v1/completions", body) as reply:
+        with self._post("/v1/completions", body | options) as reply:
             [choice] = json.load(reply)["choices"]
         return prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
