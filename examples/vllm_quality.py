@@ -2,7 +2,6 @@
 
 KL is from the same model in transformers, in float32. Latens's per-head prefill reads every key from the
 cache, as decoding does. For MLA or another backend, a small --max-num-batched-tokens makes most keys do so.
-FP8 products act only on a few tokens at a time, as in decoding.
 """
 
 import argparse
