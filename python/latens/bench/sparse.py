@@ -111,7 +111,8 @@ class _Sparse(Inputs):
         drawn = [self._draw(seed) for seed in range(timing.copies_for(self.read_bytes) if w.mla else 0)]
         self.drawn = drawn
         self.entries = drawn[0] if w.mla else self._select(0)
-        options = self._keywords() | {"backend": backend, "fp8_products": self.fp8_products}
+        options = self._keywords()
+        options.update(backend=backend, fp8_products=self.fp8_products)
         self.plan = latens.plan(self.q, self.caches[0], self.page_table, self.kv_lens, **options)
         self.calls = [partial(self._call, copy, drawn) for copy in range(max(self.copies, len(drawn)))]
 
