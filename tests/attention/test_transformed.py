@@ -86,7 +86,8 @@ def test_eight_bit_queries(backend):
     case = TransformedCase(backend, gqa("fp8"), [1, 90], [1, 40])
     codes, q_scale = (case.q.float() * 8).to(torch.float8_e4m3fn), torch.tensor([0.125, 0.25]).to(case.device)
     case.q = (codes.float() * q_scale.repeat_interleave(4)[:, None]).bfloat16()
-    expected, case.q = case.expected(), codes
+    expected, case.q = case.expected(eight_bits="qkvp" * (backend.name == "sm90")), codes
+    assert case.rounds_to_fp8() == (backend.name == "sm90")
     case.check(expected=expected, q_scale=q_scale)
 
 

@@ -14,6 +14,7 @@ import latens
 from latens import bench
 from latens.bench import decode, generate, peers, prefill, sparse, timing
 from latens.bench.peers import attention, pytorch
+from latens.bench.prepared import FP8_TOLERANCE, TOLERANCE
 from latens.bench.suite import Row
 
 CPU = torch.device("cpu")
@@ -60,13 +61,14 @@ def test_suites_and_globs_select_rows():
         "prefill-h8-d64-2x100",
         "prefill-full-h2-d192-1x70",
         "chunk-nvfp4-h4-kv2-d64-q70-2x130",
+        "chunk-nvfp4-plain-h4-kv2-d64-q70-2x130",
         "mixed-h4-kv2-d64-q70-3x50",
         "shared-prefix-h4-kv2-d64-3x70",
     ],
 )
 def test_prefill_rows_check_themselves_and_their_peers(name, device):
     row = prefill.measure(name, torch.device(device), peers=device == "cpu")
-    assert 0 < row.error < 0.01
+    assert 0 < row.error < (FP8_TOLERANCE if row.fp8_products else TOLERANCE)
     assert not row.refusals
     assert bool(row.peers) == (device == "cpu" and "shared" not in name)
 

@@ -130,7 +130,7 @@ def attention(draw, sparse=False):
         case.q = (q.float() / factors).to(torch.float8_e4m3fn)
         q, dtype = case.q.float() * factors, BF16
         eight_bits = "p" if shape.format == "fp8" and kind is Case else "qkvp"
-    eight_bits *= draw.backend.tuned
+    eight_bits *= draw.backend.tuned or draw.backend.name == "auto"  # which may choose a tuned one
     lens, rounding = (case.kv_lens, case.query_lens), {"rounding": dtype, "eight_bits": eight_bits}
     expected = Expected(q, *case.held(), *lens, case.scale, shard=case.shard, **options, **rounding)
     if "k" in eight_bits:  # over a few rows, the yardstick's is a matter of luck
