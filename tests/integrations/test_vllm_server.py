@@ -4,14 +4,17 @@ import importlib.util
 import itertools
 import json
 import shutil
+import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
-from support import engines, sparse_models
+import latens
+from support import engines, entries, sparse_models
 from support.vllm_server import Server
 
 pytestmark = [
@@ -49,6 +52,12 @@ def serve(gpu, model, tmp_path):
 
 def mean_error(model, answers):
     return engines.errors_of(model, answers, "cuda").mean().item()
+
+
+def until_they_part(one, other):
+    """How far apart two answers' log-probabilities are, for as long as their tokens are the same."""
+    steps = itertools.takewhile(lambda step: step[0] == step[2], zip(*one[1:], *other[1:], strict=True))
+    return [abs(first - second) for _, first, _, second in steps]
 
 
 def as_deepseek_v2(model, folder):
@@ -134,10 +143,8 @@ def test_a_bf16_cache_matches_vllms_own_backend(serve, model, kind, record_prope
         ours, theirs = server.wait().load(0), peer.wait().load(0)
         assert_healthy(server)
     # Rounding is what parts vLLM's own backend from float32. Answers can be compared until it parts them.
-    rounding, differences = mean_error(model, theirs), []
-    for (_, *one), (_, *other) in zip(ours, theirs, strict=True):
-        steps = itertools.takewhile(lambda step: step[0] == step[2], zip(*one, *other, strict=True))
-        differences += [abs(first - second) for _, first, _, second in steps]
+    rounding = mean_error(model, theirs)
+    differences = [*itertools.chain(*map(until_they_part, ours, theirs))]
     error, difference = mean_error(model, ours), torch.tensor(differences).mean().item()
     record_property("errors", {"ours": error, "theirs": rounding, "between": difference})
     assert len(differences) > 4 * len(ours)
@@ -158,37 +165,104 @@ def test_a_sparse_model_with_its_indexer(gpu, tmp_path, kind, cache, record_prop
     flags = ["--attention-backend", "LATENS" if kind == "minimax_m3" else "LATENS_MLA"]
     flags += ["--kv-cache-dtype", cache, "--dtype", "bfloat16", "--skip-tokenizer-init"]
     flags += ["--max-num-seqs", 8, "--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 2**29]
-    with Server(served, flags, tmp_path / "log") as server:
+    rounds, environment = engines.rounds_of_prompts(300, 400), {}
+    if kind == "kimi":  # its pages are as large as its recurrent state, which takes up to 896 tokens
+        rounds = engines.rounds_of_prompts(900, 80)
+        environment["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"  # tuning the recurrent kernels takes minutes
+    with Server(served, flags, tmp_path / "log", environment) as server:
         server.wait()
-        answers = [server.complete(ids, 32) for ids in itertools.chain(*engines.rounds_of_prompts(300, 400))]
+        answers = [server.complete(ids, 32) for ids in itertools.chain(*rounds)]
         assert_healthy(server)
     record_property("error", error := engines.errors_of(reference, answers, "cuda").median().item())
     assert error < BOUNDS[cache]
 
 
-@pytest.mark.parametrize(("kind", "bound"), [("deepseek_v41", "nvfp4_ds_mla"), ("deepseek_v4", "fp8_ds_mla")])
-def test_compressed_entries_match_vllms_own_backend(gpu, tmp_path, kind, bound, record_property):
-    """On Hopper vLLM's own holds V4.1's entries in 8 bits. It is made to give each of our tokens in turn."""
+def distances_between(server, peer):
+    """Both get the same requests in the same order, so both find the same prefixes in their caches.
+
+    After a hit V4.1 rebuilds its windows from the last 128 tokens alone, which moves this model by 0.5 nats.
+    """
+    ids = torch.randint(100, 500, (17, 700), generator=torch.Generator().manual_seed(0)).tolist()
+    lengths = 3, 400, 2, 51, 120, 277, 18, 333
+    fresh = [row[:length] for row, length in zip(ids, (303, 5, 700, 127, 60, 511, 250, 640), strict=False)]
+    cached = [ids[0][:300] + row[:length] for row, length in zip(ids[8:], lengths, strict=False)]
+
+    def answers(one):
+        return [one.complete(prompt, 24) for prompt in fresh + cached], torch.tensor(one.score(ids[-1]))
+
+    with ThreadPoolExecutor() as pool:  # each compiles kernels for its first requests
+        (ours, our_scores), (theirs, their_scores) = pool.map(answers, [server, peer])
+    steps = [*map(until_they_part, ours, theirs)]
+    return {
+        "prefill": (our_scores - their_scores).abs().tolist(),
+        "first_token": [x for row in steps for x in row[:1]],
+        "decode": [x for row in steps[: len(fresh)] for x in row[1:]],
+        "decode_after_a_hit": [x for row in steps[len(fresh) :] for x in row[1:]],
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache", "record", "bound"),
+    [
+        ("deepseek_v41", "auto", 288, 0.2),
+        ("deepseek_v41", "fp8", 584, 0.1),
+        ("deepseek_v4", "auto", 584, 0.1),
+    ],
+    ids=["v41_288", "v41_584", "v4_584"],
+)
+def test_compressed_entries_match_vllms_own_backend(
+    gpu, tmp_path, kind, cache, record, bound, record_property
+):
+    """In an imitation of this model, rounding gives about half the bound, and a lost page 0.4 nats."""
     folder = sparse_models.entry_config(tmp_path, kind)
-    flags = ["--load-format", "seeded", "--worker-extension-cls", "support.vllm_seeded_loader.Extension"]
-    flags += ["--dtype", "bfloat16", "--skip-tokenizer-init", "--language-model-only", "--max-num-seqs", 4]
-    flags += ["--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 2**29]
-    flags += ["--kernel-config", '{"enable_jit_warmup": false}']  # it compiles mHC for minutes
+    flags = ["--load-format", "seeded", "--dtype", "bfloat16"]
+    flags += ["--skip-tokenizer-init", "--language-model-only"]
+    flags += ["--gpu-memory-utilization", 0.05, "--kv-cache-memory-bytes", 2**29, "--max-num-seqs", 4]
+    # TileLang takes 20 s for each variant of mHC. Larger batches need more, and the warm-up compiles all.
+    flags += ["--max-num-batched-tokens", 128, "--kernel-config", '{"enable_jit_warmup": false}']
+
+    def start(name, extension, *own):
+        own = *own, "--worker-extension-cls", f"support.{extension}.Extension"
+        return Server(folder, [*flags, *own], tmp_path / f"{name}.log", {"VLLM_SERVER_DEV_MODE": "1"})
+
+    reference = "vllm_nvfp4_entries" if record == 288 else "vllm_seeded_loader"
+    ours = "--attention-backend", "LATENS_MLA", "--kv-cache-dtype", cache
     with (
-        Server(folder, [*flags, "--attention-backend", "LATENS_MLA"], tmp_path / "ours.log") as server,
-        Server(folder, [*flags, "--kv-cache-dtype", "fp8"], tmp_path / "theirs.log") as peer,
+        start("ours", "vllm_seeded_loader", *ours) as server,
+        start("theirs", reference, "--kv-cache-dtype", "fp8") as peer,
     ):
-        server.wait()
-        answers = [server.complete(ids, 12) for ids in itertools.chain(*engines.rounds_of_prompts(300, 400))]
+        distances = distances_between(server.wait(), peer.wait())
+        means = {name: torch.tensor(x).mean().item() for name, x in distances.items()}
+        for name, x in distances.items():
+            median = statistics.median(x or [None])
+            record_property(name, {"tokens": len(x), "mean": means[name], "median": median})
         assert_healthy(server)
-        peer.wait()
-        differences = [
-            abs(logprob - peer.complete(prompt + tokens[:i], 1, allowed_token_ids=[tokens[i]])[2][0])
-            for prompt, tokens, logprobs in answers
-            for i, logprob in enumerate(logprobs)
-        ]
-    record_property("difference", difference := torch.tensor(differences).mean().item())
-    assert difference < BOUNDS[bound]
+        assert server.metric("prefix_cache_hits_total") == peer.metric("prefix_cache_hits_total")
+        assert server.ask_worker("entry_bytes") == [record] * 2
+    assert all(mean < bound for mean in means.values()), means
+    assert min(len(distances["decode"]), len(distances["decode_after_a_hit"])) >= 12, "they part at once"
+
+
+def test_vllms_writer_of_288_bytes_gives_the_same_bytes(gpu, monkeypatch):
+    from vllm.models.deepseek_v41.common.ops import fused_compress_quant_cache as theirs
+
+    from support import triton_e2m1
+
+    if torch.cuda.get_device_capability()[0] < 10:
+        monkeypatch.setattr(theirs, "_fp32x2_to_fp4x2", triton_e2m1.pack)
+    values, slots = entries.entries(256, "cuda"), torch.randperm(256).cuda()
+    positions, unturned = torch.zeros_like(slots), torch.tensor([[1.0] * 32 + [0.0] * 32]).cuda()
+    ours = latens.EntryCache(4, 64, record_bytes=288, device="cuda")
+    ours.append(values, None, slots)
+    pages = torch.zeros(4, 64, 288, dtype=torch.uint8, device="cuda")
+    theirs.rope_quant_insert(values, positions, unturned, pages, slots, 1)
+    assert torch.equal(ours.data, pages)
+
+
+def test_the_references_rounding_is_that_of_the_288_byte_record():
+    values = torch.cat([entries.entries(256, "cpu") * size for size in (0, 2**-8, 1, 2**10)])
+    held = entries.decode(torch.cat(entries.encode(values, 288), 1)[:, None], "entry")
+    assert torch.equal(sparse_models.through_nvfp4(values).double(), held)
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("real", "fp8"), ("mla", "fp8"), ("mla", "fp8_ds_mla")])

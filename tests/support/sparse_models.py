@@ -106,6 +106,15 @@ def entry_config(folder, kind, **sizes):
     return str(folder)
 
 
+def through_nvfp4(entries):
+    """What V4.1's record of 288 bytes gives back, by operations that a CUDA graph can hold."""
+    blocks = entries.float().unflatten(1, (-1, 16))
+    scales = (blocks.abs().amax(2, keepdim=True) / 6).clamp(2**-9, 448).to(torch.float8_e4m3fn).float()
+    scaled = (blocks / scales).clamp(-6, 6)
+    steps = 0.5 + 0.5 * (scaled.abs() >= 2) + (scaled.abs() >= 4)
+    return ((scaled / steps).round() * steps * scales).flatten(1).to(entries.dtype)
+
+
 def draw_transformers_selection(monkeypatch):
     """Its DeepSeek-V3.2 and GLM-5 then select as `drawn_selection` does, in a pass over a whole sequence."""
     from transformers.models.deepseek_v32 import modeling_deepseek_v32

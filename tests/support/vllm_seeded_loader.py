@@ -13,6 +13,12 @@ _GAINS = {"wo_b": 4, "wq_b": 2, "lm_head": 2, "w2_weight": 0.1}
 class Extension:
     """As `--worker-extension-cls`, this makes vLLM's workers import the loader."""
 
+    def entry_bytes(self):
+        """Of each cache of compressed entries, as allocated."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        owners = [x for name, x in layers.items() if name.endswith(".attn") and x.compressor is not None]
+        return [layer.kv_cache.shape[-1] for layer in owners]
+
 
 @register_model_loader("seeded")
 class _Loader(DummyModelLoader):

@@ -80,6 +80,18 @@ class Server:
             [choice] = json.load(reply)["choices"]
         return prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
+    def score(self, prompt):
+        """The log-probability of each of its tokens but the first. vLLM reads no cached prefix for these."""
+        body = {"prompt": prompt, "max_tokens": 1, "prompt_logprobs": 0}
+        with self._post("/v1/completions", body) as reply:
+            steps = json.load(reply)["choices"][0]["prompt_logprobs"]
+        return [step[str(token)]["logprob"] for token, step in zip(prompt[1:], steps[1:], strict=True)]
+
+    def ask_worker(self, method):
+        """Needs VLLM_SERVER_DEV_MODE."""
+        with self._post("/collective_rpc", {"method": method}) as reply:
+            return json.load(reply)["results"][0]
+
     def chat(self, messages, count):
         """The same for a conversation."""
         body = {"messages": messages, "max_tokens": count, "logprobs": True}
