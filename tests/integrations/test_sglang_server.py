@@ -163,9 +163,12 @@ def test_a_server_matches_transformers(gpu, request, tmp_path, case):
     def distance(logprobs):
         return (logprobs - expected).abs().mean().item()
 
-    error = distance(torch.cat(tops)[..., 0])
+    # The reference's cache is plain, so a fitted one is measured from the unquantized model.
+    is_fitted = case.cache != "auto" and case.scale == 1
+    unquantized = sglang_models.logprobs(exact, answers)
+    error = (torch.cat(tops)[..., 0] - (unquantized if is_fitted else expected)).abs().mean().item()
     rounding = distance(sglang_models.logprobs(rounded, answers, case.cache, case.scale))
-    quantizing = distance(sglang_models.logprobs(exact, answers))
+    quantizing = distance(unquantized)
     accepted = sum(map(len, tokens)) / sum(
         r.get("spec_verify_ct") or len(t) for r, t in zip(results, tokens, strict=True)
     )
@@ -173,11 +176,12 @@ def test_a_server_matches_transformers(gpu, request, tmp_path, case):
 
     assert [len(own) for own in tokens] == [24 + i for i in range(REQUESTS)]
     assert all(result["cached_tokens"] >= PREFIX // 32 * 32 for result in results[1::4])
-    if case.cache == "auto" or case.scale != 1:
+    if not is_fitted:
         assert error <= 2 * rounding
-    else:  # a fitted cache, which must be nearer to the exact model than a plain one
-        unquantized = sglang_models.logprobs(exact, answers)
-        assert (torch.cat(tops)[..., 0] - unquantized).abs().mean() <= rounding + quantizing
+    elif real and case.cache == "nvfp4":  # where fitting gains far more than BF16 and FP8 products cost
+        assert error < quantizing
+    else:
+        assert error <= rounding + quantizing
     if case.scale != 1:
         assert 4 * error < distance(sglang_models.logprobs(exact, answers, case.cache))
     assert accepted >= case.accepted
