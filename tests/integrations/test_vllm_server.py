@@ -75,7 +75,9 @@ def assert_healthy(server):
     assert "Traceback" not in server.serving_log
 
 
-def answers_on_the_cpu(folder, backend, *flags, prefix=40, rest=30, **environment):
+def answers_on_the_cpu(
+    folder, backend, *flags, prefix=40, rest=30, main="support.vllm_cpu_main", **environment
+):
     flags = ["--block-size", 16, "--worker-cls", "support.vllm_cpu_worker.Worker", *flags]
     flags += ["--attention-backend", backend, "--dtype", "float32", "--skip-tokenizer-init"]
     flags += ["--enforce-eager", "--max-model-len", 256, "--max-num-seqs", 4]
@@ -90,8 +92,7 @@ def answers_on_the_cpu(folder, backend, *flags, prefix=40, rest=30, **environmen
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
     }
-    main = {"main": "support.vllm_cpu_main"} if backend == "LATENS_MLA" else {}
-    with Server(folder, flags, Path(folder).with_name("log"), cpu | environment, **main) as server:
+    with Server(folder, flags, Path(folder).with_name("log"), cpu | environment, main) as server:
         server.wait()
         answers = [
             server.complete(ids, 3) for ids in itertools.chain(*engines.rounds_of_prompts(prefix, rest))
@@ -103,7 +104,8 @@ def answers_on_the_cpu(folder, backend, *flags, prefix=40, rest=30, **environmen
 
 def test_the_cpu_platform_with_its_child_processes(tmp_path):
     folder = engines.small_model(tmp_path / "model", "windows")
-    assert engines.error_of(folder, answers_on_the_cpu(folder, "LATENS")) < 1e-4
+    answers = answers_on_the_cpu(folder, "LATENS", main="vllm.entrypoints.cli.main")  # which spawns them
+    assert engines.error_of(folder, answers) < 1e-4
 
 
 @pytest.mark.parametrize("parallel", ["tensor", "pipeline"])

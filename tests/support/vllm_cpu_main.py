@@ -1,4 +1,6 @@
-"""vLLM's command line, on a CPU platform that treats MLA as a GPU's does."""
+"""vLLM's command line, on a CPU platform that treats MLA and child processes as a GPU's does."""
+
+import os
 
 
 def allow_mla_chunks():
@@ -16,9 +18,22 @@ def allow_mla_chunks():
     CpuPlatform.check_and_update_config = staticmethod(as_on_a_gpu)
 
 
-if __name__ in ("__main__", "__mp_main__"):  # the engine's own process checks the configuration again
-    allow_mla_chunks()
+def fork_children():
+    """The CPU platform overrides this setting, and each spawned process takes long to import vLLM."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    adjust = CpuPlatform.check_and_update_config
+
+    def forking(config):
+        adjust(config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+
+    CpuPlatform.check_and_update_config = staticmethod(forking)
+
+
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
+    allow_mla_chunks()
+    fork_children()
     main()
