@@ -80,6 +80,7 @@ class Repeated(Case):
             assert ((lse - exact_lse.flatten(1)).abs() <= lse_bound * lse.abs().clamp(min=1)).all(), mode
 
 
+@pytest.mark.timeout(180, method="thread")  # the model of sm100 multiplies on CUDA cores
 @pytest.mark.parametrize(("shape", "queries"), KERNELS, ids=str)
 def test_values_that_do_not_cancel(gpu_backend, shape, queries):
     Repeated(gpu_backend, shape, queries, 2**21).check_modes()
