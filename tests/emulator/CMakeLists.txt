@@ -15,7 +15,7 @@ function(rewrite file pattern replacement copy)
 endfunction()
 
 file(GLOB_RECURSE files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu ${PROJECT_SOURCE_DIR}/src/cuda/*.cuh)
-list(FILTER files EXCLUDE REGEX "/sm100/|/device.cu$")
+list(FILTER files EXCLUDE REGEX "/sm100/|/(device|loop).cu$")
 foreach(file IN LISTS files)
   file(STRINGS ${file} declarations REGEX "extern __shared__")
   if(file MATCHES "/ptx/")

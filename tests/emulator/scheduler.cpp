@@ -23,7 +23,6 @@ latens_switch_stacks:
 namespace emulator {
 namespace {
 
-constexpr int kMostThreads = 8 * 1024;
 constexpr std::size_t kStackBytes = 128 * 1024 + 320;  // no power of two, or all tops would share cache sets
 constexpr int kSharedBytes = 228 * 1024;
 
@@ -64,9 +63,14 @@ struct Cluster {
   int block_warps = 0;
   int shared_bytes = 0;
   int current = 0;
+  uint64_t round = 0;
   void* scheduler = nullptr;
   const std::function<void()>* kernel = nullptr;
 } cluster;
+
+// Static shared memory is among this library's statics, which lie this near `cluster`.
+constexpr uint32_t kStaticReach = 1 << 24;
+std::byte* static_origin() { return reinterpret_cast<std::byte*>(&cluster) - 4 * kStaticReach; }
 
 Warp& own_warp() { return cluster.warps[warp_in_cluster()]; }
 Block& own_block() { return cluster.blocks[rank_in_cluster()]; }
@@ -97,9 +101,14 @@ void start_fiber() {
 }
 
 void reset(int blocks, int threads) {
-  static const auto stacks = std::make_unique_for_overwrite<std::byte[]>(kMostThreads * kStackBytes);
   cluster.block_warps = (threads + kLanes - 1) / kLanes;
   cluster.fibers.assign(blocks * cluster.block_warps * kLanes, {.ended = true});
+  static std::unique_ptr<std::byte[]> stacks;
+  static std::size_t stack_count = 0;
+  if (stack_count < cluster.fibers.size()) {
+    stack_count = cluster.fibers.size();
+    stacks = std::make_unique_for_overwrite<std::byte[]>(stack_count * kStackBytes);
+  }
   cluster.warps.assign(blocks * cluster.block_warps, {});
   if (std::ssize(cluster.blocks) < blocks) cluster.blocks.resize(blocks);
   cluster.barrier = {};
@@ -142,6 +151,7 @@ void run_cluster(uint3 first_block) {
   std::iota(order.begin(), order.end(), 0);
   while (std::ranges::any_of(cluster.warps, [](const Warp& warp) { return warp.running != 0; })) {
     std::ranges::shuffle(order, generator);
+    ++cluster.round;
     bool has_run = false;
     for (const int warp : order) has_run |= run_warp(warp, first_block);
     if (!has_run) fail("every thread waits for another");
@@ -173,14 +183,17 @@ int warp_in_cluster() { return cluster.current / kLanes; }
 int rank_in_cluster() { return warp_in_cluster() / cluster.block_warps; }
 
 std::byte* shared_at(uint32_t address, int bytes, int rank) {
+  if (address > kSharedBytes + kStaticReach) return static_origin() + address;
   if (int64_t{address} + bytes > cluster.shared_bytes) fail("an address is outside shared memory");
   return cluster.blocks[rank].shared + address;
 }
 
 uint32_t shared_address(const void* pointer) {
   const uintptr_t address = static_cast<const std::byte*>(pointer) - own_block().shared;
-  if (std::cmp_greater(address, cluster.shared_bytes)) fail("a pointer is not to dynamic shared memory");
-  return address;
+  if (std::cmp_less_equal(address, cluster.shared_bytes)) return address;
+  const uintptr_t other = static_cast<const std::byte*>(pointer) - static_origin();
+  if (other - 3 * kStaticReach > 2 * kStaticReach) fail("a pointer is not to shared memory");
+  return other;
 }
 
 void wait_for_change(const uint64_t& word) {
@@ -190,6 +203,8 @@ void wait_for_change(const uint64_t& word) {
   yield();
   fiber.awaited = nullptr;
 }
+
+void pause() { wait_for_change(cluster.round); }
 
 const Exchange& exchange(const void* value, int bytes) {
   Warp& warp = own_warp();

@@ -37,6 +37,8 @@ T* dynamic_shared() {
 
 // Lets the other threads run until `word` changes. If none can run, that fails as a deadlock.
 void wait_for_change(const uint64_t& word);
+// Lets the other warps have a turn, for a thread that polls.
+void pause();
 
 // What a warp's lanes gave to one collective instruction. Lanes that have ended do not take part.
 struct Exchange {

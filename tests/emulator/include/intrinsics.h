@@ -30,8 +30,6 @@
 
 namespace emulator {
 
-inline constexpr int kSms = 6;  // few, so that short requests give each several items and tiles
-
 template <class T, class Combine>
 T reduce(unsigned mask, T value, Combine combine) {
   const Exchange& lanes = exchange(value);
@@ -53,6 +51,14 @@ cudaError_t launch(const cudaLaunchConfig_t* config, void (*kernel)(Parameters..
   return cudaSuccess;
 }
 
+// Its blocks wait for each other, so they run as one cluster.
+template <class Job>
+cudaError_t launch_together(void (*kernel)(Job), int blocks, int threads, void** arguments, int shared_bytes,
+                            cudaStream_t /*stream*/) {
+  run(blocks, threads, shared_bytes, blocks, [&] { kernel(*static_cast<Job*>(arguments[0])); });
+  return cudaSuccess;
+}
+
 CUresult encode_tensor_map(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
                            const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,
                            CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill);
@@ -60,6 +66,7 @@ CUresult encode_tensor_map(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
 }  // namespace emulator
 
 #define cudaLaunchKernelEx emulator::launch
+#define cudaLaunchCooperativeKernel emulator::launch_together
 #define cudaFuncSetAttribute(...) cudaSuccess
 #define cudaGetDevice(device) (*(device) = 0, cudaSuccess)
 #define cudaDeviceGetAttribute(value, attribute, device) (*(value) = 9, cudaSuccess)
@@ -68,6 +75,7 @@ CUresult encode_tensor_map(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*,
 #define cudaMallocAsync(memory, bytes, stream) (*(memory) = std::malloc(bytes), cudaSuccess)
 #define cudaFreeAsync(memory, stream) std::free(memory)
 #define cudaMemsetAsync(memory, byte, bytes, stream) (std::memset(memory, byte, bytes), cudaSuccess)
+#define cudaMemcpyAsync(to, from, bytes, ...) (std::memcpy(to, from, bytes), cudaSuccess)
 #define cudaGetSymbolAddress(address, symbol) (*(address) = &(symbol), cudaSuccess)
 #define cudaGetDriverEntryPointByVersion(name, found, ...) \
   (*(found) = reinterpret_cast<void*>(emulator::encode_tensor_map), cudaSuccess)

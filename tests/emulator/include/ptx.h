@@ -75,7 +75,10 @@ T& in_block(const T& own, int rank) {
 }
 inline float4 load_from_block(const float4* own, int rank) { return in_block(*own, rank); }
 
-inline void load_once(uint32_t (&to)[4], const void* from) { std::memcpy(to, from, 16); }
+template <int kWords>
+void load_once(uint32_t (&to)[kWords], const void* from) {
+  std::memcpy(to, from, sizeof(to));
+}
 inline void load_once_or_zero(uint32_t (&to)[4], const void* from, bool load) {
   load ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
 }
@@ -83,7 +86,10 @@ template <class T>
 void store_relaxed(T* to, std::type_identity_t<T> bits) {
   *to = bits;
 }
-auto load_relaxed(const auto* from) { return *from; }
+auto load_relaxed(const auto* from) {
+  emulator::pause();
+  return *from;
+}
 
 template <int kBytes>
 void copy_async_ahead(uint32_t to, const void* from, int size) {
