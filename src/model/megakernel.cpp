@@ -6,7 +6,7 @@ namespace latens::model {
 
 void Megakernel::lay_out(Arena& arena, const Sizes& sizes) {
   job_.layers = arena.take<sm90::Layer>(sizes.layers);
-  job_.maps = arena.take<std::byte>(int64_t{sizes.layers} * sm90::kMapBytes);
+  job_.maps = arena.take<std::byte>(int64_t{sizes.layers + 1} * sm90::kMapBytes);
   const std::size_t before = arena.used();
   const auto row = [&](int64_t count, int element_bytes) {
     return arena.take<std::byte>(count * element_bytes);

@@ -89,6 +89,32 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
     assert 1e-2 < error < {"fp8": 0.1, "nvfp4": 0.3}[format]
 
 
+def assert_alone_as_in_company(folder, device, name, weights, cache, sizes, positions):
+    """On Hopper a lone token's layers are one kernel, up to position 8,192."""
+    checkpoints.write(folder, name, **{"hidden_size": 256, "intermediate_size": 768} | sizes)
+    network = latens.Model.load(folder, weights, cache=cache, device=device)._network
+    config, ids = network.config, some_ids(8194)
+
+    def run(known, steps):
+        shape = -(-(known + 4) // 64), 64, config.kv_heads, config.head_dim
+        caches = tuple(latens.KVCache(*shape, format=cache, device=device) for _ in network.layers)
+        decoder = latens._core.Decoder(network, caches, "search", 512)
+        assert (decoder.kernels == ["sm90_megakernel"]) == (latens._core.gpus()[0][2] == "sm90")
+        decoder.feed(ids[:known], None)
+        out = torch.full((4, VOCABULARY), torch.nan, device=device)
+        for part, rows in zip(
+            torch.tensor(ids[known : known + 4]).split(steps), out.split(steps), strict=True
+        ):
+            decoder.feed(part.tolist(), rows)
+        return out, torch.cat(caches[0].read(torch.arange(known, known + 4, device=device))).float()
+
+    # A last bit may move a value to the next code.
+    tolerance = {"fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2, "nvfp4": 0.12}[cache]
+    for known in positions:
+        for alone, together in zip(run(known, 1), run(known, 4), strict=True):
+            assert distance(alone, together) < tolerance
+
+
 @pytest.mark.parametrize(
     ("name", "weights", "cache", "sizes"),
     [
@@ -107,29 +133,16 @@ def test_a_quantized_cache_holds_what_append_would_write(folder_of, format, devi
     ],
 )
 def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weights, cache, sizes):
-    """On Hopper a lone token's layers are one kernel, up to position 8,192."""
-    checkpoints.write(tmp_path, name, **{"hidden_size": 256, "intermediate_size": 768} | sizes)
-    network = latens.Model.load(tmp_path, weights, cache=cache, device=gpu)._network
-    config, ids = network.config, some_ids(8194)
+    assert_alone_as_in_company(tmp_path, gpu, name, weights, cache, sizes, [0, 62, 300, 8190])
 
-    def run(known, steps):
-        shape = -(-(known + 4) // 64), 64, config.kv_heads, config.head_dim
-        caches = tuple(latens.KVCache(*shape, format=cache, device=gpu) for _ in network.layers)
-        decoder = latens._core.Decoder(network, caches, "search", 512)
-        assert (decoder.kernels == ["sm90_megakernel"]) == (latens._core.gpus()[0][2] == "sm90")
-        decoder.feed(ids[:known], None)
-        out = torch.full((4, VOCABULARY), torch.nan, device=gpu)
-        for part, rows in zip(
-            torch.tensor(ids[known : known + 4]).split(steps), out.split(steps), strict=True
-        ):
-            decoder.feed(part.tolist(), rows)
-        return out, torch.cat(caches[0].read(torch.arange(known, known + 4, device=gpu))).float()
 
-    # A last bit may move a value to the next code.
-    tolerance = {"fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2, "nvfp4": 0.12}[cache]
-    for known in 0, 62, 300, 8190:
-        for alone, together in zip(run(known, 1), run(known, 4), strict=True):
-            assert distance(alone, together) < tolerance
+@pytest.mark.parametrize(("width", "mlp_width"), [(128, 256), (576, 1536), (960, 2560), (320, 2112)])
+def test_a_small_models_weights_are_dequantized_early(tmp_path, gpu_backend, monkeypatch, width, mlp_width):
+    if gpu_backend.name != "sm90":
+        pytest.skip("only sm90 has the megakernel")
+    monkeypatch.setenv("LATENS_EMULATED_SMS", str(min(mlp_width // 20, 132)))  # so that its shares fit
+    sizes = {"hidden_size": width, "intermediate_size": mlp_width, "head_dim": 64}
+    assert_alone_as_in_company(tmp_path, gpu_backend.device, "llama3", "nvfp4", "bf16", sizes, [5])
 
 
 def test_generation_goes_on_past_position_8192(tmp_path, gpu):

@@ -139,7 +139,7 @@ def _require_kernel(config: Config, formats: Formats, device: torch.device) -> N
 
 def _with_aligned_scales(matrix: Matrix) -> Matrix:
     """TMA, and so the megakernel, needs rows that begin at multiples of 16 bytes."""
-    if isinstance(matrix, QuantizedTensor) and matrix.format != "fp8" and matrix.scales.is_cuda:
+    if isinstance(matrix, QuantizedTensor) and matrix.format != "fp8":
         scales, count = matrix.scales, matrix.scales.shape[1]
         if count % 16:
             matrix.scales = scales.new_empty(len(scales), count + -count % 16)[:, :count].copy_(scales)

@@ -25,7 +25,7 @@ struct alignas(16) Layer {
 // These point to the device.
 struct MegakernelJob {
   Layer* layers = nullptr;
-  std::byte* maps = nullptr;  // kMapBytes for each layer
+  std::byte* maps = nullptr;  // kMapBytes for each layer, and once more so that `prepare` can align them
   std::byte* handoffs = nullptr;
   std::size_t handoff_bytes = 0;
 
@@ -33,6 +33,7 @@ struct MegakernelJob {
   int count = 0;
   Encoding encoding{};
   int stages = 0;
+  int widened_stages = 0;
   int scratch_bytes = 0;
 };
 
