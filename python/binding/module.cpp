@@ -8,6 +8,7 @@
 #include "decoder.h"
 #include "define.h"
 #include "formats.h"
+#include "ops/attention/entries.h"
 #include "ops/attention/schedule.h"
 #include "ops/cache/cache.h"
 #include "ops/cache/transfer.h"
@@ -113,6 +114,32 @@ void attend_varlen(Any q, Any k, Any v, Any query_starts, Any kv_starts, const n
            arguments.dialect(call));
 }
 
+// Checks the call, and returns whether a kernel took it.
+bool attend_entries(Any q, const nb::tuple& caches, const nb::tuple& slots, const nb::dict& call,
+                    Any backend) {
+  const Arguments arguments("entry_attention", call);
+  std::vector<Cache> views;
+  for (const nb::handle cache : caches) views.push_back(arguments.cache(cache));
+  const std::vector<Tensor> lists = arguments.tensors("slots", slots);
+  const EntryOperands operands{.q = arguments.tensor("q", q),
+                               .caches = views,
+                               .slots = lists,
+                               .scale = arguments.get(&Arguments::number, call, "scale"),
+                               .sinks = arguments.get(&Arguments::optional_tensor, call, "sinks"),
+                               .out = arguments.get(&Arguments::tensor, call, "out"),
+                               .lse = arguments.get(&Arguments::tensor, call, "lse"),
+                               .lse_as_flash_mla = !option(call, "dialect").is_none(),
+                               .backend = arguments.choice<Backend>("backend", backend)};
+  const EntryCall checked(operands, follow_torch(operands.q.device));
+  const std::optional<std::size_t> size = checked.workspace_size();
+  if (!size) return false;
+  const nb::object bytes = *size > 0 ? allocate_beside(q, *size) : nb::object();
+  const Workspace workspace = bytes ? workspace_in(bytes) : Workspace{};
+  const nb::gil_scoped_release release;
+  checked.run(workspace);
+  return true;
+}
+
 void merge_parts(const nb::tuple& outs, const nb::tuple& lses, Any out, Any lse) {
   const Arguments arguments("merge");
   const std::vector<Tensor> out_parts = arguments.tensors("outs", outs);
@@ -198,6 +225,7 @@ NB_MODULE(_core, module) {
   define(module, "gather", gather_rows);
   define(module, "attention", attend);
   define(module, "varlen_attention", attend_varlen);
+  define(module, "entry_attention", attend_entries);
   define(module, "merge", merge_parts);
   define_formats(module);
   define_weights(module);

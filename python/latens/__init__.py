@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from latens._attention import Plan, attention, merge, plan, varlen_attention
+    from latens._attention import Plan, attention, entry_attention, merge, plan, varlen_attention
     from latens._cache import KeyTransform, KVCache, MLACache
     from latens._decoder.model import Model
     from latens._entry_cache import EntryCache
@@ -58,6 +58,7 @@ __all__ = [
     "QuantizedTensor",
     "attention",
     "block_scores",
+    "entry_attention",
     "fit_transform",
     "linear",
     "merge",

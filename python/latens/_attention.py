@@ -9,6 +9,7 @@ from torch import Tensor
 from latens import _core, _ops
 from latens._cache import Cache
 from latens._checks import require_dtype, require_tensor
+from latens._entry_cache import ENTRY_DIM, EntryCache
 from latens._extra import Extra, Partials, blaming, require_entries, require_extra, require_same_batch
 from latens._options import Options, call_options, plan_options
 
@@ -169,6 +170,28 @@ def varlen_attention(
     options = plan_options(causal=causal, window=window, splits=splits, invariant=invariant, backend=backend)
     call = call_options(scale=scale, out=out, lse=lse, softcap=softcap, sinks=sinks, tree_mask=tree_mask)
     _ops.varlen_attention(q, k, v, query_starts, kv_starts, options, call)
+    return out, lse
+
+
+def entry_attention(
+    q: Tensor,
+    caches: Sequence[EntryCache],
+    slots: Sequence[Tensor],
+    *,
+    scale: float,
+    sinks: Tensor | None = None,
+    backend: str = "auto",
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """One softmax over the slots that each token lists of one or two caches. Returns (out, lse).
+
+    `q` is [T, H, 512], and each cache's slots are int32 [T, k], with -1 for none.
+    """
+    require_entries("entry_attention", "caches", caches)
+    require_entries("entry_attention", "slots", slots)
+    out, lse = _results("entry_attention", q, ENTRY_DIM, out, None, None)
+    call = call_options(scale=scale, out=out, lse=lse, sinks=sinks)
+    _ops.entry_attention(q, tuple(caches), tuple(slots), call, backend)
     return out, lse
 
 

@@ -65,6 +65,9 @@ def varlen_attention(
     call: Options,
     /,
 ) -> None: ...
+def entry_attention(
+    q: object, caches: tuple[object, ...], slots: tuple[object, ...], call: Options, backend: object, /
+) -> bool: ...
 def merge(outs: tuple[object, ...], lses: tuple[object, ...], out: Tensor, lse: object, /) -> None: ...
 def plan(
     q: object,

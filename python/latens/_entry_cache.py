@@ -9,7 +9,7 @@ from latens import _ops
 from latens._cache import Cache
 from latens._checks import require_sizes, usable_device
 
-_DIM = 512
+ENTRY_DIM = 512
 _V4_BYTES = 584
 
 
@@ -25,7 +25,7 @@ class EntryCache(Cache):
         device = usable_device("EntryCache", device)
         self.scales_after: str | None = "page" if record_bytes == _V4_BYTES else "entry"
         # No entry is larger than in BF16, so a mistaken size is refused before its memory is taken.
-        if record_bytes > 2 * _DIM:
+        if record_bytes > 2 * ENTRY_DIM:
             raise ValueError(f"EntryCache: record_bytes must be 584, 528 or 288, got {record_bytes}")
         self.data = torch.zeros(num_pages, page_size, record_bytes, dtype=torch.uint8, device=device)
         _ops.check_cache(self._kind, self)
@@ -43,7 +43,7 @@ class EntryCache(Cache):
 
     @property
     def v_dim(self) -> int:
-        return _DIM
+        return ENTRY_DIM
 
     def append(self, a: Tensor, b: Tensor | None, slots: Tensor, *, method: str = "nearest") -> None:
         """Quantizes the entries `a`, with `b` None. By default it rounds as V4.1 was trained to."""
@@ -53,7 +53,7 @@ class EntryCache(Cache):
         return [self.data]
 
     def _row_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (_DIM,), (0,)
+        return (ENTRY_DIM,), (0,)
 
     def _contents(self) -> str:
         return f"record_bytes={self.bytes_per_token}, scales_after={self.scales_after!r}"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from latens import _core
+from latens import _core, _entry_call
 from latens._options import Options, call_options, dialect_options, plan_options
 
 _library = torch.library.Library("latens", "DEF")  # type: ignore[no-untyped-call]
@@ -356,6 +356,28 @@ def varlen_attention(
         _varlen_attention(q, k, v, query_starts, kv_starts, *_flat_plan(plan), *_flat_call(call))
     else:
         _core.varlen_attention(q, k, v, query_starts, kv_starts, plan, call)
+
+
+@_operation(
+    "entry_attention", "Tensor q, Tensor[] data, str[] scales_after, Tensor[] slots", _CALL, "str backend"
+)
+def _entry_attention(arguments: _Arguments) -> None:
+    q, data, layouts, slots = _take(arguments, 4)
+    caches = tuple(
+        SimpleNamespace(_kind="EntryCache", data=pages, scales_after=layout or None, transform=None)
+        for pages, layout in zip(data, layouts, strict=True)
+    )
+    _entry_call.run(q, caches, tuple(slots), _call(arguments), next(arguments))
+
+
+def entry_attention(
+    q: Tensor, caches: tuple[Any, ...], slots: tuple[Tensor, ...], call: Options, backend: str
+) -> None:
+    if is_compiling():
+        data, layouts = [cache.data for cache in caches], [cache.scales_after or "" for cache in caches]
+        _entry_attention(q, data, layouts, slots, *_flat_call(call), backend)
+    else:
+        _entry_call.run(q, caches, slots, call, backend)
 
 
 @_operation("update_plan", _HANDLE, _BATCH)

@@ -5,6 +5,7 @@ import torch
 
 import latens
 from latens.compat import flash_attn, flash_mla
+from support import entries
 from support.cases import Backend, assert_same_bits, fill, gqa, int32, memory_of, mla
 from support.drop_ins import by_request, case_on, packed, starts_of
 from support.transforms import TransformedCase
@@ -131,7 +132,23 @@ def serving(device):
     return work
 
 
-WORKS = [caches, attention, transforms_and_extra_caches, varlen_and_merge, plans, selection, weights, serving]
+def entry_attention(device):
+    return entries.Case(
+        Backend("auto", device), 3, 8, [((584, "page"), 64, 128), ((288, "entry"), 2, 200)]
+    ).run
+
+
+WORKS = [
+    caches,
+    attention,
+    entry_attention,
+    transforms_and_extra_caches,
+    varlen_and_merge,
+    plans,
+    selection,
+    weights,
+    serving,
+]
 
 
 def calls_of(work):

@@ -180,6 +180,25 @@ def test_the_flash_mla_drop_in(device, near, far, extras):
     check(expected, out, lse.mT, math.inf)
 
 
+def test_the_drop_in_takes_8_bit_queries_and_any_sinks(device):
+    cache, _ = entries.filled((288, "entry"), 2, 64, device)
+    q, sinks = queries(2, 8, device).to(torch.float8_e4m3fn), torch.arange(16.0, device=device)
+
+    def decode(q, sink):
+        indices = entries.selection(2, 64, 128, device)[None]
+        arguments = q[None], cache.data[:, :, None], None, None, 512, flash_mla.get_mla_metadata()[0]
+        options = {"is_fp8_kvcache": True, "indices": indices, "attn_sink": sink}
+        return flash_mla.flash_mla_with_kvcache(*arguments, **options)[0].float()
+
+    expected = decode(q.bfloat16(), sinks[::2].contiguous())
+    for call in (
+        (q, sinks[::2].contiguous()),
+        (q.bfloat16(), sinks[::2]),
+        (q.bfloat16(), sinks[::2].bfloat16()),
+    ):
+        assert (decode(*call) - expected).norm() < 0.06 * expected.norm()
+
+
 def pages(size):
     return torch.zeros(2, 4, size, dtype=torch.uint8)
 

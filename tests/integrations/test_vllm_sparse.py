@@ -83,10 +83,9 @@ def test_minimax_takes_nvfp4_with_any_heads_only_with_the_flag(vllm, tmp_path):
     ],
 )
 def test_a_window_compressed_entries_and_sinks(vllm, tmp_path, monkeypatch, kind, cache, record, page):
-    from latens.integrations.vllm._models import entries
     from support import vllm_entry_model
 
-    monkeypatch.setattr(entries, "_SLICE_ROWS", 40 * vllm_entry_model.HEADS)
+    monkeypatch.setattr("latens._entry_call.SLICE_ROWS", 40 * vllm_entry_model.HEADS)
     options = OPTIONS | {
         "block_size": page,
         "max_model_len": 320,

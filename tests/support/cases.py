@@ -35,6 +35,10 @@ class Backend:
         """Whether it is for one architecture, and so takes fewer shapes."""
         return self.name in {"sm90", "sm100"}
 
+    @property
+    def may_be_tuned(self):
+        return self.tuned or self.name == "auto"
+
 
 @dataclass(frozen=True)
 class Shape:

@@ -1,10 +1,13 @@
 """DeepSeek-V4's records, encoded and decoded without Latens."""
 
+import math
+
 import ml_dtypes
 import torch
 
 import latens
 from support import decoders, encoders, reference
+from support.cases import int32
 
 LAYOUTS = [(584, "page"), (528, "entry"), (528, "page"), (288, "entry"), (288, "page")]
 SCALE_BYTES = {584: 8, 528: 16, 288: 32}
@@ -80,3 +83,31 @@ def expected(q, parts, sinks=None, **options):
     return reference.Expected(
         q, held, held, [len(held)], [len(q)], SCALE, False, tokens=tokens, sinks=sinks, **options
     )
+
+
+class Case:
+    """A call of `entry_attention`. `parts` has each cache's layout, page size and k. Slot 0 holds NaN."""
+
+    def __init__(self, backend, tokens, heads, parts, sinks=True, size=1.0):
+        self.backend, device = backend.name, backend.device
+        self.q = size * torch.randn(tokens, heads, 512, generator=torch.Generator().manual_seed(1))
+        self.q = self.q.to(device, torch.bfloat16)
+        self.sinks = torch.linspace(-1, 5, heads, device=device) if sinks else None
+        self.caches, self.held, self.slots = [], [], []
+        for seed, (layout, page, k) in enumerate(parts):
+            cache, held = filled(layout, (k + 40) // page + 2, page, device, seed)
+            cache.append(held[:1].float() * math.nan, None, int32([0], device))
+            slots = selection(tokens + 1, k, len(held) - 1, device, seed)[1:]
+            self.caches.append(cache)
+            self.held.append(held)
+            self.slots.append(slots + (slots >= 0))
+
+    def run(self, **options):
+        options = {"scale": SCALE, "sinks": self.sinks, "backend": self.backend} | options
+        return latens.entry_attention(self.q, self.caches, self.slots, **options)
+
+    def expected(self):
+        return expected(self.q, list(zip(self.held, self.slots, strict=True)), self.sinks)
+
+    def check(self):
+        self.expected().check(*self.run(out=torch.full_like(self.q, math.nan)))

@@ -130,7 +130,7 @@ def attention(draw, sparse=False):
         case.q = (q.float() / factors).to(torch.float8_e4m3fn)
         q, dtype = case.q.float() * factors, BF16
         eight_bits = "p" if shape.format == "fp8" and kind is Case else "qkvp"
-    eight_bits *= draw.backend.tuned or draw.backend.name == "auto"  # which may choose a tuned one
+    eight_bits *= draw.backend.may_be_tuned
     lens, rounding = (case.kv_lens, case.query_lens), {"rounding": dtype, "eight_bits": eight_bits}
     expected = Expected(q, *case.held(), *lens, case.scale, shard=case.shard, **options, **rounding)
     if "k" in eight_bits:  # over a few rows, the yardstick's is a matter of luck
@@ -168,8 +168,13 @@ def two_caches(draw):
         extra.append(latens.Extra(cache, *batch, causal=False, tokens=draw.strided(slots)))
     q, sinks = torch.randn(tokens + 1, heads, 512).bfloat16(), draw.one(None, 3 * torch.randn(heads))
     expected = entries.expected(q, parts, sinks)
-    arguments = extra[0]._asdict() | {"q": draw.strided(q), "scale": entries.SCALE, "sinks": sinks}
-    arguments |= {"extra": extra[1:], "splits": draw.one(None, draw.size(9)), "backend": draw.backend.name}
+    arguments = {"q": draw.strided(q), "scale": entries.SCALE, "sinks": sinks, "backend": draw.backend.name}
+    if draw.chance(0.5):
+        arguments |= {"caches": [each.cache for each in extra], "slots": [each.tokens for each in extra]}
+        return Call(
+            latens.entry_attention, arguments | {"out": draw.output(q.shape, BF16)}, _judge(expected, 2**-8)
+        )
+    arguments |= extra[0]._asdict() | {"extra": extra[1:], "splits": draw.one(None, draw.size(9))}
     return Call(latens.attention, arguments | _output(draw, expected, BF16), _judge(expected, 2**-8))
 
 
@@ -383,7 +388,7 @@ def linear(draw):
     bias = torch.randn(features).to(draw.choice(FLOATS)) if draw.chance(0.5) else None
     expected = expected_product(x, w, bias, activation)
     # FP8 tensor cores keep about 14 bits as they sum. Many sums' largest would be near 4.
-    short_sums = draw.backend.tuned and set(pair) == {"fp8"}
+    short_sums = draw.backend.may_be_tuned and set(pair) == {"fp8"}
     noise = (1e-3 if short_sums else 1e-4) * max([4, *expected.abs().amax(1).tolist()])
 
     def check(out):

@@ -1,7 +1,9 @@
 """One small call of each kernel family, to repeat or to run under a sanitizer."""
 
+import pytest
+
 import latens
-from support import sparse_cases
+from support import entries, sparse_cases
 from support.cases import Case, gqa, mla
 from support.gemm_cases import operands
 from support.indexers import IndexCase, index
@@ -15,6 +17,15 @@ def attending(shape, kv_lens, query_lens=1, sparse=False, fp8_products=False, ki
         options = {"scale": case.scale, "backend": backend.name, "fp8_products": fp8_products}
         options |= sparse_cases.draw(case, 4, 64) if sparse else {}
         return lambda: latens.attention(case.q, case.cache, *case.batch, **options)
+
+    return prepare
+
+
+def attending_entries(tokens):
+    def prepare(backend):
+        if backend.name == "sm100":
+            pytest.skip("sm100 takes no entries")
+        return entries.Case(backend, tokens, 24, [((584, "page"), 64, 128), ((288, "entry"), 2, 300)]).run
 
     return prepare
 
@@ -44,6 +55,8 @@ WORK = {
     "mixed_in_fp8": attending(gqa("nvfp4"), [1700, 900], [300, 1], fp8_products=True, kind=TransformedCase),
     "mixed": attending(gqa("nvfp4"), [700, 900], [300, 1]),
     "sparse": attending(gqa(), [700, 600], [500, 1], sparse=True),
+    "entries": attending_entries(270),
+    "split_entries": attending_entries(3),
     "selection": selecting,
     "one_token": multiplying(("bf16", "nvfp4"), 1),
     "some_tokens": multiplying(("bf16", "nvfp4"), 16),

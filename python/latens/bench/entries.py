@@ -13,10 +13,9 @@ from torch.nn.functional import pad
 import latens
 from latens.bench import timing
 from latens.bench.peers import Peer, attention, time_peers, usable
-from latens.bench.prepared import FP8_TOLERANCE, TOLERANCE
+from latens.bench.prepared import TOLERANCE
 from latens.bench.suite import Row, WrongResultError
 from latens.bench.workload import NUMBER
-from latens.integrations._serving import wants_fp8_products
 
 _NAME = re.compile(
     f"v41-(?P<kind>decode|prefill)(-h(?P<h>{NUMBER}))?(-q(?P<q>{NUMBER}))?(-k(?P<k>{NUMBER}))?"
@@ -77,8 +76,6 @@ class _Part:
         self.cache = self._wrapped(self._memory)
         for slots in self.slots:
             self.cache.append(torch.randn(length, _DIM, generator=generator, device=device), None, slots)
-        # As one request, whose positions are slots.
-        self.whole = torch.arange(pages, device=device).int()[None], self.table.new_tensor([pages * _PAGE])
 
     def _wrapped(self, memory: Tensor) -> latens.EntryCache:
         pages = memory[:, : _PAGE * self._record].view(len(memory), _PAGE, -1)
@@ -138,37 +135,25 @@ class _Layer:
         return worst
 
 
-def _planned(x: _Layer) -> tuple[list[str], _Calls]:
-    """The kernels, and the calls. A selection is planned within each call."""
-    window, compressed, slots = x.copies[0]
-    extra = latens.Extra(
-        compressed,
-        *x.compressed.whole,
-        causal=False,
-        tokens=slots,
-        fp8_products=wants_fp8_products(default=False),
-    )
-    plan = latens.plan(x.q, window, *x.window.whole, causal=False, tokens=x.window_slots, extra=[extra])
-    attend = partial(
-        plan, x.q, scale=_SCALE, sinks=x.sinks, tokens=x.window_slots, out=torch.full_like(x.q, math.nan)
-    )
+def _calls(x: _Layer) -> _Calls:
+    out = torch.full_like(x.q, math.nan)
 
     def call(window: latens.EntryCache, compressed: latens.EntryCache, slots: Tensor) -> Tensor:
-        return attend(window, extra=[compressed], extra_tokens=[slots])[0]
+        lists = [window, compressed], [x.window_slots, slots]
+        return latens.entry_attention(x.q, *lists, scale=_SCALE, sinks=x.sinks, out=out)[0]
 
-    return plan.kernels, [partial(call, *copy) for copy in x.copies]
+    return [partial(call, *copy) for copy in x.copies]
 
 
 def measure(name: str, device: torch.device, *, peers: bool) -> Row:
     w = parse(name)
     assert w is not None
     x = _Layer(w, 288, device)
-    kernels, calls = _planned(x)
-    fp8_products = any("q8" in kernel for kernel in kernels)
-    error = x.check(calls, FP8_TOLERANCE if fp8_products else TOLERANCE)
+    calls = _calls(x)
+    error = x.check(calls, TOLERANCE)
     us = timing.microseconds(calls, device)
     moved, flops = x.read_bytes + 2 * x.q.nbytes, 4 * x.pairs * w.heads * _DIM
-    row = Row(us, moved / us / 1e3, flops / us / 1e6, error, kernels, fp8_products=fp8_products)
+    row = Row(us, moved / us / 1e3, flops / us / 1e6, error, ["entry_attention"])
     if peers and usable("vllm", device):
         row.peers, row.refusals = time_peers(_peers(_Layer(w, 584, device)), device)
     return row

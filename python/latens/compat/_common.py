@@ -39,22 +39,13 @@ def format_of(operation: str, name: str, tensor: Tensor) -> str:
 
 
 def progression(
-    first: int,
-    step: int,
-    count: int,
-    device: torch.device,
-    new_axis: int | None = None,
-    *,
-    lasting: bool = False,
+    first: int, step: int, count: int, device: torch.device, new_axis: int | None = None
 ) -> Tensor:
-    """Int32, and not to be changed. It is kept for good, so that later calls and graphs need no kernel.
-
-    A long one is kept only if it is `lasting`, as the list of all of a cache's pages is.
-    """
+    """Int32, and not to be changed. A short one is kept, so later calls and graphs need no kernel."""
     key = first, step, count, device, new_axis
     if not is_compiling() and (kept := _constants.get(key)) is not None:
         return kept
-    keep = not is_recording(device) and len(_constants) < _MOST_CONSTANTS and (lasting or count <= 2**16)
+    keep = not is_recording(device) and len(_constants) < _MOST_CONSTANTS and count <= 2**16
     # One that is kept comes by a blocking copy, after which any stream may read it.
     values = torch.arange(count, dtype=torch.int32, device="cpu" if keep else device) * step + first
     values = values if new_axis is None else values.unsqueeze(new_axis)

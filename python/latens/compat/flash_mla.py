@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from latens import _ops
+from latens import _core, _ops
 from latens._attention import merge, varlen_attention
 from latens._options import call_options, dialect_options, plan_options
 from latens.compat._common import (
@@ -186,6 +187,38 @@ def _sparse_on_both(
     return out, lse.mT
 
 
+def _in_one_kernel(
+    q: Tensor,
+    parts: list[tuple[Records | Heads | Entries, Tensor]],
+    scale: float,
+    sink: Tensor | None,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor] | None:
+    """Where a kernel takes the caches and the sink together."""
+    caches, lists = zip(*parts, strict=True)
+    if (
+        is_compiling()
+        or q.dtype is not torch.bfloat16
+        or not all(isinstance(cache, Entries) for cache in caches)
+    ):
+        return None
+    if sink is not None and (sink.shape, sink.dtype, sink.is_contiguous()) != (
+        q.shape[2:3],
+        torch.float32,
+        True,
+    ):
+        return None
+    if out is not None and (out.shape, out.dtype, out.is_contiguous()) != (q.shape, q.dtype, True):
+        return None
+    rows, slots = q.flatten(0, 1), tuple(listed.flatten(0, 1) for listed in lists)
+    out, lse = results(q, q.shape[3], out)
+    dialect = dialect_options(empty_lse=math.inf)
+    call = call_options(
+        scale=scale, out=out.flatten(0, 1), lse=lse.mT.flatten(0, 1), sinks=sink, dialect=dialect
+    )
+    return (out, lse) if _core.entry_attention(rows, caches, slots, call, "auto") else None
+
+
 def _within(indices: Tensor, lengths: Tensor | None) -> Tensor:
     if lengths is None:
         return indices
@@ -239,13 +272,16 @@ def flash_mla_with_kvcache(
     check(name, "indices", indices, 3)
     if causal or enable_batch_invariant:
         refuse(f"{name} with indices", causal=causal, enable_batch_invariant=enable_batch_invariant)
-    slots = _within(indices, topk_length)
+    parts = [(cache, _within(indices, topk_length))]
     scale = dim**-0.5 if softmax_scale is None else softmax_scale
-    if extra_k_cache is None or extra_indices_in_kvcache is None:
-        return _sparse(q, cache, head_dim_v, joinable(slots), scale, attn_sink, out)[:2]
-    check(name, "extra_indices_in_kvcache", extra_indices_in_kvcache, 3)
-    extra = _decode_cache(name, "extra_k_cache", extra_k_cache, is_fp8_kvcache, dim, head_dim_v)
-    parts = [(cache, slots), (extra, _within(extra_indices_in_kvcache, extra_topk_length))]
+    if extra_k_cache is not None and extra_indices_in_kvcache is not None:
+        check(name, "extra_indices_in_kvcache", extra_indices_in_kvcache, 3)
+        extra = _decode_cache(name, "extra_k_cache", extra_k_cache, is_fp8_kvcache, dim, head_dim_v)
+        parts.append((extra, _within(extra_indices_in_kvcache, extra_topk_length)))
+    if fused := _in_one_kernel(q, parts, scale, attn_sink, out):
+        return fused
+    if len(parts) == 1:
+        return _sparse(q, cache, head_dim_v, joinable(parts[0][1]), scale, attn_sink, out)[:2]
     return _sparse_on_both(q, parts, head_dim_v, scale, attn_sink, out)
 
 

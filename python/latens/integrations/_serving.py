@@ -58,7 +58,7 @@ def require_interface(engine: str, interface: Mapping[str, Sequence[str]]) -> No
 
 
 def wants_fp8_products(default: bool) -> bool:
-    """On a fitted cache or 4-bit entries."""
+    """On a fitted cache."""
     setting = os.environ.get("LATENS_FP8_PRODUCTS", "")
     if setting not in {"", "0", "1"}:
         raise ValueError(f"LATENS_FP8_PRODUCTS must be 0 or 1, got {setting!r}")

@@ -134,15 +134,18 @@ std::optional<Backend> Target::forced() const {
   return backend;
 }
 
+Backend Target::resolve(Backend requested) const {
+  checks_.option("backend", requested);
+  if (requested == Backend::kAuto) return best_backend();
+  checks_.require(runs(requested), "backend must be ", other_backends(), " or ", best_, " on ",
+                  checks_.device(), ", got ", requested);
+  return requested;
+}
+
 template <class Work>
 Backend Target::resolve_any(Backend requested, const Work& work) const {
-  checks_.option("backend", requested);
-  if (requested != Backend::kAuto) {
-    checks_.require(runs(requested), "backend must be ", other_backends(), " or ", best_, " on ",
-                    checks_.device(), ", got ", requested);
-    return requested;
-  }
-  const Backend backend = best_backend();
+  const Backend backend = resolve(requested);
+  if (requested != Backend::kAuto) return backend;
   if (refusal_of(backend, work) != nullptr) return Backend::kPortable;
   if constexpr (kHasSm100) {
     if (backend == Backend::kSm100 && !forced() && !passes_first_use_check(work, checks_.device(), stream_))

@@ -58,6 +58,7 @@ class Target {
   void check_transform(const Transform& transform, int heads) const;
 
   // The backend that is to run a call. They throw where the one requested cannot run on this device.
+  [[nodiscard]] Backend resolve(Backend requested) const;  // before it is asked whether it takes the call
   [[nodiscard]] Backend resolve(Backend requested, const Problem& problem) const;
   [[nodiscard]] Backend resolve(Backend requested, const Gemm& gemm) const;
   [[nodiscard]] Backend resolve(Backend requested, const Scoring& scoring) const;

@@ -66,6 +66,12 @@ struct ExactDequantizer {
   }
 };
 
+// The low or high two E4M3 codes of a word, times an MXFP8 scale that is given twice. It is exact in BF16.
+__device__ __forceinline__ uint32_t mxfp8_pair(uint32_t word, int half, uint32_t scale) {
+  const float2 two = __half22float2(e4m3_pair(word, half));
+  return ExactDequantizer<DType::kBFloat16>::product(pack<DType::kBFloat16>(two.x, two.y), scale);
+}
+
 // Of 16 values. Several are loaded before the first is dequantized.
 struct CodedRun {
   static_assert(Formats<Format::kFP8, Format::kFP8Block, Format::kNVFP4, Format::kMXFP8>::has_all(

@@ -105,10 +105,7 @@ __device__ void dequantize_mxfp8(const std::byte* row, const std::byte* scales, 
     using Exact = common::ExactDequantizer<DType::kBFloat16>;
     const auto byte = static_cast<uint8_t>(scales[first / kEntry.block + 16 * quarter / kEntry.block]);
     const uint32_t scale = Exact::twice(mxfp8::decode_scale(byte));
-    const auto pair = [&](int i) {
-      const float2 two = __half22float2(common::e4m3_pair(codes.at[i / 2], i % 2));
-      return Exact::product(common::pack<DType::kBFloat16>(two.x, two.y), scale);
-    };
+    const auto pair = [&](int i) { return common::mxfp8_pair(codes.at[i / 2], i % 2, scale); };
     store(2 * first, {pair(0), pair(1), pair(2), pair(3)});
     store(2 * first + 16, {pair(4), pair(5), pair(6), pair(7)});
   }
