@@ -87,8 +87,8 @@ def test_sparse_rows_are_plotted_beside_dense_by_length(command, device):
 def test_entries_rows_check_themselves(command, device, name, monkeypatch):
     assert command("bench", name, "--device", device, "--no-peers", "--json", "a.json")[0] == 0
     assert 0 < json.loads(Path("a.json").read_text())["rows"][name]["error"] < 0.01
-    right = latens.Plan.__call__
-    monkeypatch.setattr(latens.Plan, "__call__", lambda *a, **k: right(*a, **k | {"sinks": None}))
+    right = latens.entry_attention
+    monkeypatch.setattr(latens, "entry_attention", lambda *a, **k: right(*a, **k | {"sinks": None}))
     assert f"FAILED {name}" in command("bench", name, "--device", device, "--no-peers")[1]
 
 

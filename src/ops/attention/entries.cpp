@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "cuda/sm90/attention/entries/entries.h"
-#include "formats/entry_record.h"
 #include "ops/attention/arguments.h"
 #include "ops/cache/cache.h"
 #include "ops/dispatch/kernel_log.h"
@@ -30,8 +29,7 @@ SlotList list_of(const Checks& checks, const EntryOperands& operands, int index)
   checks.input({"slots", index}, slots, kInt32Only, {operands.q.shape[0], "k"});
   checks.require(slots.shape[1] <= kMaxSelectedKeys, "k of ", Name("slots", index), " must be at most ",
                  kMaxSelectedKeys, ", got ", slots.shape[1]);
-  return {cache, Divisor(cache.page_size), entry_record(cache.format(), cache.b.dim).row_bytes(),
-          rows_of(slots), static_cast<int>(slots.shape[1])};
+  return {cache, Divisor(cache.page_size), rows_of(slots), static_cast<int>(slots.shape[1])};
 }
 
 void check_slots(const Checks& checks, const HostIndices& slots, int tokens, const SlotList& list,

@@ -14,8 +14,7 @@ inline constexpr int kEntryLists = 2;
 struct SlotList {
   CacheView cache;
   Divisor page_size{1};
-  int row_bytes = 0;  // of an entry, without its block scales
-  Rows slots;         // int32 [tokens, k]
+  Rows slots;  // int32 [tokens, k]
   int k = 0;
 
   [[nodiscard]] LATENS_HD int capacity() const { return cache.num_pages * cache.page_size; }

@@ -69,8 +69,6 @@ class Lister {
       if ((present >> key & 1) != 0) {
         const auto [page, offset] = list.page_size.divide(key < 32 ? slots.x : slots.y);
         source = {plane.codes.at(page, offset, 0), plane.scales.at(page, offset, 0)};
-        ptx::tma_prefetch_1d(source.codes, list.row_bytes);
-        ptx::prefetch_to_l2(source.scales);
       }
       tile.sources[key] = source;
     }
@@ -91,7 +89,7 @@ class Lister {
   unsigned published_ = 0;
 };
 
-// One lane's job. An item's queries and slots come to L2 while the item before it runs.
+// One lane's job. An item's slots come to L2 while the item before it runs.
 __device__ inline void load_queries(const EntryAttention& problem, const Work& work, const void* map,
                                     Shared& shared) {
   const auto box_of = [](const Item& item) { return ptx::Box{0, item.first_head, 0, item.token}; };
@@ -107,7 +105,6 @@ __device__ inline void load_queries(const EntryAttention& problem, const Work& w
     const Item next = work.at(index + blocks);
     for (const SlotList& list : problem.lists)
       ptx::tma_prefetch_1d(list.slots.at(next.token, 0), list.k * int{sizeof(int)});
-    ptx::tma_prefetch(map, box_of(next));
   }
 }
 

@@ -83,7 +83,7 @@ struct Probabilities {
   float2 normalizers[32];  // and after it, if it ends the item
 };
 
-// Tiles are numbered across items. Lists run further ahead than tiles, so that their keys can come to L2.
+// Tiles are numbered across items. Lists run further ahead than tiles, as their slots come in batches.
 inline constexpr int kStages = 2;
 inline constexpr int kLists = 8;
 
