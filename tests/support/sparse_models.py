@@ -41,6 +41,7 @@ def _config(kind, vocab_size, selected, recurrent):
         return transformers.KimiLinearConfig(**sizes, linear_attn_config=layers, mla_use_nope=True)
     sizes |= {"q_lora_rank": 128, "index_topk": selected, "index_n_heads": 32, "num_nextn_predict_layers": 0}
     if kind == "glm5":  # its second layer reuses the first one's selection
+        sizes["indexer_rope_interleave"] = True  # transformers always does, and vLLM only if told
         return transformers.GlmMoeDsaConfig(**sizes, indexer_types=["full", "shared"])
     return transformers.DeepseekV32Config(**sizes)
 
