@@ -136,11 +136,11 @@ def test_a_lone_token_gives_what_it_would_in_company(tmp_path, gpu, name, weight
     assert_alone_as_in_company(tmp_path, gpu, name, weights, cache, sizes, [0, 62, 300, 8190])
 
 
-@pytest.mark.parametrize(("width", "mlp_width"), [(128, 256), (576, 1536), (960, 2560), (320, 2112)])
-def test_a_small_models_weights_are_dequantized_early(tmp_path, gpu_backend, monkeypatch, width, mlp_width):
+@pytest.mark.parametrize(("width", "mlp_width"), [(128, 256), (576, 1536)])
+def test_a_small_models_lone_token(tmp_path, gpu_backend, width, mlp_width):
+    """It is short enough for the emulator."""
     if gpu_backend.name != "sm90":
         pytest.skip("only sm90 has the megakernel")
-    monkeypatch.setenv("LATENS_EMULATED_SMS", str(min(mlp_width // 20, 132)))  # so that its shares fit
     sizes = {"hidden_size": width, "intermediate_size": mlp_width, "head_dim": 64}
     assert_alone_as_in_company(tmp_path, gpu_backend.device, "llama3", "nvfp4", "bf16", sizes, [5])
 

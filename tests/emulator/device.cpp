@@ -9,13 +9,7 @@ int device_count() { return 1; }
 std::string driver_mismatch() { return {}; }
 std::string device_name(int /*device*/) { return "emulated Hopper"; }
 int compute_capability(int /*device*/) { return 90; }
-
-// By default few, so that short requests give each several items and tiles.
-int sm_count() {
-  const char* count = std::getenv("LATENS_EMULATED_SMS");
-  return count != nullptr ? std::stoi(count) : 6;
-}
-
+int sm_count() { return 6; }  // few, so that short requests give each several items and tiles
 PreviousContext enter_device(int /*device*/) { return {}; }
 void leave_device(PreviousContext /*previous*/) noexcept {}
 bool is_capturing(Stream /*stream*/) { return false; }

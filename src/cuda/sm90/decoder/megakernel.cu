@@ -74,10 +74,10 @@ __device__ __forceinline__ void take_gated(const Consumer& consumer, const Matri
   consumer.take_in_place(x);
 }
 
-template <class Consumer>
+template <Encoding kEncoding>
 __device__ __forceinline__ void compute(const MegakernelJob& job, Shared& shared, const gemv::Ring& ring,
                                         int warp) {
-  Consumer consumer(ring, warp);
+  gemv::Consumer<kEncoding> consumer(ring, warp);
   const int thread = static_cast<int>(threadIdx.x);
   const auto copy_layer = [&](int index) {
     if (index < job.count && 16 * thread < static_cast<int>(sizeof(Layer)))
@@ -129,15 +129,14 @@ __device__ __forceinline__ void compute(const MegakernelJob& job, Shared& shared
   }
 }
 
-template <Encoding kEncoding, bool kWidens>
+template <Encoding kEncoding>
 __global__ void __launch_bounds__(gemv::kBlockThreads, 1)
     megakernel(const __grid_constant__ MegakernelJob job) {
   Shared& shared = common::shared_memory<Shared>();
-  const gemv::Ring ring{&shared.control, job.stages, job.scratch_bytes, kWidens ? job.widened_stages : 0};
+  const gemv::Ring ring{&shared.control, job.stages, job.scratch_bytes};
   ring.initialize();
   const int warp = ptx::warp_index();
-  using Consumer = gemv::Consumer<kWidens ? Encoding::kBF16 : kEncoding, kWidens>;
-  if (warp < gemv::kWarps) return compute<Consumer>(job, shared, ring, warp);
+  if (warp < gemv::kWarps) return compute<kEncoding>(job, shared, ring, warp);
   if (!ptx::elect_one()) return;
   gemv::Producer<kEncoding> producer(ring);
   const auto* maps = reinterpret_cast<const gemv::TensorMaps*>(job.maps);
@@ -185,12 +184,10 @@ bool suits(const Layer& layer, Encoding encoding) {
 cudaError_t launch(MegakernelJob job, Stream stream) {
   cudaError_t status = cudaSuccess;
   gemv::with_encoding(job.encoding, [&]<Encoding kEncoding>() {
-    const auto kernel = job.widened_stages > 0 ? megakernel<kEncoding, kEncoding == Encoding::kNVFP4>
-                                               : megakernel<kEncoding, false>;
-    cuda::prepare(kernel, gemv::kBlockThreads, common::kSharedBytes);
+    cuda::prepare(megakernel<kEncoding>, gemv::kBlockThreads, common::kSharedBytes);
     void* arguments[] = {&job};
-    status = cudaLaunchCooperativeKernel(kernel, cuda::sm_count(), gemv::kBlockThreads, arguments,
-                                         common::kSharedBytes, static_cast<cudaStream_t>(stream));
+    status = cudaLaunchCooperativeKernel(megakernel<kEncoding>, cuda::sm_count(), gemv::kBlockThreads,
+                                         arguments, common::kSharedBytes, static_cast<cudaStream_t>(stream));
   });
   return status;
 }
@@ -214,20 +211,16 @@ void prepare(MegakernelJob& job, std::span<const Layer> layers, Stream stream) {
   job.encoding = layers[0].gemms[0].w.encoding;
   job.scratch_bytes = sizeof(HeadAttention::Scratch);
   int64_t partials = 0;
-  int widened = layers[0].rotate.heads.dtype == DType::kBFloat16 ? 0 : gemv::kMaxStages;
   for (const Layer& layer : layers) {
     if (!suits(layer, job.encoding)) return;
     for (const Gemm& gemm : layer.gemms) {
       job.scratch_bytes = std::max(job.scratch_bytes, gemv::x_room(gemm));
       partials = std::max(partials, gemv::partial_bytes(gemm, cuda::sm_count()));
-      widened = std::max(widened, gemv::widened_stages(gemm, cuda::sm_count()).value_or(gemv::kMaxStages));
       maps.emplace_back(gemm.w);
     }
   }
-  int64_t room = (common::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
-                 int64_t{sizeof(gemv::Stage)};
-  job.widened_stages = room - widened >= gemv::kLeastStages ? widened : 0;
-  room -= job.widened_stages;
+  const int64_t room = (common::kSharedBytes - int64_t{sizeof(Shared)} - job.scratch_bytes - partials) /
+                       int64_t{sizeof(gemv::Stage)};
   job.stages =
       static_cast<int>(std::min<int64_t>(room, gemv::kMaxStages)) / gemv::kPartitions * gemv::kPartitions;
   if (job.stages < gemv::kLeastStages) return;

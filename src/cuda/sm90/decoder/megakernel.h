@@ -33,7 +33,6 @@ struct MegakernelJob {
   int count = 0;
   Encoding encoding{};
   int stages = 0;
-  int widened_stages = 0;
   int scratch_bytes = 0;
 };
 

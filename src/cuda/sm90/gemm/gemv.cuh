@@ -5,11 +5,8 @@
 // ends with the sums of its own two, and block scales multiply those instead of every code.
 #pragma once
 
-#include <optional>
-
 #include "cuda/common/gemm/dequantize.cuh"
 #include "cuda/common/layout.cuh"
-#include "cuda/common/nvfp4_to_bf16.cuh"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -80,14 +77,6 @@ inline int64_t partial_bytes(const Gemm& gemm, int blocks) {
   return int64_t{ceil_div(gemm.tiles(kFeatures / 2), blocks)} * kWarps * kFeatures * 4;
 }
 
-// How many stages all of a block's weights take as BF16, if `Consumer::widen` can make them that.
-inline std::optional<int> widened_stages(const Gemm& gemm, int blocks) {
-  constexpr int kPieceValues = kPieceBytes / 2;
-  if (gemm.w.encoding != Encoding::kNVFP4 || gemm.w.columns % kPieceValues != 0) return std::nullopt;
-  return ceil_div(gemm.tiles(kFeatures / 2), blocks) *
-         ceil_div(gemm.w.columns, kPartitionWarps * kPieceValues);
-}
-
 template <class Visit>
 auto with_encoding(Encoding encoding, Visit visit) {
   using enum Encoding;
@@ -101,14 +90,11 @@ struct Ring {
   Control* control;
   int size;
   int scratch_bytes;
-  int widened = 0;  // stages after the ring's own: see `Consumer::widen`
 
   [[nodiscard]] __device__ Stage& operator[](int stage) const {
     return reinterpret_cast<Stage*>(control + 1)[stage];
   }
-  [[nodiscard]] __device__ std::byte* scratch() const {
-    return reinterpret_cast<std::byte*>(&(*this)[size + widened]);
-  }
+  [[nodiscard]] __device__ std::byte* scratch() const { return reinterpret_cast<std::byte*>(&(*this)[size]); }
 
   // All threads call it.
   __device__ void initialize() const {
@@ -252,17 +238,16 @@ class Result {
 // The first kWarps warps of a block call this and Multiplier.
 __device__ __forceinline__ void sync() { ptx::warpgroup_sync(1, kWarps / 4); }
 
-// With kWidens, the ring holds NVFP4 and kEncoding is BF16.
-template <Encoding kEncoding, bool kWidens = false>
+template <Encoding kEncoding>
 class Consumer {
   static constexpr DType kType = kEncoding == Encoding::kBF16 ? DType::kBFloat16 : DType::kFloat16;
   static constexpr int kOctets = step_values(kEncoding) / 32;  // in a chunk
   static constexpr int kPieceValues = 2 * step_values(kEncoding);
   static constexpr int kScaleSpan = scale_span(kEncoding);
-  static constexpr float kUnit = kWidens ? common::kBf16Nvfp4Unit : is_4_bit(kEncoding) ? 0x1p14F : 1;
 
  public:
-  __device__ Consumer(const Ring& ring, int warp) : ring_(ring), thread_{warp} {}
+  __device__ Consumer(const Ring& ring, int warp)
+      : ring_(ring), thread_{warp}, cursor_{warp / kPartitionWarps}, lead_(warp / kPartitionWarps) {}
 
   // Takes x from read(octet, values). Only FP16 meets quantized codes at little cost, so runs of x are scaled
   // to its range.
@@ -309,24 +294,22 @@ class Consumer {
     const int pieces = ceil_div(gemm.w.columns, kPieceValues);
     const int stages = ceil_div(pieces, kPartitionWarps);
     auto* partials = reinterpret_cast<float (*)[kWarps][kFeatures]>(ring_.scratch() + ring_.scratch_bytes);
-    if constexpr (kWidens) widen(gemm.w.columns, turns, stages);
     Result result;
     if (32 * thread_.warp < turns * kFeatures) result = Result(gemm, index);
     const Offsets offsets = find_offsets();
     if (turns > 0) take_x();
     sync();
     Columns columns[2] = {};
-    int widened_lead = thread_.warp / kPartitionWarps;
-    int& lead = kWidens ? widened_lead : lead_;
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn, lead -= stages) {
+    for (int turn = 0; turn < turns; ++turn, lead_ -= stages) {
       float sums[2] = {};
 #pragma unroll 1
-      for (; lead < stages; lead += kPartitions) {
-        const int piece = lead * kPartitionWarps + slot();
-        const Stage& stage = kWidens ? ring_[ring_.size + turn * stages + lead] : await_stage();
-        if (piece < pieces) add_piece(sums, columns, offsets, stage, piece);
-        if constexpr (!kWidens) free_stage();
+      for (; lead_ < stages; lead_ += kPartitions, cursor_.advance(kPartitions, ring_.size)) {
+        const int piece = lead_ * kPartitionWarps + slot();
+        ring_.control->full[cursor_.stage].wait(cursor_.phase);
+        if (piece < pieces) add_piece(sums, columns, offsets, piece);
+        __syncwarp();
+        if (thread_.lane == 0) ring_.control->empty[cursor_.stage].arrive();
       }
       // Even lanes add up the quad's first row, and odd ones its second.
       const int odd = thread_.quad % 2;
@@ -341,7 +324,7 @@ class Consumer {
       float sum = 0;
 #pragma unroll
       for (const auto& of_warp : partials[min(i / kFeatures, turns - 1)]) sum += of_warp[i % kFeatures];
-      result.write(gemm, sum * kUnit * factor());
+      result.write(gemm, sum * (is_4_bit(kEncoding) ? 0x1p14F : 1.0F) * factor());
     }
   }
 
@@ -349,50 +332,6 @@ class Consumer {
   using Columns = Pack<uint32_t, 2 * kOctets>;  // x for half a chunk
 
   [[nodiscard]] __device__ int slot() const { return thread_.warp % kPartitionWarps; }  // in its partition
-
-  [[nodiscard]] __device__ const Stage& await_stage() const {
-    ring_.control->full[cursor_.stage].wait(cursor_.phase);
-    return ring_[cursor_.stage];
-  }
-
-  __device__ void free_stage() {
-    __syncwarp();
-    if (thread_.lane == 0) ring_.control->empty[cursor_.stage].arrive();
-    cursor_.advance(kPartitions, ring_.size);
-  }
-
-  // A small model waits for each x, and not for memory. So its weights are dequantized during that wait.
-  // Half a warp takes a row's piece.
-  __device__ void widen(int columns, int turns, int wide_stages) {
-    constexpr int kCodedValues = 2 * kPieceBytes;  // in a piece
-    constexpr int kWidening = kCodedValues / kPieceValues;
-    const int pieces = ceil_div(columns, kCodedValues);
-    const int stages = ceil_div(pieces, kPartitionWarps);
-    const int half = slot() / 4;
-    const int row = slot() % 4 * 2 + ptx::fresh_lane() / 16;
-    const int block = ptx::fresh_lane() % 16;
-#pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn, lead_ -= stages) {
-#pragma unroll 1
-      for (; lead_ < stages; lead_ += kPartitions) {
-        const Stage& coded = await_stage();
-        const int first = lead_ * kPartitionWarps;
-#pragma unroll 2
-        for (int piece = 0; piece < smaller(pieces - first, kPartitionWarps); ++piece) {
-          const uint2 codes =
-              reinterpret_cast<const uint2*>(&coded.codes[half][piece][row][block / 2 ^ row])[block % 2];
-          const common::Nvfp4Block values(
-              coded.scales[common::Swizzled<128>::at(8 * half + row, 16 * piece + block)]);
-          const int wide = kWidening * (first + piece) + block / kWidening;
-          auto& to = ring_[ring_.size + turn * wide_stages + wide / kPartitionWarps]
-                         .codes[half][wide % kPartitionWarps][row];
-          to[2 * (block % kWidening) ^ row] = values.octet(codes.x);
-          to[(2 * (block % kWidening) + 1) ^ row] = values.octet(codes.y);
-        }
-        free_stage();
-      }
-    }
-  }
 
   // Where a thread reads, in bytes.
   struct Offsets {
@@ -454,7 +393,8 @@ class Consumer {
   // Column 2 * quad + half of B holds x for that half of that thread's chunk, and zeros for the other
   // threads'.
   __device__ void add_piece(float (&sums)[2], Columns (&columns)[2], const Offsets& offsets,
-                            const Stage& stage, int piece) const {
+                            int piece) const {
+    const Stage& stage = ring_[cursor_.stage];
     float2 scales[2][2];
     read_scales(scales[0], stage.scales + offsets.scales);
     read_scales(scales[1], stage.scales + offsets.scales + 8 * kScaleSpan);
@@ -490,8 +430,8 @@ class Consumer {
 
   Ring ring_;
   common::Thread thread_;
-  common::RingCursor<> cursor_{thread_.warp / kPartitionWarps};
-  int lead_ = cursor_.stage;  // the partition's next stage, counted from the first of the tile
+  common::RingCursor<> cursor_;
+  int lead_;  // the partition's next stage, counted from the first of the tile
 };
 
 }  // namespace latens::sm90::gemv
