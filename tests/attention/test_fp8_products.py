@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+import latens
 from support import prefix_cases
 from support.cases import BF16, FP16, Case, assert_same_bits, gqa, int32, mla
 from support.reference import Expected
@@ -78,6 +79,34 @@ def test_a_large_mixed_batch_has_a_kernel_for_its_decodes(gpu_backend, format, k
     expected = case.expected(**options, eight_bits="qkvp" * (fp8_products and gpu_backend.name == "sm90"))
     expected.check(*(result[:-2] for result in results.values()))
     assert not results["out"][-2:].any()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("names", ["", "sinks"])
+@pytest.mark.parametrize("new", [1, 200])
+def test_padding_may_hold_anything(gpu_backend, format, names, new):
+    case = TransformedCase(gpu_backend, gqa(format), [300, 9], [new, 1])
+    options = {"scale": case.scale, "backend": gpu_backend.name, **case.options(*names.split())}
+
+    def run(value):
+        q = torch.cat([case.q, torch.full_like(case.q[:1], value).expand(3, -1, -1)])
+        return latens.attention(q, case.cache, *case.batch, fp8_products=True, **options)
+
+    clean = run(0)
+    assert not clean[0][-3:].any()
+    for value in math.nan, math.inf, 1e30:
+        assert_same_bits(run(value), clean)
+
+
+def test_wrong_query_starts_fit_both_lists_of_a_mixed_batch(gpu_backend):
+    """Starts that fall and rise again ask for more tiles of rows than the prompts' list has room for."""
+    case = Case(gpu_backend, gqa("nvfp4", 32, 8), [300] + [3] * 255, [137] + [1] * 255)
+    plan = case.plan(share_prefixes=False)
+    first = plan(case.q, case.cache, scale=case.scale)
+    plan.update(case.table, case.lens, int32([0, len(case.q)] * 128 + [0], case.q.device))
+    plan(case.q, case.cache, scale=case.scale)
+    plan.update(*case.batch)
+    assert_same_bits(plan(case.q, case.cache, scale=case.scale), first)
 
 
 @pytest.mark.parametrize("format", FORMATS)

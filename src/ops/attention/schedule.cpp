@@ -265,9 +265,11 @@ std::size_t Schedule::lay_out(void* base) {
   if (kernel_ == nullptr) return arena.used();
   lay_out_dense_call(call_scratch_.data);
   lay_out_list(arena, capacity_, work_);
-  const Capacity either{std::max({capacity_.units, group_capacity_.units, prompt_capacity_.units}),
+  const Capacity either{std::max(capacity_.units, prompt_capacity_.units),
                         std::max({capacity_.items, group_capacity_.items, prompt_capacity_.items}), 0, 0};
   scratch_ = lay_out_planner(arena, largest_.requests, either);
+  // Wrong query starts must not overfill a list. There are no more units of groups than of their requests.
+  scratch_.max_units = static_cast<int>(capacity_.units);
   if (prompt_kernel_ != nullptr) lay_out_list(arena, prompt_capacity_, prompt_work_);
   if (group_kernel_ != nullptr) {
     lay_out_list(arena, {0, group_capacity_.items, 0, 0}, sharing_.work);
@@ -333,7 +335,9 @@ void Schedule::plan(const Checks& checks, const Target& target, const Batch& bat
       Step prompts = step;
       own.most_tokens = decode_tokens_;
       prompts.least_tokens = decode_tokens_ + 1;
-      target.plan(prompts, scratch_, prompt_work_, {}, {});
+      PlannerScratch for_prompts = scratch_;
+      for_prompts.max_units = static_cast<int>(prompt_capacity_.units);
+      target.plan(prompts, for_prompts, prompt_work_, {}, {});
     }
     target.plan(own, scratch_, work_, sharing_,
                 {table_of(batch), columns_of(batch), table_, max_pages_, largest_.requests, kv_lens_,

@@ -183,7 +183,9 @@ class PrefillConsumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const PrefillRow described = describe(thread, i);
-      const float offset = Config::kFp8Products ? shared_.offsets[16 * warp_ + thread.row + 8 * i] : -0.0F;
+      // A row that saw no key may be padding, whose query may hold anything.
+      const bool has_offset = Config::kFp8Products && rows[i].total != 0;
+      const float offset = has_offset ? shared_.offsets[16 * warp_ + thread.row + 8 * i] : -0.0F;
       const float rescale = rows[i].add_sink(described.sink - offset);
       ending.outs[i] = described.out;
       ending.factors[i] = rescale * rows[i].normalizer() * task().out_factor;
