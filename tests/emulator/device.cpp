@@ -25,7 +25,7 @@ void copy_to_host(void* to, const void* from, std::size_t rows, std::size_t row_
 // Each kernel has ended when its launch returns.
 Loop::Loop()
     : replies_(std::calloc(2, sizeof(int)), std::free), marks_{{{nullptr, nullptr}, {nullptr, nullptr}}} {}
-Loop::~Loop() = default;
+Loop::~Loop() { static_cast<void>(device_); }  // which only the real one needs
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static): the real ones need their members
 void Loop::repeat(const std::function<void(Stream)>& step, bool /*changed*/, Stream stream) { step(stream); }
