@@ -1,12 +1,11 @@
-// The entries kernel's two consumer warpgroups. Each sums half of the channels, and the first also finds the
-// scores and probabilities.
+// The entries kernel's two consumer warpgroups. Each sums half of the channels. The first also finds the
+// scores and probabilities, and the second loads the queries.
 #pragma once
 
 #include <functional>
 
 #include "cuda/common/attention/dequantize.cuh"
 #include "cuda/common/attention/softmax.cuh"
-#include "cuda/common/nvfp4_to_bf16.cuh"
 #include "cuda/sm90/attention/entries/stage.cuh"
 
 namespace latens::sm90::entries {
@@ -21,12 +20,14 @@ class Consumer {
   using Sums = float[kHalf / 2];
 
  public:
-  __device__ Consumer(const EntryAttention& problem, const Work& work, Shared& shared, int warp)
-      : problem_(problem), work_(work), shared_(shared), warp_(warp) {}
+  __device__ Consumer(const EntryAttention& problem, const Work& work, const void* queries, Shared& shared,
+                      int warp)
+      : problem_(problem), work_(work), queries_(queries), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     unsigned tile = 0;
     uint32_t phase = 0;
+    if constexpr (!kScores) load_queries(static_cast<int>(blockIdx.x));
     for (int index = static_cast<int>(blockIdx.x); index < work_.items;
          index += static_cast<int>(gridDim.x), phase ^= 1) {
       Sums out = {};
@@ -37,6 +38,7 @@ class Consumer {
         float2 rescales{1, 1};
         ends = kScores ? find_probabilities(index, tile, rows, probs, rescales)
                        : await_probabilities(tile, rescales);
+        if (!kScores && ends) load_queries(index + static_cast<int>(gridDim.x));  // this item's are done with
         if (__any_sync(~0U, rescales.x != 1 || rescales.y != 1)) scale(out, rescales);
         multiply_values(out, probs, tile);
         if (ends) scale(out, shared_.probabilities[tile % kStages].normalizers[quad_number()]);
@@ -55,16 +57,27 @@ class Consumer {
     for (int i = 0; i < kHalf / 2; ++i) out[i] *= i / 2 % 2 == 0 ? by_row.x : by_row.y;
   }
 
+  __device__ void load_queries(int index) const {
+    if (warp_ == 0 && index < work_.items && ptx::elect_one()) {
+      const Item item = work_.at(index);
+      shared_.queries_full.arrive_expecting(Layout::kBytes);
+      ptx::tma_load(shared_.queries.address(), queries_, {0, item.first_head, 0, item.token},
+                    shared_.queries_full, ptx::Eviction::kFirst);
+    }
+    __syncwarp();
+  }
+
   // These two return whether the tile ends its item.
   __device__ bool await_probabilities(unsigned tile, float2& rescales) const {
     shared_.scored.wait(tile);
     rescales = shared_.probabilities[tile % kStages].rescales[quad_number()];
-    return ptx::uniform(shared_.lists[tile % kLists].ends_item) != 0;
+    return ptx::uniform(shared_.facts[tile % kStages].ends_item) != 0;
   }
 
   __device__ bool find_probabilities(int index, unsigned tile, Row (&rows)[2], Probs& probs,
                                      float2& rescales) const {
     shared_.dequantized.wait(tile);
+    const auto [present, unit, ends_item] = shared_.facts[tile % kStages];
     const Tile& keys = shared_.keys[tile % kStages];
     Scores scores = {};
     ptx::pin(scores);
@@ -73,16 +86,10 @@ class Consumer {
     for (int step = 0; step < kEntryDim / 16; ++step)
       ptx::wgmma<kType>(scores, shared_.queries.channels(step), keys.channels(step));
     ptx::wgmma_commit();
-    const TileList& list = shared_.lists[tile % kLists];
-    const uint64_t present = list.present;
-    const bool ends = ptx::uniform(list.ends_item) != 0;
-    const float unit =
-        problem_.lists[ptx::uniform(list.list)].cache.format() == Format::kNVFP4 ? common::kBf16Nvfp4Unit : 1;
     ptx::wgmma_wait<0>();
     ptx::pin(scores);
-    if (ends && ptx::elect_one()) shared_.queries_empty.arrive();
-    __syncwarp();
 
+    const bool ends = ptx::uniform(ends_item) != 0;
     if (present != ~uint64_t{0}) mask(scores, present);
     softmax(scores, unit, rows, probs, rescales);
     Probabilities& given = shared_.probabilities[tile % kStages];
@@ -221,6 +228,7 @@ class Consumer {
 
   const EntryAttention& problem_;
   const Work& work_;
+  const void* queries_;  // their tensor map
   Shared& shared_;
   int warp_;  // within the warpgroup
 };

@@ -6,7 +6,6 @@
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/pdl.cuh"
 #include "cuda/sm90/attention/entries/consumer.cuh"
-#include "cuda/sm90/attention/entries/lister.cuh"
 #include "cuda/sm90/attention/entries/producer.cuh"
 #include "problems/attention/work_list.h"
 
@@ -14,7 +13,7 @@ namespace latens::sm90 {
 namespace entries {
 namespace {
 
-constexpr int kThreads = 4 * ptx::kWarpgroup;
+constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
 constexpr int kMergeThreads = 128;
 constexpr int kMostSplits = 32;
 
@@ -23,15 +22,13 @@ __global__ void __launch_bounds__(kThreads, 1)
                     const __grid_constant__ CUtensorMap queries) {
   auto& shared = common::shared_memory<Shared>();
   const int thread = static_cast<int>(threadIdx.x);
-  if (thread < kLists) {
-    shared.listed.ring[thread].init(1);
-    shared.dequantized.ring[thread].init(4);
+  if (thread < kStages) {
+    shared.dequantized.ring[thread].init(kProducerWarps);
     shared.scored.ring[thread].init(4);
     shared.summed.ring[thread].init(kConsumerWarps);
   }
   if (thread == 0) {
     shared.queries_full.init(1);
-    shared.queries_empty.init(4);
     ptx::prefetch_tensor_map(&queries);
   }
   ptx::fence_proxy_async();
@@ -42,17 +39,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int warp = ptx::warp_index();
   if (warp < 4) {
     ptx::grow_registers<192>();
-    Consumer<0>(problem, work, shared, warp).run();
+    Consumer<0>(problem, work, &queries, shared, warp).run();
   } else if (warp < 8) {
     ptx::grow_registers<160>();
-    Consumer<1>(problem, work, shared, warp % 4).run();
-  } else if (warp < 12) {
-    ptx::shrink_registers<120>();
-    Producer(problem, shared, warp % 4).run(ceil_div<int>(work.items - blockIdx.x, gridDim.x));
+    Consumer<1>(problem, work, &queries, shared, warp % 4).run();
   } else {
-    ptx::shrink_registers<40>();
-    if (warp == 13) Lister(problem, work, shared).run();
-    if (thread == 14 * 32) load_queries(problem, work, &queries, shared);
+    ptx::shrink_registers<80>();
+    Producer(problem, work, shared, warp - kConsumerWarps).run();
   }
 }
 

@@ -10,6 +10,7 @@ namespace latens::sm90::entries {
 using common::kTileKeys;
 inline constexpr int kTileHeads = 64;
 inline constexpr int kConsumerWarps = 8;
+inline constexpr int kProducerWarps = 8;
 inline constexpr int kHalf = kEntryDim / 2;  // the channels that one consumer warpgroup sums
 
 // One token's heads from `first_head` on, and every `splits`-th tile of its keys from `split` on.
@@ -63,16 +64,9 @@ struct alignas(1024) Tile {
   }
 };
 
-struct alignas(16) Source {
-  const std::byte* codes;
-  const std::byte* scales;
-};
-
-// Where a tile's keys are. An absent key's source is zeros.
-struct TileList {
-  Source sources[kTileKeys];
-  uint64_t present;
-  int list;
+struct alignas(16) TileFacts {
+  uint64_t present;  // a bit for each key. An absent one is zeros
+  float unit;        // by which its entries are still to be multiplied
   int ends_item;
 };
 
@@ -83,20 +77,19 @@ struct Probabilities {
   float2 normalizers[32];  // and after it, if it ends the item
 };
 
-// Tiles are numbered across items. Lists run further ahead than tiles, as their slots come in batches.
 inline constexpr int kStages = 2;
-inline constexpr int kLists = 8;
 
+// Tiles are numbered across items.
 struct TileBarrier {
-  ptx::Barrier ring[kLists];
+  ptx::Barrier ring[kStages];
 
   __device__ void arrive(unsigned tile) {
     __syncwarp();
-    if (ptx::elect_one()) ring[tile % kLists].arrive();
+    if (ptx::elect_one()) ring[tile % kStages].arrive();
   }
 
-  // It passes at once for the kLists tiles before the first.
-  __device__ void wait(unsigned tile) { ring[tile % kLists].wait(tile / kLists % 2); }
+  // It passes at once for the kStages tiles before the first.
+  __device__ void wait(unsigned tile) { ring[tile % kStages].wait(tile / kStages % 2); }
 };
 
 struct Shared {
@@ -104,13 +97,11 @@ struct Shared {
   Tile keys[kStages];
   alignas(128) std::byte outputs[kConsumerWarps][8 * Layout::kSpan];  // on their way out, to make whole lines
   Probabilities probabilities[kStages];
-  TileList lists[kLists];
-  TileBarrier listed;
+  TileFacts facts[kStages];
   TileBarrier dequantized;
   TileBarrier scored;
   TileBarrier summed;
   ptx::Barrier queries_full;
-  ptx::Barrier queries_empty;
 };
 
 }  // namespace latens::sm90::entries
