@@ -158,6 +158,27 @@ def test_residuals_come_out_of_the_memory_for_the_cache(vllm, tmp_path, monkeypa
     assert 0.99 * 2**26 < 2 * (buffer.nbytes + cache.residuals.nbytes) <= 2**26
 
 
+def test_a_draft_model_has_a_fitted_cache_of_its_own(vllm, tmp_path, monkeypatch):
+    """The model drafts for itself, so both round alike."""
+    calls, folder = (
+        engines.spy(monkeypatch, _layers.PerHead, "forward"),
+        engines.hard_model(tmp_path, "biased"),
+    )
+    drafts = {"method": "draft_model", "model": folder, "num_speculative_tokens": 2}
+    options = {"kv_cache_dtype": "nvfp4", "speculative_config": drafts, "disable_log_stats": False}
+    options["max_num_batched_tokens"] = 1024  # so that each is measured in one pass
+    with started(vllm, folder, attention_backend="LATENS", **options) as llm:
+        answer(vllm, llm, [[list(range(100, 140))]], 13)
+        counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    accepted, drafted = (counts[f"vllm:spec_decode_num_{x}_tokens"] for x in ("accepted", "draft"))
+    assert accepted == drafted > 0
+    caches = {layer.layer_name: impl.cache(layer, call[3]) for impl, layer, *call in calls if call[4]}
+    target, draft = (caches[f"{prefix}model.layers.1.self_attn.attn"] for prefix in ("", "draft_model."))
+    assert draft.residuals is not None
+    assert draft.transform.mean[:, 31].min() > 90
+    assert torch.equal(draft.transform.scales, target.transform.scales)
+
+
 def test_a_draft_that_reads_the_targets_pages_has_their_transform(vllm, tmp_path, monkeypatch):
     from latens.integrations.vllm import _calibration
 

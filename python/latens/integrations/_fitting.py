@@ -128,20 +128,27 @@ def heads_of(whole: LayerStatistics, rank: int, world: int) -> LayerStatistics:
     return LayerStatistics(*(field[first : first + max(heads // world, 1)] for field in whole))
 
 
+def _measured(observe: Callable[[Observer], None]) -> Statistics:
+    observer = Observer()
+    try:
+        observe(observer)
+    except Exception as error:  # a model's code can raise anything
+        raise RuntimeError(f"Latens could not measure this model; {VARIABLE}={NONE} skips that") from error
+    return recorded(observer.recorders)
+
+
+def local_statistics(observe: Callable[[Observer], None], context: int) -> Statistics:
+    """For pages that no other worker reads, so that none need agree."""
+    return obtain(None, lambda *_: _measured(observe), context)
+
+
 def statistics_for(
     setting: Setting, observe: Callable[[Observer], None], context: int, ranks: Ranks
 ) -> tuple[Statistics, str]:
     """For this worker's heads, and a digest of all. Every worker runs `observe`, with a file or without."""
 
     def measure(*_: int) -> Statistics:
-        observer = Observer()
-        try:
-            observe(observer)
-        except Exception as error:  # a model's code can raise anything
-            raise RuntimeError(
-                f"Latens could not measure this model; {VARIABLE}={NONE} skips that"
-            ) from error
-        shards = _gathered(recorded(observer.recorders), ranks.tensor_group)
+        shards = _gathered(_measured(observe), ranks.tensor_group)
         stage = {name: joined([shard[name] for shard in shards], ranks.replicas) for name in shards[0]}
         return {name: own for each in _gathered(stage, ranks.pipeline_group) for name, own in each.items()}
 

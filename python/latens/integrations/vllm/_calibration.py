@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
-from vllm.forward_context import get_forward_context
+from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.sequence import IntermediateTensors
 from vllm.tokenizers import cached_tokenizer_from_config
 
@@ -20,12 +21,11 @@ from latens.integrations.vllm import _interface, _layers
 
 
 def fit(worker: Any) -> float:
-    """Returns the share of the cache's memory that is left for pages. A draft's own cache stays plain."""
+    """Returns the share of the cache's memory that is left for pages."""
     config, runner = worker.vllm_config, worker.model_runner
-    modules = list(runner.get_model().modules())
-    if any(isinstance(each, _layers.Adapted) and not each.is_fitted for each in modules):
+    if any(isinstance(each, _layers.Adapted) and not each.is_fitted for each in runner.get_model().modules()):
         return 1
-    layers = [each for each in modules if isinstance(getattr(each, "impl", None), _layers.Fitted)]
+    layers = _layers_of(runner.get_model())
     # The same for all workers, though a stage of a pipeline may have no such layer.
     format = (_layers.MLA_FORMATS if config.model_config.use_mla else _layers.KV_FORMATS).get(
         config.cache_config.cache_dtype
@@ -47,6 +47,13 @@ def fit(worker: Any) -> float:
         if exchanges and "nixl" in repr(config.kv_transfer_config).lower():
             _add_to_handshake(digest)
 
+    # A file of statistics is the target's alone, so a draft whose pages travel stays plain.
+    if not exchanges and (drafting := _layers_of_draft(runner, config)):
+        layers += drafting
+        if statistics is not None:
+            observe = functools.partial(_observe_draft, runner, config, drafting)
+            statistics |= _fitting.local_statistics(observe, config.model_config.max_model_len)
+
     # vLLM would move a page without its residuals: to another engine, or in a hybrid's prefix cache.
     has_residuals = not exchanges and not config.model_config.is_hybrid
     has_residuals &= not hasattr(config.model_config.hf_text_config, "index_topk")  # a selection adds none
@@ -66,6 +73,17 @@ def fit(worker: Any) -> float:
     _follow_owners(config.compilation_config.static_forward_context)
     page_size: int = config.cache_config.block_size
     return page_size / (page_size + any(layer.impl.residuals is not None for layer in layers))
+
+
+def _layers_of(model: torch.nn.Module) -> list[Any]:
+    return [each for each in model.modules() if isinstance(getattr(each, "impl", None), _layers.Fitted)]
+
+
+def _layers_of_draft(runner: Any, config: Any) -> list[Any]:
+    """Only a whole model runs on tokens alone. A head such as EAGLE's needs the target's hidden states."""
+    is_whole = config.speculative_config is not None and config.speculative_config.method == "draft_model"
+    draft = runner.get_draft_model() if is_whole else None  # a pipeline's last stage has it
+    return [] if draft is None else _layers_of(draft)
 
 
 def _owner(layer: Any) -> str:
@@ -90,24 +108,41 @@ def _add_to_handshake(digest: str) -> None:
     base_worker.compute_nixl_compatibility_hash = lambda *args, **named: f"{own(*args, **named)}-{digest}"
 
 
-@torch.inference_mode()
-def _observe(runner: Any, config: Any, layers: list[Any], observer: _fitting.Observer) -> None:
-    """Within vLLM's dummy runs, which set up all that a forward pass needs but its tokens."""
-    model = config.model_config
-    sample = _fitting.Sample(model.max_model_len, model.get_vocab_size(), cached_tokenizer_from_config(model))
+@contextlib.contextmanager
+def _observed(config: Any, layers: list[Any], observer: _fitting.Observer) -> Iterator[None]:
     shared: dict[str, tuple[Tensor, Tensor]] = {}
-    with contextlib.ExitStack() as undo, set_current_vllm_config(config):
+    with contextlib.ExitStack() as undo, set_current_vllm_config(config), torch.inference_mode():
         for layer in layers:
             attend = _attend_latents if isinstance(layer.impl, _layers.Latent) else _attend_heads
             entry = "observe" if isinstance(layer, _layers.Adapted) else "forward"
             setattr(layer, entry, functools.partial(attend, observer, shared, layer))
             undo.callback(delattr, layer, entry)
+        yield
+
+
+def _observe(runner: Any, config: Any, layers: list[Any], observer: _fitting.Observer) -> None:
+    """Within vLLM's dummy runs, which set up all that a forward pass needs but its tokens."""
+    model = config.model_config
+    sample = _fitting.Sample(model.max_model_len, model.get_vocab_size(), cached_tokenizer_from_config(model))
+    with _observed(config, layers, observer), contextlib.ExitStack() as undo:
         undo.callback(setattr, runner, "model", runner.model)
         runner.model = _OnSample(runner.model, sample)
         while left := sample.left:
             runner._dummy_run(min(left, runner.max_num_tokens), skip_attn=True, is_profile=True)
             if sample.left == left:
                 raise RuntimeError("vLLM's dummy run did not call the model")
+
+
+def _observe_draft(runner: Any, config: Any, layers: list[Any], observer: _fitting.Observer) -> None:
+    target, own = config.model_config, config.speculative_config.draft_model_config
+    context = min(target.max_model_len, own.max_model_len)
+    sample = _fitting.Sample(context, own.get_vocab_size(), cached_tokenizer_from_config(target))
+    draft = _OnSample(runner.get_draft_model(), sample)
+    with _observed(config, layers, observer), runner.draft_context():
+        while count := min(sample.left, runner.max_num_tokens):
+            places = torch.zeros(count, dtype=torch.int64, device=runner.device)
+            with set_forward_context(None, config, num_tokens=count):
+                draft(input_ids=places.int(), positions=places)
 
 
 class _OnSample:
