@@ -91,6 +91,7 @@ def answers_on_the_cpu(
         "CUDA_VISIBLE_DEVICES": "",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",  # or each rank compiles C++ for the embedding's mask
     }
     with Server(folder, flags, Path(folder).with_name("log"), cpu | environment, main) as server:
         server.wait()

@@ -1,5 +1,6 @@
 """vLLM's command line, on a CPU platform that treats MLA and child processes as a GPU's does."""
 
+import gc
 import os
 
 
@@ -31,9 +32,16 @@ def fork_children():
     CpuPlatform.check_and_update_config = staticmethod(forking)
 
 
+def collect_young_garbage_only():
+    """vLLM collects several times for each engine, and with all its modules loaded each takes a second."""
+    collect = gc.collect
+    gc.collect = lambda generation=None: collect(1)
+
+
 if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
     allow_mla_chunks()
     fork_children()
+    collect_young_garbage_only()
     main()

@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from support import engines
-from support.vllm_cpu_main import allow_mla_chunks
+from support.vllm_cpu_main import allow_mla_chunks, collect_young_garbage_only
 
 PAGE = 16
 
@@ -17,6 +17,7 @@ def imported(request):
     import vllm
 
     allow_mla_chunks()
+    collect_young_garbage_only()
     return vllm
 
 
