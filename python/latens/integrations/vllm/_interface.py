@@ -9,7 +9,11 @@ TO_REGISTER = {
 }
 # An override of a method that vLLM has renamed would never run, so those are listed too.
 TO_SERVE = {
-    "vllm.forward_context": ["ForwardContext.is_padding", "ForwardContext.skip_compiled"],
+    "vllm.forward_context": [
+        "ForwardContext.is_padding",
+        "ForwardContext.skip_compiled",
+        "set_forward_context",
+    ],
     "vllm.tokenizers": ["cached_tokenizer_from_config"],
     "vllm.v1.attention.backend": [
         "AttentionBackend.customize_spec",
