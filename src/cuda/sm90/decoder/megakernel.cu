@@ -142,10 +142,9 @@ __global__ void __launch_bounds__(gemv::kBlockThreads, 1)
   const auto* maps = reinterpret_cast<const gemv::TensorMaps*>(job.maps);
   // Each GEMV is looked up one turn ahead.
   const auto look_up = [&](int index) {
-    for (const CUtensorMap* map : {&maps[index].codes, &maps[index].scales}) {
-      ptx::acquire_tensor_map(map);
-      if (is_4_bit(kEncoding) || map == &maps[index].codes) ptx::prefetch_tensor_map(map);
-    }
+    // No prefetch: acquiring one map while another is being fetched holds up the copies for microseconds.
+    ptx::acquire_tensor_map(&maps[index].codes);
+    if (is_4_bit(kEncoding)) ptx::acquire_tensor_map(&maps[index].scales);
     return job.layers[index / 4].gemms[index % 4];
   };
   Gemm next = look_up(0);
