@@ -10,9 +10,11 @@ inline constexpr float kBf16Nvfp4Unit = 256;
 
 class Nvfp4Block {
  public:
-  __device__ explicit Nvfp4Block(uint32_t scale)
-      : factor_(ptx::permute(bits_of(__low2float(e4m3_pair(scale, 0)) * (0x1p126F / kBf16Nvfp4Unit)), 0,
-                             0x3232)) {}
+  // `byte` is 0 or 1.
+  __device__ Nvfp4Block(uint32_t scales, int byte)
+      : factor_(
+            ptx::permute(bits_of(__low2float(both(e4m3_pair(scales, 0), byte)) * (0x1p126F / kBf16Nvfp4Unit)),
+                         0, 0x3232)) {}
 
   // With its sign at bit 15 and the rest at bits 8 to 6, a code is its BF16 value times 2^-126.
   [[nodiscard]] __device__ uint4 octet(uint32_t codes) const {

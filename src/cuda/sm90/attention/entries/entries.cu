@@ -5,15 +5,15 @@
 #include "core/arena.h"
 #include "cuda/common/tensor_map.cuh"
 #include "cuda/ptx/pdl.cuh"
-#include "cuda/sm90/attention/entries/consumer.cuh"
-#include "cuda/sm90/attention/entries/producer.cuh"
+#include "cuda/sm90/attention/entries/scorer.cuh"
+#include "cuda/sm90/attention/entries/summer.cuh"
 #include "problems/attention/work_list.h"
 
 namespace latens::sm90 {
 namespace entries {
 namespace {
 
-constexpr int kThreads = 32 * (kConsumerWarps + kProducerWarps);
+constexpr int kThreads = 32 * kSummerWarps + kStages * ptx::kWarpgroup;
 constexpr int kMergeThreads = 128;
 constexpr int kMostSplits = 32;
 
@@ -23,9 +23,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = common::shared_memory<Shared>();
   const int thread = static_cast<int>(threadIdx.x);
   if (thread < kStages) {
-    shared.dequantized.ring[thread].init(kProducerWarps);
     shared.scored.ring[thread].init(4);
-    shared.summed.ring[thread].init(kConsumerWarps);
+    shared.summed.ring[thread].init(kSummerWarps);
   }
   if (thread == 0) {
     shared.queries_full.init(1);
@@ -37,19 +36,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::let_next_kernel_start();
 
   const int warp = ptx::warp_index();
-  if (warp < 4) {
-    ptx::grow_registers<192>();
-    Consumer<0>(problem, work, &queries, shared, warp).run();
-  } else if (warp < 8) {
+  if (warp < kSummerWarps) {
     ptx::grow_registers<160>();
-    Consumer<1>(problem, work, &queries, shared, warp % 4).run();
+    Summer(problem, work, &queries, shared, warp).run();
   } else {
-    ptx::shrink_registers<80>();
-    Producer(problem, work, shared, warp - kConsumerWarps).run();
+    ptx::shrink_registers<96>();
+    Scorer(problem, work, shared, (warp - kSummerWarps) / 4, warp % 4).run();
   }
 }
 
-// A thread takes the place that a consumer's had, in every split.
+// A thread takes the place that a summer's had, in every split.
 __global__ void __launch_bounds__(kMergeThreads)
     merge_entry_splits(const __grid_constant__ EntryAttention problem, const __grid_constant__ Work work) {
   const int splits = work.splits.value;
@@ -123,6 +119,7 @@ Work work_for(const EntryAttention& problem, Arena& arena) {
   const int units = problem.tokens * work.head_tiles.value;
   work.splits = Divisor(splits_for(units, work.tiles, cuda::sm_count()));
   work.items = units * work.splits.value;
+  work.blocks = Divisor(std::min(work.items, cuda::sm_count()));
   if (work.splits.value == 1) return work;
   work.partial_out = arena.take<float4>(int64_t{work.items} * kPartialFours);
   work.partial_lse = arena.take<float>(int64_t{work.items} * kTileHeads);
@@ -164,7 +161,7 @@ void attend(const EntryAttention& problem, Workspace workspace, Stream stream) {
                                                        {Layout::kPanels, Layout::kSpan, Layout::kPanels},
                                                        {problem.tokens, q.token_stride, 1}});
   cuda::prepare(entry_attention, kThreads, sizeof(Shared));
-  const dim3 blocks(std::min(work.items, cuda::sm_count()));
+  const dim3 blocks(work.blocks.value);
   cuda::launch(entry_attention, {blocks, kThreads, sizeof(Shared), stream, true}, problem, work, queries);
   if (work.splits.value == 1) return;
   const dim3 places(kPartialFours / kMergeThreads, work.items / work.splits.value);
