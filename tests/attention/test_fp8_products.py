@@ -8,7 +8,7 @@ import torch
 
 import latens
 from support import prefix_cases
-from support.cases import BF16, FP16, Case, assert_same_bits, gqa, int32, mla
+from support.cases import BF16, FP16, Case, assert_same_bits, gqa, int32, join_records, mla
 from support.reference import Expected
 from support.refusals import refused
 from support.runtime import captured
@@ -52,6 +52,29 @@ def test_each_kernel(gpu_backend, shape, kind):
     check(case, splits=(None, 1, 3))
     if gpu_backend.name == "sm90":
         assert case.plan(fp8_products=True).kernels[1:] == ["merge_splits"]
+
+
+@pytest.mark.parametrize(("dim", "group"), [(64, 3), (128, 8), (128, 12), (256, 4)])
+@pytest.mark.parametrize(("page", "by_head"), [(16, True), (16, False), (128, True), (5, True)])
+def test_records_as_vllm_keeps_them(gpu_backend, dim, group, page, by_head):
+    shape = gqa("nvfp4", 2 * group, 2, dim, page=page)
+    case = TransformedCase(gpu_backend, shape, [1, 2, 700, 0, 65, 128, 1500], scales=(0.3, 2.0))
+    join_records(case.cache, by_head)
+    if gpu_backend.name == "sm90":
+        assert ("joined" in case.plan(fp8_products=True).kernels[0]) == by_head
+    check(case, splits=(None, 3))
+    check(case, **case.options("window", "sinks"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("heads", [16, 64])
+def test_latents_with_gaps_between_them(gpu_backend, format, heads):
+    case = TransformedCase(gpu_backend, mla(format, heads, page=16), [1, 700, 65, 1500])
+    packed = case.run(fp8_products=True)
+    records = case.cache.data.view(torch.uint8)
+    wide = torch.nn.functional.pad(records, (0, 48), value=0xFF)
+    case.cache.data = wide[..., : records.shape[2]].view(case.cache.data.dtype)
+    assert_same_bits(case.run(fp8_products=True), packed)
 
 
 @both_kinds

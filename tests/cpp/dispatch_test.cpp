@@ -74,6 +74,21 @@ Problem interleaved(int dim) {
   return problem;
 }
 
+// With FP8 products, and in the vLLM plugin's records.
+Problem joined(int dim) {
+  CacheView cache = per_head(kNVFP4, dim).cache;
+  const int64_t record = round_up(dim + dim / 8, 16);
+  const auto part = [&](int byte) {
+    return Paged{aligned_address() + byte, record * cache.heads * cache.page_size, record,
+                 record * cache.page_size};
+  };
+  cache.a.codes = part(0);
+  cache.b.codes = part(dim / 2);
+  cache.a.scales = part(dim);
+  cache.b.scales = part(dim + dim / 16);
+  return with_queries(cache, DType::kE4M3);
+}
+
 std::string kernel_for(Backend backend, const Problem& problem, int rows) {
   const AttentionKernel* kernel = choose_kernel(attention_kernels_of(backend), rows, problem);
   return kernel != nullptr ? kernel->name : "none";
@@ -109,6 +124,7 @@ std::vector<Problem> every_kind_of_problem(Backend backend) {
     for (const int dim : {64, 128, 256}) kinds.push_back(per_head(format, dim));
   }
   std::vector problems = kinds;
+  problems.insert(problems.end(), {joined(64), joined(128), joined(256)});
   for (const Problem& problem : kinds) {
     if (traits_of(problem.cache.format()).has_global_scale)
       problems.push_back(with_queries(problem.cache, DType::kE4M3));
@@ -293,6 +309,15 @@ TEST_F(Sm90Dispatch, Entries) {
             "33: sm90_mla_entry512_nvfp4_rows64");
   EXPECT_EQ(ladder(kBackend, with_queries(four_bits.cache, DType::kE4M3)),
             "sm90_decode_q8_mla_entry512_nvfp4_rows16, 17: sm90_decode_q8_mla_entry512_nvfp4_rows64");
+}
+
+TEST_F(Sm90Dispatch, JoinedRecords) {
+  EXPECT_EQ(ladder(kBackend, joined(128)),
+            "sm90_decode_q8_joined_d128_nvfp4_rows8, 9: sm90_decode_q8_joined_d128_nvfp4_rows32, "
+            "33: sm90_prefill_q8_d128_nvfp4_rows128");
+  Problem moved = joined(128);
+  moved.cache.b.scales.data += 16;
+  EXPECT_EQ(kernel_for(kBackend, moved, 8), "sm90_decode_q8_d128_nvfp4_rows8");
 }
 
 TEST_F(Sm90Dispatch, OtherShapes) {

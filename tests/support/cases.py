@@ -99,6 +99,17 @@ def interleave_v_scales(cache):
     cache.v_block_scales, cache.interleaved_v_scales = mixed.contiguous(), True
 
 
+def join_records(cache, by_head):
+    """Moves a per-head NVFP4 cache's four parts side by side, and `by_head`, each head's tokens together."""
+    parts = {name: part.view(torch.uint8) for name, part in memory_of(cache).items()}
+    widths = [part.shape[3] for part in parts.values()]
+    records = torch.nn.functional.pad(torch.cat([*parts.values()], 3), (0, -sum(widths) % 16), value=0xFF)
+    if by_head:
+        records = records.transpose(1, 2).contiguous().transpose(1, 2)
+    for name, part in zip(parts, records[..., : sum(widths)].split(widths, 3), strict=True):
+        setattr(cache, name, part)
+
+
 def memory_of(cache):
     """A cache's tensors, by the names that `wrap` takes."""
     names = ["data", "k", "v", "k_block_scales", "v_block_scales"]

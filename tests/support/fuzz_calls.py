@@ -22,6 +22,7 @@ from support.cases import (
     gqa,
     int32,
     interleave_v_scales,
+    join_records,
     memory_of,
 )
 from support.decoders import PLAIN, held
@@ -143,6 +144,8 @@ def attention(draw, sparse=False):
         case.evict(options["window"])
     if shape.format == "nvfp4" and not shape.mla and shape.page % 4 == 0 and draw.chance(0.3):
         interleave_v_scales(case.cache)
+    elif shape.format == "nvfp4" and not shape.mla and draw.chance(0.5):
+        join_records(case.cache, by_head=draw.chance(0.5))
     else:
         draw.restride(case.cache, memory_of(case.cache))
     batch = dict(zip(["page_table", "kv_lens", "query_starts"], map(draw.strided, case.batch), strict=True))

@@ -20,15 +20,15 @@ struct Thread {
   int quad = lane % 4;
 };
 
-// Rows an odd number of 16-byte chunks apart.
-template <int kRowBytes_>
-struct Padded {
+// Rows kSpan_ bytes apart, with no swizzle.
+template <int kRowBytes_, int kSpan_ = kRowBytes_>
+struct Linear {
   static constexpr int kRows = kTileKeys;
   static constexpr int kRowBytes = kRowBytes_;
   static constexpr bool kSwizzled = false;
-  static constexpr int kSpan = kRowBytes | 16;  // the width of one TMA copy
-  static constexpr int kPanels = 1;             // copies side by side
-  static constexpr int kDepth = 1;              // spans side by side in one copy
+  static constexpr int kSpan = kSpan_;  // the width of one TMA copy
+  static constexpr int kPanels = 1;     // copies side by side
+  static constexpr int kDepth = 1;      // spans side by side in one copy
   static constexpr int kBytes = kRows * kSpan;
 
   __device__ static uint32_t at(int row, int byte) { return row * kSpan + byte; }
@@ -36,6 +36,10 @@ struct Padded {
     return address + at(rows, bytes);
   }
 };
+
+// Rows an odd number of 16-byte chunks apart.
+template <int kRowBytes>
+using Padded = Linear<kRowBytes, kRowBytes | 16>;
 
 // Panels of up to 128 bytes, in the swizzle that TMA writes and wgmma reads.
 template <int kRowBytes_, int kRows_ = kTileKeys>

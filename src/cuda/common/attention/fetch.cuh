@@ -20,8 +20,15 @@ inline constexpr int kBoxElement = 8;  // in bytes
 struct TensorMaps {
   CUtensorMap maps[2];  // of planes a and b; an MLA record needs only the first
   int box_tokens;       // 1: a plain TMA copy for each row; 0: none, as that cannot swizzle
+  bool end_to_end;      // whether a page's rows are
   ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
+
+// TMA asks L2 for each row of a box by itself, and short rows straddle many lines. So where they lie end to
+// end, one plain copy takes them all.
+template <class Layout>
+inline constexpr bool kJoinsRows =
+    std::is_same_v<Layout, Linear<Layout::kRowBytes>> && Layout::kRowBytes < 320;
 
 // Makes the TMA descriptor, or tensor map, of one plane.
 template <class Layout>
@@ -46,6 +53,7 @@ TensorMaps make_tensor_maps(const Problem& problem, int rows, bool read_once) {
   const int run = cache.unpaged ? rows : std::gcd(problem.runs.keys.value, rows);
   if ((run >= 8 || kByLines<Layout>) && cache.a.codes.data != nullptr) {
     tma.box_tokens = run;
+    tma.end_to_end = !cache.unpaged && cache.a.codes.token_stride == Layout::kRowBytes;
     tma.maps[0] = make_cache_tensor_map<Layout>(cache, cache.a.codes, run);
     if (!cache.is_latent() && cache.b.dim > 0)
       tma.maps[1] = make_cache_tensor_map<ValueLayout>(cache, cache.b.codes, run);
@@ -95,7 +103,12 @@ class Fetch {
     for (int i = 0; i < kPasses; ++i) {
       if (!by_tma_) {
         gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
-      } else if (!Layout::kSwizzled && tma_->box_tokens == 1) {
+      } else if (kJoinsRows<Layout> && (tma_->end_to_end || tma_->box_tokens == 1)) {
+        const std::byte* first = from.at(pages_[i], offsets_[i], head);
+        const int bytes = tma_->box_tokens * Layout::kRowBytes;
+        if (row(i) < kRows && (row(i) & (tma_->box_tokens - 1)) == 0)
+          ptx::tma_load_1d(to + Layout::at(row(i), 0), first, bytes, done, tma_->eviction);
+      } else if (!Layout::kSwizzled && !kJoinsRows<Layout> && tma_->box_tokens == 1) {
         const std::byte* record = from.at(pages_[i], offsets_[i], head);
         if (row(i) < kRows)
           ptx::tma_load_1d(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, tma_->eviction);

@@ -14,7 +14,8 @@ namespace latens::sm90 {
 
 using common::Thread;
 
-template <Format kFormat, class Shape>
+// ldmatrix needs records to be padded. Other readers do without, which is faster to fill.
+template <Format kFormat, class Shape, bool kPadded = true>
 struct Stage {
   static constexpr Geometry kGeometry = Shape::kGeometry;
   static constexpr bool kMla = kGeometry.is_latent();
@@ -31,8 +32,9 @@ struct Stage {
                 "the readers know where these formats' block scales lie, and a record's at these widths");
   static_assert(!kInterleaved || (kFormat == Format::kNVFP4 && kDim == 128));
   static constexpr MlaRecord kRecord = mla_record(kFormat, kDim, kRope);
-  using Records = std::conditional_t<is_16_bit(kFormat) && kRecord.size % 256 == 128,
-                                     common::SwizzledLines<kRecord.size>, common::Padded<kRecord.size>>;
+  using Records =
+      std::conditional_t<is_16_bit(kFormat) && kRecord.size % 256 == 128, common::SwizzledLines<kRecord.size>,
+                         common::Linear<kRecord.size, kRecord.size | (kPadded ? 16 : 0)>>;
   using Layout = std::conditional_t<kIsRecord, Records, common::Swizzled<code_bytes(kFormat, kDim)>>;
 
   static constexpr int kPlanes = kMla ? 1 : 2;

@@ -1,7 +1,7 @@
 // The shape of an FP8 decode kernel, and what its warpgroups share.
 #pragma once
 
-#include "cuda/sm90/attention/decode/stage.cuh"
+#include "cuda/sm90/attention/decode_fp8/joined_stage.cuh"
 #include "cuda/sm90/attention/lookup.cuh"
 
 namespace latens::sm90 {
@@ -21,7 +21,9 @@ struct Fp8DecodeConfig {
   static constexpr int kTiles = kTiles_;
   static_assert(kFormat == Format::kFP8 || kFormat == Format::kNVFP4);
 
-  using Stage = sm90::Stage<kFormat, Shape_>;
+  static constexpr bool kJoined = kIsJoined<Shape_>;
+  using Stage = std::conditional_t<kJoined, JoinedStage<Shape_::kGeometry.key_dim>,
+                                   sm90::Stage<kFormat, Shape_, false>>;
   static constexpr bool kMla = Stage::kMla;
   static constexpr int kKeyDim = Stage::kGeometry.key_dim;
   static constexpr int kValueDim = Stage::kGeometry.value_dim;

@@ -73,7 +73,7 @@ template <class Stage, class Await>
 __device__ __forceinline__ void fetch_tile(const Problem& problem, const common::TensorMaps& tma,
                                            const common::Task& task, int first_key, Stage& stage,
                                            ptx::Barrier& full, Await await_stage) {
-  if constexpr (!Stage::kMla && Stage::Layout::kPanels == 1) {
+  if constexpr (!Stage::kMla && Stage::Layout::kSwizzled && Stage::Layout::kPanels == 1) {
     if (WholeTileFetch<Stage>::suits(problem, tma, task.item, first_key)) {
       const WholeTileFetch<Stage> fetch(problem, task, first_key);
       await_stage();

@@ -74,9 +74,14 @@ AttentionKernel fp8_decode_kernel() {
   constexpr int kThreads = (Config::kCrews * Config::kCrew + 1) * ptx::kWarpgroup;
   constexpr int kBytes = sizeof(typename Config::Shared);
   static constexpr common::CacheKind kKind{Config::kFormat, Stage::kGeometry, Stage::kInterleaved};
-  static const std::string name =
-      kKind.kernel_name(Config::kMla ? "sm90_decode_q8_mla" : "sm90_decode_q8", Config::kRows);
+  static const std::string name = kKind.kernel_name(Config::kMla      ? "sm90_decode_q8_mla"
+                                                    : Config::kJoined ? "sm90_decode_q8_joined"
+                                                                      : "sm90_decode_q8",
+                                                    Config::kRows);
   const auto supports = [](const Problem& problem) {
+    if constexpr (Config::kJoined) {
+      if (!Stage::takes(problem.cache)) return false;
+    }
     return problem.fp8_products && kKind.takes(problem.cache);
   };
   const auto configure = [](const Problem& problem, int rows) {

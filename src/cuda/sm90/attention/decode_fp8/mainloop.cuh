@@ -18,6 +18,8 @@ class Fp8DecodeConsumer {
   static constexpr int kTiles = Config::kTiles;
   // Whether there are registers to load and to multiply further ahead.
   static constexpr bool kHasRoom = kRows < 64 || Config::kMla;
+  // With no room for a second stage, registers stand in for it, so that the next tile has a round to come.
+  static constexpr bool kEmptiesAtOnce = Config::kMla && Config::kStages == 1;
   using Scores = float[kTiles][kRows / 2];
   using Totals = Pack<uint32_t, kRows / 8>;  // of a thread's probabilities in a round, as FP16 pairs
 
@@ -52,7 +54,7 @@ class Fp8DecodeConsumer {
       if (!plain.holds(key, Config::kRoundKeys)) mask(scores, tasks.at(index), key);
       share_maxes(scores);
       thread_.sync_squad();
-      if constexpr (Config::kMla) free_stages();
+      if constexpr (Config::kMla && !kEmptiesAtOnce) free_stages();
       choose_references(sums);
       if constexpr (!Config::kMla) transpose_values();
       Totals totals = write_probs(scores);
@@ -104,14 +106,21 @@ class Fp8DecodeConsumer {
                              Reader::key_of(thread_.warp, thread_.lane), thread_.lane % 4);
     }
     constexpr int kAhead = kHasRoom ? 2 : 1;
-    typename Reader::Coded coded[kTiles * kSteps];
+    constexpr int kCount = kTiles * kSteps;
+    typename Reader::Codes codes[kCount];
+    typename Reader::Lookups lookups[kCount];
 #pragma unroll
-    for (int i = -kAhead; i < kTiles * kSteps; ++i) {
-      if (const int next = i + kAhead; next < kTiles * kSteps)
-        coded[next] = readers[next / kSteps].load(next % kSteps);
+    for (int i = -kAhead; i < kCount; ++i) {
+      if (const int next = i + kAhead; next < kCount) {
+        if (!kEmptiesAtOnce || next < kAhead) codes[next] = readers[next / kSteps].codes(next % kSteps);
+        lookups[next] = readers[next / kSteps].lookups(next % kSteps);
+      }
       if (i < 0) continue;
+#pragma unroll
+      for (int later = kAhead; kEmptiesAtOnce && i == 0 && later < kCount; ++later)
+        codes[later] = readers[later / kSteps].codes(later % kSteps);
       uint32_t halves[2][4];
-      Reader::decode(coded[i], i % kSteps, halves);
+      Reader::decode(codes[i], lookups[i], i % kSteps, halves);
       use(i / kSteps, i % kSteps, halves);
     }
   }
@@ -129,8 +138,10 @@ class Fp8DecodeConsumer {
       for (int half = 0; half < 2; ++half)
         ptx::wgmma<DType::kE4M3>(products[tile], halves[half], crew_.queries.columns(2 * step + half));
       ptx::wgmma_commit();
-      if (Config::kMla && tile == 0 && step == 0)
+      if (Config::kMla && tile == 0 && step == 0) {
         thread_.sync_squad();  // all have read the last round's values
+        if constexpr (kEmptiesAtOnce) free_stages();
+      }
       if (Config::kMla && step < Config::kValueDim / 64) store_values(tile, step, halves);
       ptx::wgmma_wait<1>();
     });

@@ -16,16 +16,17 @@ class RunReader {
   using Scales = Pack<uint32_t, Stage::kIsRecord ? Stage::kQuarter / 4 : Stage::kDim / 64>;
 
  public:
-  struct Coded {
-    uint4 codes[2];
-    uint2 tables[2];
-  };
+  using Codes = Pack<uint4, 2>;  // of its two keys
+  using Lookups = Pack<uint2, 2>;
 
   // The first of a thread's keys, in an order that keeps the lanes of one load in different banks.
   __device__ static int key_of(int warp, int lane) {
-    constexpr uint32_t kOrder = Layout::kSpan == 32   ? 0x76543210
-                                : Layout::kSpan == 64 ? 0x76325410
-                                                      : 0x73516240;
+    constexpr int kSpan = Layout::kSpan;
+    constexpr uint32_t kSwizzledOrder = kSpan == 32 ? 0x76543210 : kSpan == 64 ? 0x76325410 : 0x73516240;
+    constexpr uint32_t kLinearOrder = kSpan % 32 != 0   ? 0x73516240
+                                      : kSpan % 64 != 0 ? 0x75643120
+                                                        : 0x76543210;
+    constexpr uint32_t kOrder = Layout::kSwizzled ? kSwizzledOrder : kLinearOrder;
     return 16 * (warp % 4) + static_cast<int>(kOrder >> (lane & ~3) & 7);
   }
 
@@ -39,30 +40,39 @@ class RunReader {
           stage.template scales<Scales>(start, key + 8 * i, Stage::kIsRecord ? Stage::kQuarter * quad : 0);
   }
 
-  [[nodiscard]] __device__ Coded load(int step) const {
-    Coded coded;
+  [[nodiscard]] __device__ Codes codes(int step) const {
+    Codes codes;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (step < kScaledSteps) {
-        const auto codes = read<uint2>(i, 32 * step);
-        coded.codes[i] = {codes.x, codes.y, 0, 0};
-        coded.tables[i] = tables_->of(scales_[i].at[Stage::kIsRecord ? step / 4 : step],
-                                      Stage::kIsRecord ? step % 4 : quad_);
+        const auto nibbles = read<uint2>(i, 32 * step);
+        codes.at[i] = {nibbles.x, nibbles.y, 0, 0};
       } else {
-        coded.codes[i] = read<uint4>(i, 64 * step - 32 * kScaledSteps);
+        codes.at[i] = read<uint4>(i, 64 * step - 32 * kScaledSteps);
       }
     }
-    return coded;
+    return codes;
+  }
+
+  // It reads nothing of the stage.
+  [[nodiscard]] __device__ Lookups lookups(int step) const {
+    Lookups lookups{};
+#pragma unroll
+    for (int i = 0; i < 2 && step < kScaledSteps; ++i)
+      lookups.at[i] =
+          tables_->of(scales_[i].at[Stage::kIsRecord ? step / 4 : step], Stage::kIsRecord ? step % 4 : quad_);
+    return lookups;
   }
 
   // Gives the A operands of two wgmmas.
-  __device__ static void decode(const Coded& coded, int step, uint32_t (&halves)[2][4]) {
+  __device__ static void decode(const Codes& both, const Lookups& lookups, int step,
+                                uint32_t (&halves)[2][4]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint4& codes = coded.codes[i];
+      const uint4& codes = both.at[i];
       const bool is_scaled = step < kScaledSteps;
-      const uint2 low = is_scaled ? look_up(codes.x, coded.tables[i]) : uint2{codes.x, codes.y};
-      const uint2 high = is_scaled ? look_up(codes.y, coded.tables[i]) : uint2{codes.z, codes.w};
+      const uint2 low = is_scaled ? look_up(codes.x, lookups.at[i]) : uint2{codes.x, codes.y};
+      const uint2 high = is_scaled ? look_up(codes.y, lookups.at[i]) : uint2{codes.z, codes.w};
       halves[0][i] = low.x;
       halves[0][i + 2] = low.y;
       halves[1][i] = high.x;
