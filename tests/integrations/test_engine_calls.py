@@ -169,7 +169,8 @@ def test_steps_of_one_shape_share_a_plan_in_any_order(device, monkeypatch):
 
 def test_a_buffer_that_vllm_drops_is_freed():
     impl, buffer = made(_layers.PerHead, head_size=64, kv_cache_dtype="auto"), torch.zeros(2, 1, 16, 128)
-    impl.do_kv_cache_update(None, torch.ones(1, 1, 64), torch.ones(1, 1, 64), buffer, torch.tensor([3]))
+    layer = SimpleNamespace(head_size_v=64)
+    impl.do_kv_cache_update(layer, torch.ones(1, 1, 64), torch.ones(1, 1, 64), buffer, torch.tensor([3]))
     assert buffer[0, 0, 3].sum() == 128
     memory = weakref.ref(buffer.untyped_storage())
     del buffer

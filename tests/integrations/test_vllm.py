@@ -68,10 +68,11 @@ def test_a_real_model_with_cached_prefixes_and_mixed_batches(vllm, real_model, m
 
 @pytest.mark.parametrize(
     ("cache", "order", "width", "bound"),
-    [("auto", "LBNHC", 128, 1e-4), ("fp8", "LBHNC", 128, 0.15), ("nvfp4", "BLHNC", 80, 0.5)],
+    [("auto", "LBNHC", 128, 1e-4), ("fp8", "BLHNC", 128, 0.15), ("nvfp4", None, 80, 0.5)],
 )
 def test_windows_softcap_formats_and_layouts(vllm, tmp_path, monkeypatch, cache, order, width, bound):
-    monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", order)
+    if order is not None:
+        monkeypatch.setenv("VLLM_KV_CACHE_LAYOUT", order)
     calls = engines.spy(monkeypatch, _layers.PerHead, "forward")
     folder = engines.small_model(tmp_path, "windows")
     options = {"kv_cache_dtype": cache, "disable_hybrid_kv_cache_manager": cache != "auto"}
@@ -83,7 +84,7 @@ def test_windows_softcap_formats_and_layouts(vllm, tmp_path, monkeypatch, cache,
     *_, buffer, metadata = calls[-1][:7]
     dtype = torch.float32 if cache == "auto" else torch.uint8
     assert engines.layout(buffer) == engines.layout(
-        engines.vllm_buffer(order, 2, len(buffer), 2, PAGE, width, dtype)
+        engines.vllm_buffer(order or "LBHNC", 2, len(buffer), 2, PAGE, width, dtype)
     )
     assert_index_types(metadata.step, metadata.slot_mapping)
 
@@ -199,17 +200,23 @@ def test_a_draft_that_reads_the_targets_pages_has_their_transform(vllm, tmp_path
         assert draft.impl.residuals is layers[owner].impl.residuals is not None
 
 
+def storing_in(folder):
+    storage = {"shared_storage_path": str(folder)}
+    return {"kv_connector": "ExampleConnector", "kv_role": "kv_both", "kv_connector_extra_config": storage}
+
+
+def test_pages_that_leave_the_engine_keep_vllms_layout(vllm, tmp_path):
+    options = {"attention_backend": "LATENS", "kv_transfer_config": storing_in(tmp_path / "pages")}
+    with started(vllm, engines.hard_model(tmp_path / "model", "biased"), **options) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.kv_cache_layout == "LBNHC"
+
+
 def test_engines_that_exchange_pages_need_one_file_of_statistics(vllm, tmp_path, monkeypatch):
     from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 
     from latens.integrations.vllm import _calibration
 
-    storage = {"shared_storage_path": str(tmp_path / "pages")}
-    connector = {
-        "kv_connector": "ExampleConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": storage,
-    }
+    connector = storing_in(tmp_path / "pages")
     options = {"attention_backend": "LATENS", "kv_cache_dtype": "nvfp4", "kv_transfer_config": connector}
     with (
         pytest.raises(ValueError, match="need the same cache statistics"),

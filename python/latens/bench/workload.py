@@ -15,6 +15,7 @@ from latens._formats import FORMATS
 from latens.bench import timing
 from latens.bench.suite import WrongResultError
 from latens.integrations._serving import Plans
+from latens.integrations.vllm._layers import nvfp4_record_bytes, wrap_heads
 
 LATENT_DIM = 512
 ROPE_DIM = 64
@@ -51,7 +52,7 @@ class Workload:
     paged: bool = True
     shared_pages: int = 0  # with which every page table begins
     fp8_queries: bool = False
-    fitted: bool = False  # with a key transform, as in the engines
+    fitted: bool = False  # with a key transform, and laid out, as in vLLM
     residuals: bool = True  # of a fitted cache
 
     @staticmethod
@@ -168,6 +169,13 @@ class Inputs:
             latents.append(self.v[:, 0], self.k[:, 0, w.value_dim :], self.slots)
             return latents
         cache = latens.KVCache(pages, w.page_size, w.kv_heads, w.key_dim, v_dim=w.value_dim, **options)
+        if w.fitted:
+            size = (
+                nvfp4_record_bytes(w.key_dim, w.value_dim) if w.format == "nvfp4" else w.key_dim + w.value_dim
+            )
+            buffer = cache.k.new_zeros(pages, w.kv_heads, w.page_size, size)
+            fit = {"transform": cache.transform, "residuals": cache.residuals}
+            cache = wrap_heads(buffer, w.format, w.key_dim, w.value_dim, **fit)
         cache.append(self.k, self.v if w.value_dim else None, self.slots)
         return cache
 

@@ -1,4 +1,4 @@
-"""Attention's peers: FlashAttention-3, FlashMLA and Triton's from vLLM's wheel, FlashInfer, and PyTorch."""
+"""Attention's peers: FlashAttention, FlashMLA and Triton's from vLLM's wheel, FlashInfer, and PyTorch."""
 
 import importlib
 import itertools
@@ -21,6 +21,7 @@ TOLERANCES = {"bf16": 3e-2, "fp8": 1e-1, "fp8_block": 3e-2, "nvfp4": 3e-2}
 _FLASHMLA_PAGE = 64
 FLASHMLA_SPARSE_HEADS = 64  # it takes multiples of this, so vLLM pads
 _FA3_MOST_DIM = 256
+_FA4_WIDE_DIM, _FA4_WIDE_PAGE = 512, 64
 _TRITON_SEGMENTS = 16
 _FLASHINFER_WORKSPACE = 400 * 2**20
 
@@ -32,6 +33,8 @@ def measure(w: Workload, device: torch.device) -> Results:
     shapes = [w]
     if w.mla and w.value_dim <= LATENT_DIM and w.key_dim - w.value_dim <= ROPE_DIM:
         shapes.append(replace(w, key_dim=LATENT_DIM + ROPE_DIM, value_dim=LATENT_DIM))  # a peer may pad to it
+    if not w.mla and w.key_dim == _FA4_WIDE_DIM:
+        shapes.append(replace(w, page_size=_FA4_WIDE_PAGE))  # as vLLM then chooses
     for shape, format in itertools.product(shapes, ("bf16", "fp8", "nvfp4") if w.quantized else ("bf16",)):
         own = replace(shape, format=format, fp8_queries=format == "fp8", fitted=False)
         found, refused = _measure_format(own, device)
@@ -70,6 +73,8 @@ def _forms(w: Workload, device: torch.device) -> Iterator[tuple[str, Form]]:
             yield f"Triton {label}", _triton
         elif not w.mla or (w.format == "bf16" and w.key_dim - w.value_dim == ROPE_DIM):
             yield f"FA3 {label}", _flash_attention
+        if not w.mla and w.paged and w.format == "fp8":
+            yield "FA4 FP8", _flash_attention_4
         if w.shared_pages:
             yield f"FA3 {label}", _cascade
 
@@ -124,6 +129,29 @@ def _flash_attention(x: Inputs) -> Calls:
         partial(call, q_rope, records[..., w.value_dim :], records[..., : w.value_dim], q_v=q_latent)
         for records in _records(x)
     ]
+
+
+def _flash_attention_4(x: Inputs) -> Calls:
+    """vLLM's choice for an FP8 cache since 0.36. It keeps a token's key and value side by side."""
+    from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+    w = x.workload
+    call = partial(
+        flash_attn_varlen_func,
+        x.q.to(x.v.dtype) if w.key_dim == _FA4_WIDE_DIM else x.q,
+        max_seqlen_q=w.queries,
+        cu_seqlens_q=x.query_starts,
+        max_seqlen_k=max(w.lengths),
+        seqused_k=x.kv_lens,
+        block_table=x.page_table,
+        softmax_scale=w.scale,
+        causal=w.causal,
+        num_splits=0,  # its own choice
+        out=x.v.new_empty((*x.q.shape[:2], w.value_dim)),
+        fa_version=4,
+    )
+    pages = (torch.cat([copy.k, copy.v], 3) for copy in _kv_caches(x) if copy.v is not None)
+    return [partial(call, *both.tensor_split((w.key_dim,), 3)) for both in pages]
 
 
 def _triton(x: Inputs) -> Calls:

@@ -33,6 +33,7 @@ def register() -> None:
     _guards.watch_config(VllmConfig)
     _guards.watch_layers(get_current_vllm_config_or_none)
     WorkerWrapperBase.determine_available_memory = _memory_for_pages
+    WorkerWrapperBase.get_supported_kv_cache_layouts = _layouts
     WorkerWrapperBase.load_model = _load_model
     _honour_the_flag(current_platform)
 
@@ -53,6 +54,17 @@ def _memory_for_pages(wrapper: Any) -> Any:
 
     share = _calibration.fit(worker)
     return int(share * worker.determine_available_memory())
+
+
+def _layouts(wrapper: Any) -> list[str]:
+    """A decode is faster with a head's tokens together. Pages that leave the engine keep vLLM's order."""
+    config = wrapper.worker.vllm_config
+    names: list[str] = wrapper.worker.get_supported_kv_cache_layouts()
+    if not _guards.asks_for_latens(config) or config.model_config.use_mla or _guards.exchanges_pages(config):
+        return names
+    from vllm.v1.kv_cache_layout import KVCacheLayout
+
+    return sorted(names, key=lambda name: not KVCacheLayout[name].is_block_contiguous)
 
 
 def _member(name: str) -> Any:

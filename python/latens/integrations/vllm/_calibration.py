@@ -17,7 +17,7 @@ from latens._statistics.layer import can_transform
 from latens._statistics.model import NONE
 from latens.integrations import _fitting
 from latens.integrations._serving import require_interface
-from latens.integrations.vllm import _interface, _layers
+from latens.integrations.vllm import _guards, _interface, _layers
 
 
 def fit(worker: Any) -> float:
@@ -32,7 +32,7 @@ def fit(worker: Any) -> float:
     )
     if format is None or not can_transform(format):
         return 1
-    exchanges = config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector is not None
+    exchanges = _guards.exchanges_pages(config)
     if (setting := _fitting.setting_for(format, exchanges)) == NONE:
         return 1
 

@@ -26,6 +26,10 @@ def asks_for_latens(config: Any) -> bool:
     return any(map(is_ours, [attention.backend, *attention.backend_per_kind.values()]))
 
 
+def exchanges_pages(config: Any) -> bool:
+    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector is not None
+
+
 def _without_limits_of_other_kernels() -> AbstractContextManager[object]:
     """This check refuses MiniMax-M3 an NVFP4 cache unless vLLM's own kernels could take each rank's heads."""
     from vllm.model_executor.models import config

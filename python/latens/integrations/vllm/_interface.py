@@ -15,6 +15,8 @@ TO_SERVE = {
         "set_forward_context",
     ],
     "vllm.tokenizers": ["cached_tokenizer_from_config"],
+    "vllm.v1.kv_cache_layout": ["KVCacheLayout.is_block_contiguous"],
+    "vllm.v1.worker.worker_base": ["WorkerBase.get_supported_kv_cache_layouts"],
     "vllm.v1.attention.backend": [
         "AttentionBackend.customize_spec",
         "AttentionBackend.forward_includes_kv_cache_update",

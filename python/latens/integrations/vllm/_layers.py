@@ -32,6 +32,17 @@ def nvfp4_record_bytes(head_size: int, v_size: int) -> int:
     return sum(_nvfp4_parts(head_size, v_size))
 
 
+def wrap_heads(buffer: Tensor, format: str, head_size: int, v_size: int, **options: Any) -> latens.KVCache:
+    """A cache in `buffer`, which is [pages, kv_heads, page_size, K and V] in any order."""
+    records = buffer.transpose(1, 2)
+    if format == "nvfp4":
+        parts = records.split_with_sizes(_nvfp4_parts(head_size, v_size), 3)
+        k, v, options["k_block_scales"], options["v_block_scales"], _ = parts
+    else:
+        k, v = records.tensor_split((head_size,), 3)
+    return latens.KVCache.wrap(k, v, format=format, **options)
+
+
 @dataclass
 class Metadata:
     num_actual_tokens: int
@@ -87,7 +98,7 @@ class Fitted:
 
 
 class PerHead(Fitted):
-    """An `AttentionImpl`'s work. Its buffer is [pages, kv_heads, page_size, K and V], in any order."""
+    """An `AttentionImpl`'s work."""
 
     head_size: int
     scale: float
@@ -112,17 +123,11 @@ class PerHead(Fitted):
         return self._caches.of(buffer, lambda pages: self._wrap(layer, pages))
 
     def _wrap(self, layer: Any, buffer: Tensor) -> latens.KVCache:
-        records = buffer.transpose(1, 2)
-        if (format := self.format) is None:
-            k, v = records.tensor_split((self.head_size,), 3)
-            return latens.KVCache.wrap(k, v, format=FORMAT_OF[buffer.dtype])
-        others = dict(self.options) or {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
-        if format == "fp8":
-            k, v = records.tensor_split((self.head_size,), 3)
-        else:
-            parts = records.split_with_sizes(_nvfp4_parts(self.head_size, layer.head_size_v), 3)
-            k, v, others["k_block_scales"], others["v_block_scales"], _ = parts
-        return self._with_residuals(latens.KVCache.wrap(k, v, format=format, **others), buffer)
+        sizes = self.head_size, layer.head_size_v
+        if self.format is None:
+            return wrap_heads(buffer, FORMAT_OF[buffer.dtype], *sizes)
+        options = dict(self.options) or {"k_scale": layer._k_scale, "v_scale": layer._v_scale}
+        return self._with_residuals(wrap_heads(buffer, self.format, *sizes, **options), buffer)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
