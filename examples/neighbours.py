@@ -26,17 +26,19 @@ def series() -> Iterator[Series]:
         yield vary(kind + "-37x{0}", [257, 701, 1500, 3001, 4096, 4097, 9001])
         yield vary(kind + "-p{0}-64x4096", [1, 2, 3, 4, 8, 12, 16, 24, 48, 64, 100, 256])
     for kind in "mla-nvfp4", "mla-fp8", "mla-bf16":
-        yield vary(kind + "-h{0}-64x4096", [1, 7, 9, 16, 17, 32, 33, 48, 64, 65, 96, 128, 129])
+        yield vary(kind + "-h{0}-64x4096", [1, 7, 9, 16, 17, 20, 32, 33, 48, 64, 65, 96, 128, 129])
     for kind in "gqa-bf16", "gqa-nvfp4":
         yield vary(kind + "-h{0}-32x4096", [8, 24, 56, 72, 128, 136, 264])
         yield vary(kind + "-q{0}-32x4096", [1, 2, 3, 5, 8, 9, 17, 33])
         yield vary(kind + "-h{0}-kv{0}-{1}x4096", [1, 3, 5, 12, 28, 40, 71], 284)
     yield vary("gqa-nvfp4-p{0}-64x4096", [1, 3, 8, 12, 16, 24, 64, 100])
-    yield vary("gqa-bf16-d{0}-32x4096", [64, 80, 96, 128, 160, 256])
+    for kind in "gqa-bf16", "gqa-nvfp4":
+        yield vary(kind + "-d{0}-32x4096", [64, 80, 96, 128, 160, 256])
     yield vary("prefill-{1}x{0}", [127, 300, 513, 1000, 1024, 1025, 2500, 4099], 2**14)
     yield vary("prefill-h{0}-2x4096", [8, 24, 32, 40, 56, 64])
-    yield vary("chunk-q{0}", [33, 100, 257, 500, 545, 1000, 2049])
-    yield vary("chunk-p{0}", [1, 3, 8, 16, 24, 100, 256])
+    for kind in "chunk", "chunk-nvfp4":
+        yield vary(kind + "-q{0}", [33, 100, 257, 500, 545, 1000, 2049])
+        yield vary(kind + "-p{0}", [1, 3, 8, 16, 24, 100, 256])
     for kind in "nvfp4", "fp8":
         yield vary(kind + "-{0}x11008x4096", [1, 2, 8, 9, 16, 17, 33, 64, 65, 129, 257, 513, 1000])
 

@@ -4,7 +4,7 @@ import pytest
 
 import latens
 from support import entries, sparse_cases
-from support.cases import Case, gqa, mla
+from support.cases import Case, gqa, join_records, mla
 from support.gemm_cases import operands
 from support.indexers import IndexCase, index
 from support.transforms import TransformedCase
@@ -19,6 +19,12 @@ def attending(shape, kv_lens, query_lens=1, sparse=False, fp8_products=False, ki
         return lambda: latens.attention(case.q, case.cache, *case.batch, **options)
 
     return prepare
+
+
+def joined_case(*arguments):
+    case = TransformedCase(*arguments)
+    join_records(case.cache, by_head=True)
+    return case
 
 
 def attending_entries(tokens):
@@ -51,6 +57,7 @@ WORK = {
     "wide_mla_in_fp8": attending(mla("fp8", 128), [900, 130], fp8_products=True),
     "gqa_in_fp8": attending(gqa("nvfp4"), [3000, 700, 1], fp8_products=True),
     "fitted_gqa_in_fp8": attending(gqa("nvfp4"), [3000, 1], fp8_products=True, kind=TransformedCase),
+    "joined_gqa_in_fp8": attending(gqa("nvfp4"), [3000, 1], fp8_products=True, kind=joined_case),
     "fitted_mla_in_fp8": attending(mla("nvfp4", 64), [900, 130], fp8_products=True, kind=TransformedCase),
     "mixed_in_fp8": attending(gqa("nvfp4"), [1700, 900], [300, 1], fp8_products=True, kind=TransformedCase),
     "mixed": attending(gqa("nvfp4"), [700, 900], [300, 1]),
