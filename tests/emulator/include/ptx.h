@@ -112,9 +112,12 @@ struct Barrier : emulator::Mbarrier {
   void init(uint32_t arrivals) { *this = {{arrivals, arrivals}}; }
   void arrive_expecting(uint32_t more_bytes) { arrive(static_cast<int>(more_bytes)); }
   void arrive_in_block(uint32_t rank) { in_block(*this, static_cast<int>(rank)).arrive(); }
-  bool passed(uint32_t parity) { return has_passed(parity); }
+  bool passed(uint32_t parity) {
+    if (!has_passed(parity)) emulator::pause();  // or a warp that polls would never let another run
+    return has_passed(parity);
+  }
   void wait(uint32_t parity) {
-    while (!passed(parity)) emulator::wait_for_change(reinterpret_cast<const uint64_t&>(*this));
+    while (!has_passed(parity)) emulator::wait_for_change(reinterpret_cast<const uint64_t&>(*this));
   }
 };
 
