@@ -2,7 +2,7 @@
 
 set(LATENS_CUDA_ARCHITECTURES all CACHE STRING
     "all, native (this machine's GPUs), none, or a list such as 80;90. The first two need nvcc or mean none")
-option(LATENS_STRICT_KERNELS "Fail on a register spill or serialized wgmma in a tuned kernel" ON)
+option(LATENS_STRICT_KERNELS "Fail on local memory or serialized wgmma in a tuned kernel" ON)
 option(LATENS_TCGEN05_MODEL "For tests: run the sm100 kernels on Hopper, through tests/tcgen05" OFF)
 option(LATENS_EMULATOR "For tests: run the portable and sm90 kernels on the CPU, through tests/emulator" OFF)
 option(LATENS_LINEINFO "Keep source lines in device code, for profilers" OFF)
@@ -87,13 +87,13 @@ target_link_libraries(latens_static PRIVATE CUDA::cudart_static)
 # Kernels for one architecture alone. Any further arguments are a program through which to run nvcc.
 function(latens_tune target architecture)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(${target} PRIVATE -gencode=arch=compute_${architecture}a,code=sm_${architecture}a
-                                           -Xptxas=--warn-on-spills)
+  target_compile_options(${target} PRIVATE -gencode=arch=compute_${architecture}a,code=sm_${architecture}a)
   set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
   if(ARGN)
     set(launcher ${ARGN})
   endif()
   if(LATENS_STRICT_KERNELS)
+    target_compile_options(${target} PRIVATE -Xptxas=--warn-on-local-memory-usage)
     list(PREPEND launcher sh "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/strict_kernels.sh")
   endif()
   set_property(TARGET ${target} PROPERTY CUDA_COMPILER_LAUNCHER ${launcher})

@@ -1,4 +1,4 @@
-# Runs a compiler command, and fails if ptxas spilled registers or serialized wgmma.
+# Runs a compiler command, and fails if a kernel uses local memory, as for spills, or has serialized wgmma.
 # ptxas reports the second as mere information, so no flag can make it an error.
 output=$("$@" 2>&1)
 status=$?
@@ -6,8 +6,8 @@ status=$?
 output=$(printf '%s\n' "$output" | grep -v 'serialized.*tiled_gemmILi256E')
 [ -z "$output" ] || printf '%s\n' "$output" >&2
 case $output in
-  *"are spilled"* | *"Potential Performance Loss"*)
-    echo "error: a tuned kernel spills or serializes wgmma; -DLATENS_STRICT_KERNELS=OFF allows it" >&2
+  *"Local memory used"* | *"Potential Performance Loss"*)
+    echo "error: a tuned kernel uses local memory or serializes wgmma; -DLATENS_STRICT_KERNELS=OFF allows it" >&2
     exit 1
     ;;
 esac

@@ -5,16 +5,10 @@
 
 namespace latens::ptx {
 
-// 16 or 8 aligned bytes that this block reads once, and whose neighbours in the cache line it soon wants.
+// 16 aligned bytes that this block reads once, and whose neighbours in the cache line it soon wants.
 __device__ __forceinline__ void load_once(uint32_t (&to)[4], const void* from) {
   asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "l"(from));
-}
-
-__device__ __forceinline__ void load_once(uint32_t (&to)[2], const void* from) {
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
-               : "=r"(to[0]), "=r"(to[1])
                : "l"(from));
 }
 

@@ -75,10 +75,7 @@ T& in_block(const T& own, int rank) {
 }
 inline float4 load_from_block(const float4* own, int rank) { return in_block(*own, rank); }
 
-template <int kWords>
-void load_once(uint32_t (&to)[kWords], const void* from) {
-  std::memcpy(to, from, sizeof(to));
-}
+inline void load_once(uint32_t (&to)[4], const void* from) { std::memcpy(to, from, sizeof(to)); }
 inline void load_once_or_zero(uint32_t (&to)[4], const void* from, bool load) {
   load ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
 }

@@ -126,6 +126,13 @@ struct SoftmaxRow {
     return factors;
   }
 
+  // An assignment under `if` becomes a load by index, which puts a whole array of rows in local memory.
+  __device__ void take_if(bool chosen, SoftmaxRow other) {
+    running_max = chosen ? other.running_max : running_max;
+    total = chosen ? other.total : total;
+    exact_total = chosen ? other.exact_total : exact_total;
+  }
+
   template <class Sum>
   __device__ void reduce(Sum sum) {
     total = sum(total);

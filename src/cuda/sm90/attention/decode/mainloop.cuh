@@ -443,7 +443,7 @@ class DecodeConsumer {
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       factors[column] *= rows[column].normalizer();
-      if (column == own_column) own = rows[column];
+      own.take_if(column == own_column, rows[column]);
     }
     const float lse = own.lse();
     const auto store = [&]<DType kOut, bool kAligned>(auto destination) {
