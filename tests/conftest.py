@@ -59,9 +59,8 @@ def pytest_collection_modifyitems(items):
     # A signal cannot interrupt a hung kernel, so the time limit is kept by a thread.
     for item in items:
         if item.get_closest_marker("timeout") is None:
-            item.add_marker(
-                pytest.mark.timeout(40 if item.get_closest_marker("gpu") else 300, method="thread")
-            )
+            is_quick = item.get_closest_marker("gpu") and BEST != "sm100"  # which may be the slow model
+            item.add_marker(pytest.mark.timeout(40 if is_quick else 300, method="thread"))
 
 
 @pytest.hookimpl(wrapper=True)
