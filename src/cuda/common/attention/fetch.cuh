@@ -60,8 +60,9 @@ TensorMaps make_tensor_maps(const Problem& problem, int rows, bool read_once) {
   } else if (!Layout::kSwizzled) {
     tma.box_tokens = 1;
   }
-  // Rows shorter than a cache line share it with other heads, and other tokens may select the same keys.
-  if (read_once && Layout::kRowBytes >= 128 && !problem.selected) tma.eviction = ptx::Eviction::kFirst;
+  // Short rows may share a cache line with other heads, and other tokens may select the same keys.
+  const bool owns_lines = Layout::kRowBytes >= 128 || (kJoinsRows<Layout> && tma.end_to_end);
+  if (read_once && owns_lines && !problem.selected) tma.eviction = ptx::Eviction::kFirst;
   return tma;
 }
 

@@ -36,7 +36,6 @@ struct JoinedStage {
   static common::TensorMaps tensor_maps(const Problem& problem, bool read_once) {
     common::TensorMaps tma = common::make_tensor_maps<Layout>(problem, common::kTileKeys, read_once);
     if (tma.box_tokens == 1) tma.box_tokens = 0;  // for rows so short, a copy of each takes longer
-    if (read_once && !problem.selected) tma.eviction = ptx::Eviction::kFirst;  // no other head shares a line
     return tma;
   }
 
