@@ -7,9 +7,12 @@ import torch
 
 from support.cases import BF16, EVERY_FORMAT, FP16, Case, gqa, int32, mla
 from support.reference import _assert_within_bound
+from support.runtime import IS_SM100_MODEL
 
 PAGE = 64
 E4M3 = torch.float8_e4m3fn
+# Four stretches. The model takes minutes over more, and does not round as Blackwell's tensor cores do.
+MODEL_KEYS = 2**16
 
 
 def per_head(format, dim=128, **options):
@@ -51,10 +54,11 @@ class Repeated(Case):
         super().__init__(backend, shape, [32 * PAGE], queries)
         self.v += mean
         self.write()
-        pages = 1 + torch.arange(keys // PAGE, device=self.device) % 31
+        self.keys = min(keys, MODEL_KEYS) if IS_SM100_MODEL and backend.name == "sm100" else keys
+        pages = 1 + torch.arange(self.keys // PAGE, device=self.device) % 31
         pages[column] = 0
         self.counts = pages.bincount().repeat_interleave(PAGE).double()
-        self.table, self.lens = self.table[:, pages].contiguous(), int32([keys], self.device)
+        self.table, self.lens = self.table[:, pages].contiguous(), int32([self.keys], self.device)
 
     def check_modes(self, modes=MODES, lse_bound=1e-3, bound=None):
         rounding = BF16 if self.q.dtype == E4M3 else self.q.dtype
@@ -80,7 +84,6 @@ class Repeated(Case):
             assert ((lse - exact_lse.flatten(1)).abs() <= lse_bound * lse.abs().clamp(min=1)).all(), mode
 
 
-@pytest.mark.timeout(180, method="thread")  # the model of sm100 multiplies on CUDA cores
 @pytest.mark.parametrize(("shape", "queries"), KERNELS, ids=str)
 def test_values_that_do_not_cancel(gpu_backend, shape, queries):
     Repeated(gpu_backend, shape, queries, 2**21).check_modes()
@@ -89,7 +92,7 @@ def test_values_that_do_not_cancel(gpu_backend, shape, queries):
 @pytest.mark.parametrize(("shape", "queries"), KERNELS, ids=str)
 def test_small_terms_after_a_large_one(gpu_backend, shape, queries):
     case = Repeated(gpu_backend, shape, queries, 2**20)
-    plant_sink(case, 0, 0.9, 1 / 8, 2**20)
+    plant_sink(case, 0, 0.9, 1 / 8, case.keys)
     case.write()
     case.check_modes()
 
@@ -102,7 +105,7 @@ def test_small_terms_after_a_large_one(gpu_backend, shape, queries):
 @pytest.mark.parametrize(("shape", "queries"), [pair for pair in QUANTIZED if pair[0].dtype == BF16], ids=str)
 def test_a_sink_without_a_value(gpu_backend, shape, queries, keys, share, column, mean):
     case = Repeated(gpu_backend, shape, queries, keys, mean, column)
-    plant_sink(case, 0, share, 0, keys)
+    plant_sink(case, 0, share, 0, case.keys)
     case.write()
     case.check_modes()
 
@@ -115,7 +118,7 @@ def test_fp16_queries_beside_a_sink(gpu_backend, shape, queries):
     case = Repeated(gpu_backend, shape, queries, 2**17, mean=100)
     if shape.mla:
         case.q[..., :512] = 0
-    plant_sink(case, 0, 0.99999, 0, 2**17)
+    plant_sink(case, 0, 0.99999, 0, case.keys)
     case.write()
     case.check_modes(bound=1e-3)
 
@@ -133,7 +136,7 @@ def test_fp16_queries_beside_a_sink(gpu_backend, shape, queries):
 )
 def test_sixteen_sinks(gpu_backend, shape, queries):
     case = Repeated(gpu_backend, shape, queries, 2**17, mean=0)
-    plant_sink(case, slice(16), 0.99999, 0, 2**17 / 16)
+    plant_sink(case, slice(16), 0.99999, 0, case.keys / 16)
     case.write()
     case.check_modes()
 
@@ -151,7 +154,7 @@ def test_equal_terms_after_a_large_one(backend, dtype):
         pytest.skip("only the CPU takes float32")
     case = Repeated(backend, gqa("fp8", 2, 1, 64, page=PAGE, dtype=dtype), 1, 2**22)
     case.k[:], case.v[:] = 0, case.v[1].clone()
-    plant_sink(case, 0, 0.9, 1, 2**22)
+    plant_sink(case, 0, 0.9, 1, case.keys)
     case.write()
     case.check_modes([{"splits": 1}], bound=1e-4 if dtype == torch.float32 else 5e-4)
 

@@ -6,7 +6,6 @@ import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +13,11 @@ import torch
 import latens
 from support import checkpoints
 from support.cases import BF16, Backend, Case, assert_same_bits, gqa, poisoned_allocations
-from support.runtime import captured
+from support.runtime import IS_SM100_MODEL, captured
 from support.workloads import WORK
 
 # The model of Blackwell's instructions is too slow for the full count.
-REPLAYS = 200 if Path(latens.__file__).with_name("planted").exists() else 10_000
+REPLAYS = 200 if IS_SM100_MODEL else 10_000
 
 
 @pytest.mark.parametrize("name", WORK)

@@ -1,6 +1,13 @@
-"""Graph capture, and how much scratch memory a call takes."""
+"""Which build is under test, graph capture, and how much scratch memory a call takes."""
+
+from pathlib import Path
 
 import torch
+
+import latens
+
+PLANTED = Path(latens.__file__).with_name("planted")
+IS_SM100_MODEL = PLANTED.exists()  # only tests/tcgen05/run builds it
 
 
 def captured(work):

@@ -11,13 +11,13 @@ import torch
 import latens
 from rewrite import NotModelledError, rewrite
 from support.cases import BF16, FP16, Backend, Case, assert_same_bits, mla
+from support.runtime import IS_SM100_MODEL, PLANTED
 
-PLANTED = Path(latens.__file__).with_name("planted")
 needs_sm100 = pytest.mark.skipif(
     all(backend != "sm100" for *_, backend in latens._core.gpus()), reason="needs a B200, or the model of one"
 )
 needs_model = pytest.mark.skipif(
-    not (PLANTED.exists() and latens._core.gpus()), reason="needs a GPU, and the build of tests/tcgen05/run"
+    not (IS_SM100_MODEL and latens._core.gpus()), reason="needs a GPU, and the build of tests/tcgen05/run"
 )
 starts_slowly = pytest.mark.timeout(300, method="thread")
 
