@@ -11,7 +11,7 @@ from support.runtime import IS_SM100_MODEL
 
 PAGE = 64
 E4M3 = torch.float8_e4m3fn
-# Four stretches. The model takes minutes over more, and does not round as Blackwell's tensor cores do.
+# Four stretches. The model takes up to 30 s over a full request, and does not round as Blackwell does.
 MODEL_KEYS = 2**16
 
 
