@@ -104,15 +104,12 @@ class Fetch {
     for (int i = 0; i < kPasses; ++i) {
       if (!by_tma_) {
         gather<Layout>(to + Layout::at(32 * i, 0), from, head, i);
-      } else if (kJoinsRows<Layout> && (tma_->end_to_end || tma_->box_tokens == 1)) {
+      } else if (!Layout::kSwizzled && ((kJoinsRows<Layout> && tma_->end_to_end) || tma_->box_tokens == 1)) {
         const std::byte* first = from.at(pages_[i], offsets_[i], head);
-        const int bytes = tma_->box_tokens * Layout::kRowBytes;
-        if (row(i) < kRows && (row(i) & (tma_->box_tokens - 1)) == 0)
+        const int run = kJoinsRows<Layout> ? tma_->box_tokens : 1;
+        const int bytes = run * Layout::kRowBytes;
+        if (row(i) < kRows && (row(i) & (run - 1)) == 0)
           ptx::tma_load_1d(to + Layout::at(row(i), 0), first, bytes, done, tma_->eviction);
-      } else if (!Layout::kSwizzled && !kJoinsRows<Layout> && tma_->box_tokens == 1) {
-        const std::byte* record = from.at(pages_[i], offsets_[i], head);
-        if (row(i) < kRows)
-          ptx::tma_load_1d(to + Layout::at(row(i), 0), record, Layout::kRowBytes, done, tma_->eviction);
       } else if (row(i) < kRows && (row(i) & (tma_->box_tokens - 1)) == 0 && multicast != Multicast::kSends) {
 #pragma unroll
         for (int panel = 0; panel < Layout::kPanels; ++panel) {
